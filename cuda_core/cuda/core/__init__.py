@@ -1,0 +1,37 @@
+"""The Pythonic CUDA runtime: compile kernels, launch them, manage memory and capture graphs.
+
+This is an independent implementation of the `cuda.core` interface. It is not NVIDIA's, and NVIDIA does not endorse it.
+"""
+
+from cuda.core._support.lazy import lazy_exports as _lazy_exports
+
+__version__ = "1.3.1"
+implementation = "1.3.1+ind.1"
+
+__getattr__, __dir__, __all__ = _lazy_exports(
+    globals(),
+    {
+        "_driver.errors": "CUDAError CUDAOutOfMemoryError CUDAVersionError CUDAWarning NVRTCError",
+        "_execution.callbacks": "host_launch",
+        "_execution.context": "Context",
+        "_execution.device": "Device",
+        "_execution.event": "Event",
+        "_execution.host": "Host",
+        "_execution.options": "EventOptions StreamOptions",
+        "_execution.stream": "LEGACY_DEFAULT_STREAM PER_THREAD_DEFAULT_STREAM Stream",
+        "_memory.buffer": "Buffer",
+        "_memory.pool": "DeviceMemoryResource",
+        "_memory.resource": "MemoryResource",
+        "_compiler.linker": "Linker",
+        "_compiler.linker_options": "LinkerOptions",
+        "_compiler.kernel": "Kernel",
+        "_compiler.object_code": "ObjectCode",
+        "_compiler.program": "Program",
+        "_compiler.program_options": "ProgramOptions",
+        "_launch.config": "LaunchConfig",
+        "_launch.launch": "launch",
+        "system": "system",
+        "typing": "typing",
+        "utils": "utils",
+    },
+)

@@ -1,0 +1,14 @@
+cimport cuda_h as cu
+
+
+cdef object driver_error(cu.CUresult status, const char* operation)
+
+
+cdef inline int check(cu.CUresult status, const char* operation) except -1:
+    """Raise if the driver failed. `operation` is the public call that the user made."""
+    if status != cu.CUDA_SUCCESS:
+        raise driver_error(status, operation)
+    return 0
+
+
+cdef int require_driver(int version, str feature) except -1

@@ -1,0 +1,104 @@
+"""The extension that owns all native state. It turns the driver's statuses into exceptions."""
+
+from libcpp.string cimport string
+
+cimport cuda_h as cu
+from cuda_h cimport driver
+
+from cuda.core._driver.errors import CUDAError, CUDAOutOfMemoryError, CUDAVersionError
+
+
+cdef extern from "_driver/driver.hpp" namespace "cuda_core" nogil:
+    cdef enum Reason "cuda_core::Refusal::Reason":
+        NO_DRIVER "cuda_core::Refusal::no_driver"
+        OLD_DRIVER "cuda_core::Refusal::old_driver"
+        INIT_FAILED "cuda_core::Refusal::init_failed"
+        MISSING_ENTRY "cuda_core::Refusal::missing_entry"
+        AFTER_FORK "cuda_core::Refusal::after_fork"
+        FROM_CALLBACK "cuda_core::Refusal::from_callback"
+        NO_CONTEXT "cuda_core::Refusal::no_context"
+
+    cdef cppclass Refusal:
+        Reason reason
+        string detail
+        int version
+
+    cu.CUresult load_driver()
+    int loaded_version "cuda_core::driver_version"()
+    Refusal take_refusal(cu.CUresult)
+    string status_name(cu.CUresult)
+    string status_text(cu.CUresult)
+    bint is_sticky(cu.CUresult)
+
+
+cdef str dotted(int version):
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+cdef object version_error(int version, str feature):
+    return CUDAVersionError(
+        f"{feature} needs a driver for CUDA {dotted(version)} or later, but this one is for CUDA "
+        f"{dotted(loaded_version())}. Install a newer NVIDIA driver.",
+        <int>cu.CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER,
+    )
+
+
+cdef int require_driver(int version, str feature) except -1:
+    """Raise CUDAVersionError unless the driver is for CUDA `version` (such as 13010) or later."""
+    if driver_version() < version:
+        raise version_error(version, feature)
+    return 0
+
+
+def driver_version() -> int:
+    """The CUDA version that the driver supports, such as 13000 for 13.0."""
+    check(load_driver(), "Loading the driver")
+    return loaded_version()
+
+
+cdef object log_seen = None
+
+
+cdef str driver_log():
+    """The last lines that the driver has logged since the previous failure. They often name the bad argument."""
+    global log_seen
+    cdef char[25601] text  # The most that the driver keeps.
+    cdef size_t size = sizeof(text) - 1
+    if loaded_version() < 12090 or driver.cuLogsDumpToMemory(NULL, text, &size, 0) != cu.CUDA_SUCCESS:
+        return ""
+    lines = text[:min(size, sizeof(text) - 1)].decode(errors="replace").strip("\0\n").splitlines()
+    fresh = lines[len(lines) - lines[::-1].index(log_seen):] if log_seen in lines else lines
+    log_seen = lines[-1] if lines else None
+    return "".join([f"\n  driver: {line.rpartition('] ')[2]}" for line in fresh[-3:] if "] Returning " not in line])
+
+
+cdef object driver_error(cu.CUresult status, const char* operation):
+    """The exception for a failed call, for callers that add to it or raise it themselves."""
+    cdef Refusal refusal = take_refusal(status)
+    cdef int code = status
+    what, name, detail = operation.decode(), status_name(status).decode(), refusal.detail.decode(errors="replace")
+    if refusal.reason == NO_DRIVER:
+        return CUDAError(f"No NVIDIA driver was found ({detail}): install one for CUDA 12.4 or later.", code)
+    if refusal.reason == OLD_DRIVER:
+        return version_error(refusal.version, "cuda.core")
+    if refusal.reason == MISSING_ENTRY:
+        return version_error(refusal.version, f"{what} ({detail})")
+    if refusal.reason == AFTER_FORK:
+        return CUDAError(
+            f"{what}: CUDA cannot be used in a process made by fork after its parent used CUDA ({name}). "
+            "Start the process with the 'spawn' method.", code)
+    if refusal.reason == FROM_CALLBACK:
+        return CUDAError(f"{what}: a host callback must not call CUDA, which could deadlock ({name}).", code)
+    if refusal.reason == NO_CONTEXT:
+        return RuntimeError(f"{what}: {detail}")
+    if status == cu.CUDA_ERROR_NO_DEVICE:
+        return CUDAError(
+            f"The NVIDIA driver found no GPU ({name}): install one, or check CUDA_VISIBLE_DEVICES and that this "
+            "container is given the GPU.", code)
+    message = f"{name}: {status_text(status).decode()}"
+    if refusal.reason == INIT_FAILED:
+        return CUDAError(f"The NVIDIA driver did not start ({message}): check its installation with nvidia-smi.", code)
+    message = f"{what} failed with {message}."
+    if is_sticky(status):
+        message += " The fault may come from earlier work on the GPU, and the process must restart to use CUDA again."
+    return (CUDAOutOfMemoryError if status == cu.CUDA_ERROR_OUT_OF_MEMORY else CUDAError)(message + driver_log(), code)

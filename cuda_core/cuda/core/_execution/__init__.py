@@ -1,0 +1,1 @@
+"""Where work runs: devices, contexts, streams and events."""

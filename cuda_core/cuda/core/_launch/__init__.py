@@ -1,0 +1,1 @@
+"""Launch configurations, argument packing and `launch`."""

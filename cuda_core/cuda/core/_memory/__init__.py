@@ -1,0 +1,1 @@
+"""Buffers and the resources that allocate them."""

@@ -1,0 +1,1 @@
+"""Pure-Python support that every layer may use."""

@@ -1,0 +1,58 @@
+"""Imports that wait for their first use, to keep `import cuda.core` fast and the layers one-way."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import ModuleType
+    from typing import Any
+
+
+def import_module(name: str) -> ModuleType:
+    __import__(name)
+    return sys.modules[name]
+
+
+class LazyModule:
+    """Stands for a module, which is imported when one of its attributes is first read."""
+
+    def __init__(self, name: str) -> None:
+        self.__name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("__"):  # Introspection must not import anything.
+            raise AttributeError(attribute)
+        value = getattr(sys.modules.get(self.__name), attribute, self)
+        if value is self:
+            value = getattr(import_module(self.__name), attribute)
+        setattr(self, attribute, value)
+        return value
+
+
+def upward(path: str) -> Any:
+    """The object at `cuda.core.<path>`, in a higher layer. This is the only way up."""
+    module, _, name = path.rpartition(".")
+    return getattr(import_module(f"cuda.core.{module}"), name)
+
+
+def lazy_exports(
+    namespace: dict[str, Any], table: dict[str, str]
+) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
+    """A package's `__getattr__`, `__dir__` and `__all__`, from a table of each module and the names that it gives."""
+    homes = {name: module for module, names in table.items() for name in names.split()}
+
+    def get(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
+        module = import_module(f"cuda.core.{homes[name]}")
+        namespace[name] = module if homes[name] == name else getattr(module, name)
+        return namespace[name]
+
+    return get, lambda: sorted({*namespace, *homes}), sorted(homes)
+
+
+numpy = LazyModule("numpy")
+bindings = LazyModule("cuda.bindings.driver")

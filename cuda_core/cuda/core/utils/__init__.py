@@ -1,0 +1,15 @@
+"""Array views, batched copies and program caches."""
+
+from cuda.core._support.lazy import lazy_exports as _lazy_exports
+
+__getattr__, __dir__, __all__ = _lazy_exports(
+    globals(),
+    {
+        "_support.enums": "MemcpyOverlapMode MemcpySrcAccessOrder",
+        "_interop.layout": "StridedLayout",
+        "_compiler.cache_key": "make_program_cache_key",
+        "_compiler.stores": "FileStreamProgramCache InMemoryProgramCache ProgramCacheResource",
+        "_views.decorator": "args_viewable_as_strided_memory",
+        "_views.view": "StridedMemoryView",
+    },
+)
