@@ -1,0 +1,1 @@
+"""Array layouts, and the protocols through which libraries share arrays."""

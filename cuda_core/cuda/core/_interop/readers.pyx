@@ -1,0 +1,310 @@
+"""Reading other libraries' arrays, by the fastest route that each type offers.
+
+No reader calls the driver to order streams. Each returns the stream on which the array's library is working, for the
+caller to order with, or 0 if there is none: the producer has then ordered the `stream` that it was given.
+"""
+
+cimport cython
+from cpython.object cimport PyObject
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_SetName
+from libc.stdint cimport int64_t, intptr_t, uintptr_t
+
+cimport cuda_h as cu
+from cuda_h cimport driver
+
+from cuda.core._driver.runtime cimport check
+from cuda.core._interop.array cimport LEGACY_STREAM, UNORDERED, Array
+from cuda.core._interop.dlpack cimport (
+    CODE_COMPLEX, CODE_FLOAT, DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST, DEVICE_CUDA_MANAGED, DLPACK_MAJOR,
+    DLPACK_MINOR, FLAG_READ_ONLY, DLDevice, DLManagedTensor, DLManagedTensorVersioned, DLPackExchangeAPI, DLTensor,
+    pack_element,
+)
+from cuda.core._interop.layout cimport StridedLayout, in_c_order, layout_from_c, make_layout
+
+import sys
+
+from cuda.core._interop import dtypes
+from cuda.core._support.lazy import numpy
+
+cdef dict known_elements = dtypes.known_elements
+cdef dict readers = {}
+cdef tuple NEWEST = (DLPACK_MAJOR, DLPACK_MINOR)
+
+
+cdef Reader reader_for(obj):
+    reader = readers.get(type(obj))
+    if reader is None:
+        if len(readers) >= 256:  # A program that makes classes in a loop must not have them all kept.
+            readers.clear()
+        reader = readers[type(obj)] = choose_reader(type(obj))
+    return <Reader>reader
+
+
+cdef Reader choose_reader(type kind):
+    cdef DLPackExchangeAPI* api = NULL
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
+        api = <DLPackExchangeAPI*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
+        while api and api.version.major != DLPACK_MAJOR:
+            api = api.older
+    cdef ExchangeReader exchange
+    if api:
+        exchange = TorchReader() if api.describe and belongs(kind, "torch", "Tensor") else ExchangeReader()
+        exchange.api = api
+        return exchange
+    if belongs(kind, "cupy", "ndarray") and int(sys.modules["cupy"].__version__.split(".")[0]) >= 13:
+        return CuPyReader(sys.modules["cupy"].cuda.get_current_stream)
+    cdef Reader reader = Reader()
+    reader.takes_stream = not belongs(kind, "numpy", "ndarray")
+    # JAX would use -1 as a stream's address. Given None, it waits on the host for the array.
+    reader.unordered = None if kind.__module__.startswith(("jax.", "jaxlib.")) else UNORDERED
+    return reader
+
+
+cdef bint belongs(type kind, str module, str name) except -1:
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+
+cdef bint is_array(obj) except -1:
+    return (
+        hasattr(obj, "__dlpack__") or hasattr(obj, "__cuda_array_interface__") or hasattr(obj, "__array_interface__")
+        or hasattr(type(obj), "__dlpack_c_exchange_api__")
+    )
+
+
+cdef class Reader:
+    """The route through the Python protocols, which suits any type."""
+
+    cdef bint glance(self, obj, Glance* out) except -1:
+        """Describe an ordinary device array without allocating. False means that it takes `read` to tell."""
+        return False
+
+    cdef uintptr_t current_stream(self, DLDevice device) except? 0:
+        return 0
+
+    cdef uintptr_t read_dlpack(self, obj, Array out, intptr_t stream) except? 0:
+        kind = obj.__dlpack_device__()[0]
+        consumer = None
+        if self.takes_stream and (kind == DEVICE_CUDA or kind == DEVICE_CUDA_MANAGED):
+            consumer = self.unordered if stream == UNORDERED else stream
+        try:
+            capsule = obj.__dlpack__(stream=consumer, max_version=NEWEST)
+        except TypeError:  # Producers from before DLPack 1.0 do not know max_version.
+            capsule = obj.__dlpack__(stream=consumer)
+        consume(capsule, out)
+        return 0
+
+    cdef uintptr_t read(self, obj, Array out, intptr_t stream) except? 0:
+        """Read through DLPack, or through an array interface for what DLPack cannot describe, such as records."""
+        refusal = None
+        if hasattr(obj, "__dlpack__") and hasattr(obj, "__dlpack_device__"):
+            try:
+                return self.read_dlpack(obj, out, stream)
+            except BufferError as error:
+                refusal = str(error)
+        if hasattr(obj, "__cuda_array_interface__"):
+            return read_cuda_interface(obj, out)
+        if hasattr(obj, "__array_interface__"):
+            return read_host_interface(obj, out)
+        raise BufferError(refusal or (
+            f"{type(obj).__name__} is not an array: it has no __dlpack__, __cuda_array_interface__ or "
+            "__array_interface__."))
+
+
+cdef class ExchangeReader(Reader):
+    """The route through DLPack's C exchange API."""
+
+    cdef DLPackExchangeAPI* api
+
+    cdef uintptr_t current_stream(self, DLDevice device) except? 0:
+        cdef void* stream = NULL
+        if device.kind != DEVICE_CUDA and device.kind != DEVICE_CUDA_MANAGED:
+            return 0
+        self.api.current_stream(device.kind, device.id, &stream)
+        return <uintptr_t>stream or LEGACY_STREAM
+
+    cdef uintptr_t read_dlpack(self, obj, Array out, intptr_t stream) except? 0:
+        cdef DLManagedTensorVersioned* managed = NULL
+        self.api.to_managed(<PyObject*>obj, &managed)
+        adopt(managed, out)
+        return 0 if stream == UNORDERED else self.current_stream(out.device)
+
+    cdef uintptr_t read(self, obj, Array out, intptr_t stream) except? 0:
+        return self.read_dlpack(obj, out, stream)
+
+
+@cython.final
+cdef class TorchReader(ExchangeReader):
+    """A tensor is never read-only and itself keeps its memory, so the call that allocates nothing is enough."""
+
+    cdef bint glance(self, obj, Glance* out) except -1:
+        cdef DLTensor tensor
+        self.api.describe(<PyObject*>obj, &tensor)
+        if not tensor.data or not in_c_order(tensor.ndim, tensor.shape, tensor.strides):
+            return False
+        out[0] = Glance(<uintptr_t>tensor.data + tensor.byte_offset, pack_element(tensor.dtype), tensor.device)
+        refuse_lazy_values(obj, &tensor)
+        return tensor.device.kind == DEVICE_CUDA
+
+    cdef uintptr_t read_dlpack(self, obj, Array out, intptr_t stream) except? 0:
+        cdef DLTensor tensor
+        self.api.describe(<PyObject*>obj, &tensor)
+        read_tensor(&tensor, out)
+        refuse_lazy_values(obj, &tensor)
+        out.owner = obj
+        return 0 if stream == UNORDERED else self.current_stream(out.device)
+
+
+cdef int refuse_lazy_values(obj, const DLTensor* tensor) except -1:
+    """torch conjugates and negates by setting a flag, which its C exchange API does not report."""
+    cdef int axis
+    if tensor.dtype.code == CODE_COMPLEX and obj.is_conj():
+        raise BufferError("The tensor is conjugated by a flag, not in its memory. Call resolve_conj() on it.")
+    if tensor.dtype.code != CODE_FLOAT:
+        return 0
+    # Negation comes from `conj().imag`, whose elements are never adjacent. That spares most tensors the call.
+    for axis in range(tensor.ndim):
+        if tensor.shape[axis] > 1 and tensor.strides and tensor.strides[axis] == 1:
+            return 0
+    if obj.is_neg():
+        raise BufferError("The tensor is negated by a flag, not in its memory. Call resolve_neg() on it.")
+    return 0
+
+
+@cython.final
+cdef class CuPyReader(Reader):
+    """CuPy's attributes are several times faster than its protocols."""
+
+    cdef object get_current_stream
+
+    def __init__(self, get_current_stream: object) -> None:
+        self.get_current_stream = get_current_stream
+
+    cdef bint glance(self, obj, Glance* out) except -1:
+        element = known_elements.get(obj.dtype)
+        if element is None or not obj._c_contiguous:
+            return False
+        data = obj.data
+        out[0] = Glance(data.ptr, element, DLDevice(DEVICE_CUDA, data.device_id))
+        return out.address != 0
+
+    cdef uintptr_t current_stream(self, DLDevice device) except? 0:
+        return <uintptr_t>self.get_current_stream(device.id).ptr or LEGACY_STREAM
+
+    cdef uintptr_t read_dlpack(self, obj, Array out, intptr_t stream) except? 0:
+        data, dtype = obj.data, obj.dtype
+        out.numpy_dtype, out.element = dtype, known_elements.get(dtype) or dtypes.element_of(dtype)
+        out.layout = make_layout(obj.shape, obj.strides, dtype.itemsize, True)
+        out.address, out.device, out.owner = data.ptr, DLDevice(DEVICE_CUDA, data.device_id), obj
+        check_address(out)
+        return 0 if stream == UNORDERED else self.current_stream(out.device)
+
+    cdef uintptr_t read(self, obj, Array out, intptr_t stream) except? 0:
+        return self.read_dlpack(obj, out, stream)
+
+
+@cython.final
+cdef class Loan:
+    """A producer's tensor, given back when this object dies."""
+
+    cdef DLManagedTensorVersioned* versioned
+    cdef DLManagedTensor* legacy
+
+    def __dealloc__(self):
+        if self.versioned and self.versioned.deleter:
+            self.versioned.deleter(self.versioned)
+        if self.legacy and self.legacy.deleter:
+            self.legacy.deleter(self.legacy)
+
+
+cdef int consume(capsule, Array out) except -1:
+    cdef void* pointer
+    cdef Loan loan
+    if PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        pointer = PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        PyCapsule_SetName(capsule, "used_dltensor_versioned")
+        return adopt(<DLManagedTensorVersioned*>pointer, out)
+    if not PyCapsule_IsValid(capsule, "dltensor"):
+        raise BufferError(f"__dlpack__ must return an unused DLPack capsule, not {capsule!r}.")
+    loan = Loan.__new__(Loan)
+    loan.legacy = <DLManagedTensor*>PyCapsule_GetPointer(capsule, "dltensor")
+    PyCapsule_SetName(capsule, "used_dltensor")
+    read_tensor(&loan.legacy.tensor, out)
+    out.owner = loan
+    return 0
+
+
+cdef int adopt(DLManagedTensorVersioned* managed, Array out) except -1:
+    """Take over `managed`. It is given back even if it cannot be read."""
+    cdef Loan loan = Loan.__new__(Loan)
+    loan.versioned = managed
+    if managed.version.major != DLPACK_MAJOR:
+        raise BufferError(f"The array uses DLPack {managed.version.major}; only version 1 is supported.")
+    read_tensor(&managed.tensor, out)
+    out.read_only, out.owner = managed.flags & FLAG_READ_ONLY, loan
+    return 0
+
+
+cdef int read_tensor(const DLTensor* tensor, Array out) except -1:
+    cdef int64_t bits = <int64_t>tensor.dtype.bits * tensor.dtype.lanes
+    if tensor.device.kind not in (DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST, DEVICE_CUDA_MANAGED):
+        raise BufferError(f"The array is on a device of DLPack type {tensor.device.kind}, neither the host nor CUDA.")
+    if bits == 0 or bits % 8:
+        raise BufferError(f"The array's elements have {bits} bits, which is not a whole number of bytes.")
+    out.layout = layout_from_c(tensor.ndim, tensor.shape, tensor.strides, bits // 8)
+    out.address = <uintptr_t>tensor.data + tensor.byte_offset if tensor.data else 0
+    out.element, out.device = pack_element(tensor.dtype), tensor.device
+    return check_address(out)
+
+
+cdef int check_address(Array array) except -1:
+    if array.layout.volume and not array.address:
+        raise BufferError(f"The array has shape {array.layout.shape} but no memory: its data pointer is null.")
+    return 0
+
+
+cdef int read_interface(obj, interface, Array out) except -1:
+    """What the two array interfaces have in common."""
+    if interface.get("version", 0) < 3:
+        raise BufferError(f"The array interface must be of version 3 or later, not {interface.get('version')}.")
+    if interface.get("mask") is not None:
+        raise BufferError("Masked arrays are not supported: pass the data and the mask as two arrays.")
+    for key in ("shape", "typestr", "data"):
+        if key not in interface:
+            raise BufferError(f"The array interface of {type(obj).__name__} lacks {key!r}.")
+    # The typestr of an ml_dtypes type does not name it, so the object's own dtype is better where it agrees.
+    dtype = getattr(obj, "dtype", None)
+    if isinstance(dtype, numpy.dtype) and dtype.str == interface["typestr"]:
+        out.set_dtype(dtypes.as_dtype(dtype))
+    else:
+        out.set_dtype(dtypes.interface_dtype(interface))
+    out.layout = StridedLayout(interface["shape"], interface.get("strides"), out.numpy_dtype.itemsize, True)
+    address, out.read_only = interface["data"]
+    out.address, out.owner = 0 if address is None else int(address), obj
+    return check_address(out)
+
+
+cdef uintptr_t read_cuda_interface(obj, Array out) except? 0:
+    cdef int ordinal = 0
+    interface = obj.__cuda_array_interface__
+    read_interface(obj, interface, out)
+    if out.layout.volume:
+        check(driver.cuPointerGetAttribute(&ordinal, cu.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, out.address),
+              "Finding the device of a __cuda_array_interface__ pointer")
+    elif driver.cuCtxGetDevice(&ordinal) != cu.CUDA_SUCCESS:  # An empty array is nowhere: any device will do.
+        ordinal = 0
+    out.device = DLDevice(DEVICE_CUDA, ordinal)
+    stream = interface.get("stream")
+    if stream is not None and int(stream) < 0:
+        raise BufferError(f"The stream in __cuda_array_interface__ must be None or a stream's address, not {stream}.")
+    return 0 if stream is None else int(stream) or LEGACY_STREAM
+
+
+cdef int read_host_interface(obj, Array out) except -1:
+    interface = obj.__array_interface__
+    if not isinstance(interface.get("data"), tuple):  # The data is in a buffer object, which NumPy knows how to hold.
+        obj = numpy.asarray(obj)
+        interface = obj.__array_interface__
+    read_interface(obj, interface, out)
+    out.device = DLDevice(DEVICE_CPU, 0)
+    return 0

@@ -1,0 +1,1 @@
+"""Typed, strided views of memory, and copies between them."""
