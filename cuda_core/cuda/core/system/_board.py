@@ -1,0 +1,100 @@
+"""What a device is made of, and what is using it."""
+
+from typing import Any
+
+from cuda.bindings import nvml
+
+from cuda.core.system._nvml import Field, Live, Reading, Record, pair
+from cuda.core.system.typing import InforomObject
+
+
+class DeviceAttributes(Record):
+    """The share of a GPU that a MIG device has."""
+
+    multiprocessor_count = Field(int, "multiprocessor_count", "Streaming multiprocessors.")
+    shared_copy_engine_count = Field(int, "shared_copy_engine_count", "Copy engines.")
+    shared_decoder_count = Field(int, "shared_decoder_count", "Video decoders.")
+    shared_encoder_count = Field(int, "shared_encoder_count", "Video encoders.")
+    shared_jpeg_count = Field(int, "shared_jpeg_count", "JPEG engines.")
+    shared_ofa_count = Field(int, "shared_ofa_count", "Optical flow accelerators.")
+    gpu_instance_slice_count = Field(int, "gpu_instance_slice_count", "Slices in its GPU instance.")
+    compute_instance_slice_count = Field(int, "compute_instance_slice_count", "Slices in its compute instance.")
+    memory_size_mb = Field(int, "memory_size_mb", "Memory, in MiB.")
+
+
+class MemoryInfo(Record):
+    """A device's memory, over all processes."""
+
+    total = Field(int, "total", "Bytes installed.")
+    reserved = Field(int, "reserved", "Bytes that the driver and firmware keep.")
+    used = Field(int, "used", "Bytes allocated.")
+    free = Field(int, "free", "Bytes left.")
+
+
+class BAR1MemoryInfo(MemoryInfo):
+    """The window through which the CPU and other PCIe devices reach device memory. It has no `reserved`."""
+
+    total = Field(int, "bar1_total", "Bytes in the window.")
+    used = Field(int, "bar1_used", "Bytes mapped.")
+    free = Field(int, "bar1_free", "Bytes left.")
+
+
+class Utilization(Record):
+    """How busy a device was in NVML's last sample period, which lasts between 1/6 s and 1 s."""
+
+    gpu = Field(int, "gpu", "Percent of the time that a kernel was running.")
+    memory = Field(int, "memory", "Percent of the time that device memory was being read or written.")
+
+
+class RepairStatus(Record):
+    """Faulty units that are waiting to be swapped for spares."""
+
+    channel_repair_pending = Field(bool, "b_channel_repair_pending", "Whether a memory channel is.")
+    tpc_repair_pending = Field(bool, "b_tpc_repair_pending", "Whether a texture processing cluster is.")
+
+
+class ProcessInfo(Record):
+    """A process that has a compute context on a device."""
+
+    pid = Field(int, "pid", "Its process id.")
+    used_gpu_memory = Field(int, "used_gpu_memory", "Bytes of device memory that it holds.")
+
+    def __init__(self, structure: Any, device: Live) -> None:
+        super().__init__(structure)
+        self._device, self._instances = device, pair((structure.gpu_instance_id, structure.compute_instance_id))
+
+    @property
+    def gpu_instance_id(self) -> int:
+        """Its GPU instance. Raises `NotSupportedError` unless it was listed by a MIG device."""
+        return self._instance(0)
+
+    @property
+    def compute_instance_id(self) -> int:
+        """Its compute instance. Raises `NotSupportedError` unless it was listed by a MIG device."""
+        return self._instance(1)
+
+    def _instance(self, which: int) -> int:
+        if not self._device._call("is_mig_device_handle"):
+            error = nvml.NotSupportedError(nvml.Return.ERROR_NOT_SUPPORTED)
+            error.args = (f"Process {self.pid} has no instance ids, because its device is not a MIG device.",)
+            raise error
+        return self._instances[which]
+
+
+class InforomInfo(Live):
+    """A board's non-volatile store of configuration and error counts."""
+
+    image_version = Reading(str, "inforom_image_version", "The version of the whole image.")
+    configuration_checksum = Reading(int, "inforom_configuration_checksum", "Equal on boards that are set up alike.")
+    board_part_number = Reading(str, "board_part_number", "The board's part number.")
+    bbx_flush_time = Reading(
+        pair, "last_bbx_flush_time", "When the black box was last flushed, and microseconds taken."
+    )
+
+    def get_version(self, inforom: InforomObject | str) -> str:
+        """The version of one section."""
+        return str(self._call("get_inforom_version", InforomObject._encode(inforom)))
+
+    def validate(self) -> None:
+        """Verify the checksums, raising `CorruptedInforomError` if one is wrong."""
+        self._call("validate_inforom")

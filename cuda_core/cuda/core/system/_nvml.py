@@ -1,0 +1,203 @@
+"""The one way into NVML, and the descriptors that make each of its readings a table row."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import StrEnum
+from functools import cache
+from typing import Any, Generic, Never, Self, TypeVar, overload
+
+from cuda.bindings import nvml
+
+T = TypeVar("T")
+
+
+@cache
+def initialize(pid: int) -> None:
+    """Start NVML once in each process: a forked child cannot use its parent's connection to the driver."""
+    try:
+        nvml.init_v2()
+    except RuntimeError as error:
+        error.args = ("NVML (libnvidia-ml.so.1) was not found. Install the NVIDIA driver, which includes it.",)
+        raise
+
+
+def call(function: str, *arguments: object) -> Any:
+    """Call a function of `cuda.bindings.nvml`. NVML's errors are a bare "Not Supported", so add what was asked."""
+    try:
+        initialize(os.getpid())
+        return getattr(nvml, function)(*arguments)
+    except nvml.NvmlError as error:
+        error.args = (f"{error} (in NVML's {function})",)
+        raise
+    except RuntimeError as error:
+        if type(error).__name__ == "FunctionNotFoundError":  # cuda-bindings keeps this class private.
+            error.args = (f"This driver's NVML lacks {function}. Install a newer NVIDIA driver.",)
+        raise
+
+
+def check_index(kind: str, index: int, count: int) -> None:
+    if not 0 <= index < count:
+        raise ValueError(f"There is no {kind} {index}: the device has {count}, numbered from 0.")
+
+
+def as_number(name: str, value: T) -> T:
+    """Refuse what would change a GPU's setting by accident: the string "off" is true."""
+    if not hasattr(value, "__int__"):
+        raise TypeError(f"{name} takes a number or a bool, not {value!r}.")
+    return value
+
+
+def set_bits(words: Iterable[int]) -> list[int]:
+    """The positions of the ones in a bit mask made of 64-bit words."""
+    return [64 * index + bit for index, word in enumerate(words) for bit in range(64) if word >> bit & 1]
+
+
+class Choice(StrEnum):
+    """An enum of strings whose members know their number in nvml.h, where cuda-bindings' names for them vary."""
+
+    _code: int
+
+    def __new__(cls, value: str, code: int = 0) -> Self:
+        member = str.__new__(cls, value)
+        member._value_, member._code = value, code
+        return member
+
+    @classmethod
+    def _missing_(cls, value: object) -> Never:
+        raise ValueError(f"{value!r} is not a valid {cls.__name__}. Use one of: {', '.join(cls)}.")
+
+    @classmethod
+    def _encode(cls, value: str) -> int:
+        return cls(value)._code
+
+    @classmethod
+    def _find(cls, code: int) -> Self | None:
+        return next((member for member in cls if member._code == code), None)
+
+    @classmethod
+    def _decode(cls, code: int) -> Self:
+        member = cls._find(code) or cls.__members__.get("UNKNOWN")
+        if member is None:
+            raise RuntimeError(f"NVML reported {cls.__name__} {code}, which this release does not know.")
+        return member
+
+    @classmethod
+    def _unpack(cls, mask: int) -> list[Self]:
+        return [member for member in cls if member._code & mask]
+
+
+class Row(Generic[T]):
+    """A read-only attribute, whose type is that of `convert`'s result."""
+
+    def __init__(self, convert: Callable[[Any], T], source: str, doc: str) -> None:
+        self._convert, self._source, self.__doc__ = convert, source, doc
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = f"{owner.__name__}.{name}"
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> T: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Self | T:
+        return self if instance is None else self._convert(self._read(instance))
+
+    def __set__(self, instance: Any, value: Never) -> None:
+        raise AttributeError(f"{self._name} is read-only.")
+
+    def _read(self, instance: Any) -> Any:
+        raise NotImplementedError
+
+
+class Live:
+    """A device or a part of one, named by the leading arguments of the NVML calls about it."""
+
+    def __init__(self, *key: int) -> None:
+        self._key = key
+
+    def _call(self, function: str, *arguments: object) -> Any:
+        return call(f"device_{function}", *self._key, *arguments)
+
+
+def handle_of(device: object) -> int:
+    if not isinstance(device, Live):
+        raise TypeError(f"Expected a cuda.core.system.Device, not {device!r}. A CUDA device has to_system_device().")
+    return device._key[0]
+
+
+class Reading(Row[T]):
+    """An attribute of a `Live` object that calls NVML's `device_get_<source>` each time it is read."""
+
+    def __init__(self, convert: Callable[[Any], T], source: str, doc: str, *arguments: int) -> None:
+        super().__init__(convert, source, doc)
+        self._arguments = arguments
+
+    def _read(self, instance: Live) -> Any:
+        return instance._call(f"get_{self._source}", *self._arguments)
+
+
+class Setting(Reading[T]):
+    """A `Reading` that is assigned through `device_set_<source>`."""
+
+    def __set__(self, instance: Live, value: T) -> None:
+        instance._call(f"set_{self._source}", self._convert(as_number(self._name, value)))
+
+
+class Field(Row[T]):
+    """An attribute of a `Record`: the member `source` of its NVML structure."""
+
+    def _read(self, instance: Record) -> Any:
+        return instance._members[self._source]
+
+
+class Record:
+    """Values that NVML reported at one moment."""
+
+    def __init__(self, structure: Any) -> None:
+        # Copied now, because an item of a cuda-bindings array need not keep the array alive.
+        self._members = {field._source: getattr(structure, field._source) for field in self._fields().values()}
+
+    def _fields(self) -> dict[str, Field[Any]]:
+        return {name: row for name, row in vars(type(self)).items() if isinstance(row, Field)}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self._fields())})"
+
+
+class Records(Sequence[T]):
+    """A fixed sequence of records."""
+
+    def __init__(self, records: Iterable[T]) -> None:
+        self._records = tuple(records)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[T]: ...
+    def __getitem__(self, index: int | slice) -> T | Sequence[T]:
+        return self._records[index]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({list(self)})"
+
+
+def items(array: Any) -> Iterator[Any]:
+    """The structures of a cuda-bindings array."""
+    return (array[index] for index in range(len(array)))
+
+
+def embedded_items(structure: Any, member: str, count: int, itemsize: int) -> Iterator[Any]:
+    """The items of an array inside a structure, of which cuda-bindings 13.3 shows only the first."""
+    first = getattr(structure, member)
+    for index in range(count):
+        yield type(first).from_ptr(first.ptr + index * itemsize)
+
+
+def pair(values: Any) -> tuple[int, int]:
+    first, second = values
+    return int(first), int(second)
