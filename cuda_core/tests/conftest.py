@@ -1,0 +1,185 @@
+"""Chooses the driver, checks which cuda.core is under test, and audits the fake driver after each test."""
+
+import ctypes
+import gc
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from support import FakeDriver, call, driver
+from support.build import LIBRARY, fake_driver_folder
+from support.scripts import prepend
+
+MARKERS = [
+    "gpu: needs a real GPU",
+    "fake: needs the fake driver",
+    "multi_gpu: needs two devices, fake or real",
+    "extension: NVIDIA's package does not share this behaviour",
+    "keeps(*kinds): may leave handles of these kinds in the fake driver's ledger, as a process-wide cache does",
+]
+
+# Run in a child, because a process that has loaded the real driver can no longer load the fake.
+COUNT_GPUS = f"""
+import ctypes
+cuda, count = ctypes.CDLL("{LIBRARY}"), ctypes.c_int()
+if not hasattr(cuda, "fake_ledger") and cuda.cuInit(0) == 0:
+    cuda.cuDeviceGetCount(ctypes.byref(count))
+print(count.value)
+"""
+
+GPUS = pytest.StashKey[int]()
+FAKE = pytest.StashKey[FakeDriver | None]()
+FAILED = pytest.StashKey[bool]()
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow, hypothesis.HealthCheck.function_scoped_fixture],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--driver", choices=["auto", "real", "fake"], default="auto", help="auto: real if a GPU works")
+    parser.addoption("--require-gpu", action="store_true", help="without a GPU, gpu tests are errors, not skips")
+    parser.addoption("--implementation", choices=["ours", "nvidia"], default="ours", help="the cuda.core to expect")
+
+
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+
+    cache = os.environ["CUDA_CORE_CACHE_DIR"] = tempfile.mkdtemp(prefix="cuda-core-test-cache-")
+    config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+    config.stash[GPUS] = 0 if config.option.driver == "fake" else count_gpus()
+    config.stash[FAKE] = None
+    if not config.stash[GPUS]:
+        if config.option.driver == "real":
+            raise pytest.UsageError("--driver=real, but no GPU works here.")
+        config.stash[FAKE] = load_fake()
+
+    core = importlib.import_module("cuda.core")
+    found = "ours" if hasattr(core, "implementation") else "nvidia"
+    if found != config.option.implementation:
+        raise pytest.UsageError(f"--implementation={config.option.implementation}, but {core.__file__} is {found}.")
+
+
+def count_gpus():
+    result = subprocess.run([sys.executable, "-IS", "-c", COUNT_GPUS], capture_output=True, text=True, check=False)
+    return int(result.stdout.split()[-1]) if result.returncode == 0 else 0
+
+
+def load_fake():
+    """Later requests for the library's name get this copy, here and in child processes."""
+    folder = fake_driver_folder()
+    ctypes.CDLL(str(folder / LIBRARY))
+    os.environ["LD_LIBRARY_PATH"] = prepend("LD_LIBRARY_PATH", folder)
+    if not FakeDriver.is_loaded():
+        raise pytest.UsageError(f"The real {LIBRARY} was loaded before the fake could be.")
+    return FakeDriver()
+
+
+def pytest_report_header(config):
+    core = sys.modules["cuda.core"]
+    gpus = config.stash[GPUS]
+    return [
+        f"cuda.core: {config.option.implementation} {core.__version__} from {Path(core.__file__).parent}",
+        f"driver: {f'real, {gpus} GPU(s)' if gpus else 'fake'}, version {call(driver.cuDriverGetVersion)}",
+    ]
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.implementation == "nvidia":
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("extension")])
+        items[:] = [item for item in items if not item.get_closest_marker("extension")]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    gpus = item.config.stash[GPUS]
+    if item.get_closest_marker("gpu") and not gpus:
+        if item.config.option.require_gpu:
+            pytest.fail("--require-gpu, but this run has no GPU", pytrace=False)
+        pytest.skip("needs a real GPU")
+    if item.get_closest_marker("fake") and gpus:
+        pytest.skip("needs the fake driver: run with --driver=fake")
+    if item.get_closest_marker("multi_gpu") and gpus == 1:
+        pytest.skip("needs two devices: run with --driver=fake")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    if call.excinfo:
+        item.stash[FAILED] = True
+    return (yield)
+
+
+def settle(fake):
+    """Let go of everything that is unreachable, deferred or cached."""
+    gc.collect()
+    if runtime := sys.modules.get("cuda.core._driver.runtime"):
+        runtime.reclaim()
+    fake.wait_until_idle()
+
+
+@pytest.fixture(autouse=True)
+def _audit(request):
+    """On the fake, a test of our package fails if it leaks a handle or misuses the driver."""
+    fake = request.config.stash[FAKE]
+    if not fake:
+        yield
+        return
+    fake.begin_test()
+    yield
+    fake.end_test()
+    # A failed test's traceback still holds its objects.
+    if request.config.option.implementation != "ours" or FAILED in request.node.stash:
+        fake.take_violations()
+        return
+    request.node.funcargs.clear()
+    kept = {kind for marker in request.node.iter_markers("keeps") for kind in marker.args}
+    # Releasing one thing can queue the release of the next.
+    for _ in range(3):
+        if fake.ledger().keys() - kept:
+            settle(fake)
+    problems = fake.take_violations()
+    problems += [f"{count} {kind} handle(s) leaked" for kind, count in fake.ledger().items() if kind not in kept]
+    if problems:
+        pytest.fail("The fake driver reports:\n" + "\n".join(problems), pytrace=False)
+
+
+@pytest.fixture
+def fake(request):
+    """The fake driver's controls. On a real GPU the test is skipped."""
+    return request.config.stash[FAKE] or pytest.skip("needs the fake driver: run with --driver=fake")
+
+
+@pytest.fixture
+def device():
+    """Device 0, made current."""
+    from cuda.core import Device
+
+    device = Device(0)
+    device.set_current()
+    yield device
+    device.set_current()
+
+
+@pytest.fixture
+def stream(device):
+    """A new non-blocking stream on `device`."""
+    stream = device.create_stream()
+    yield stream
+    stream.close()

@@ -1,0 +1,22 @@
+"""Helpers for the tests. README.md in the folder above describes them."""
+
+from support.fake import FakeDriver, Launch
+from support.kernels import busy, compile_cubin, compile_kernel, spin
+from support.raw import call, current_context, driver, read, write
+from support.scripts import run_script, start_script
+
+__all__ = [
+    "FakeDriver",
+    "Launch",
+    "busy",
+    "call",
+    "compile_cubin",
+    "compile_kernel",
+    "current_context",
+    "driver",
+    "read",
+    "run_script",
+    "spin",
+    "start_script",
+    "write",
+]
