@@ -121,7 +121,9 @@ FAKE_ENTRY(cuCtxGetApiVersion, 3020, CUcontext handle, unsigned* version) {
 }
 
 FAKE_ENTRY(cuCtxSynchronize, 2000) { synchronize(current_context()); }
-FAKE_ENTRY(cuCtxSynchronize, 13000, CUcontext handle) { synchronize(handle ? find_context(handle) : current_context()); }
+FAKE_ENTRY(cuCtxSynchronize, 13000, CUcontext handle) {
+    synchronize(handle ? find_context(handle) : current_context());
+}
 
 FAKE_ENTRY(cuCtxEnablePeerAccess, 4000, CUcontext handle, unsigned flags) {
     auto context = current_context(), peer = find_context(handle);

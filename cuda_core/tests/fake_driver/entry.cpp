@@ -42,7 +42,8 @@ constexpr size_t call_log_limit = 20000;
 thread_local const char* current_call = "the fake driver";
 
 CUresult missing(const char* name) {
-    return dispatch(name, [](void*) { violation(CUDA_ERROR_NOT_SUPPORTED, "the fake driver lacks this form"); }, nullptr);
+    return dispatch(
+        name, [](void*) { violation(CUDA_ERROR_NOT_SUPPORTED, "the fake driver lacks this form"); }, nullptr);
 }
 
 struct Declared {
@@ -196,6 +197,9 @@ FAKE_ENTRY(cuGetErrorString, 6000, CUresult code, const char** text) {
     put(text, error_name(code) ? "reported by the fake driver" : nullptr);
     require(*text);
 }
+
+// The CUDA runtime needs these private tables, so it cannot run over the fake.
+FAKE_ENTRY(cuGetExportTable, 3000, const void**, const CUuuid*) { throw Error{CUDA_ERROR_NOT_SUPPORTED}; }
 
 // The driver's log is always empty.
 FAKE_ENTRY(cuLogsCurrent, 12090, CUlogIterator* position, unsigned) { put(position, 0); }

@@ -38,7 +38,9 @@ FAKE_ENTRY(cuEventCreate, 2000, CUevent* out, unsigned flags) {
 
 FAKE_ENTRY(cuEventDestroy, 4000, CUevent handle) { destroy(*find<Event>(handle)); }
 FAKE_ENTRY(cuEventRecord, 2000, CUevent handle, CUstream stream) { record(handle, stream, 0); }
-FAKE_ENTRY(cuEventRecordWithFlags, 11010, CUevent handle, CUstream stream, unsigned flags) { record(handle, stream, flags); }
+FAKE_ENTRY(cuEventRecordWithFlags, 11010, CUevent handle, CUstream stream, unsigned flags) {
+    record(handle, stream, flags);
+}
 
 FAKE_ENTRY(cuCtxRecordEvent, 12050, CUcontext context_handle, CUevent handle) {
     Operation check{Operation::synchronize_context};

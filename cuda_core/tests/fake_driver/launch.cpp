@@ -20,7 +20,8 @@ void check_cluster(const Launch& launch, const unsigned (&grid)[3], CUdevice dev
     require(!given || attribute(CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH, device), CUDA_ERROR_NOT_SUPPORTED);
     uint64_t blocks = 1;
     for (int axis : {0, 1, 2}) {
-        unsigned required = kernel.attribute(CUfunction_attribute(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH + axis), device);
+        unsigned required =
+            kernel.attribute(CUfunction_attribute(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH + axis), device);
         unsigned size = given ? (&given->clusterDim.x)[axis] : std::max(required, 1u);
         require(size && grid[axis] % size == 0 && (!required || size == required), CUDA_ERROR_INVALID_CLUSTER_SIZE);
         blocks *= size;
@@ -43,7 +44,8 @@ void check_shape(const Launch& launch, CUdevice device) {
     require(threads <= kernel.image.attributes.at(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK));
     require(threads <= kernel.attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, device),
             CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES);
-    require(config.sharedMemBytes <= (unsigned)kernel.attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, device));
+    require(config.sharedMemBytes <=
+            (unsigned)kernel.attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, device));
     check_cluster(launch, grid, device);
     if (auto value = find_attribute(launch, CU_LAUNCH_ATTRIBUTE_COOPERATIVE); value && value->cooperative) {
         require(limit(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH), CUDA_ERROR_NOT_SUPPORTED);
@@ -111,7 +113,8 @@ void record_launch(const Launch& launch, const Stream& stream) {
     last_context = stream.context->handle;
 }
 
-FAKE_ENTRY(cuLaunchKernelEx, 11060, const CUlaunchConfig* config, CUfunction function, void** parameters, void** extra) {
+FAKE_ENTRY(cuLaunchKernelEx, 11060, const CUlaunchConfig* config, CUfunction function, void** parameters,
+           void** extra) {
     require(config);
     submit_launch(*config, function, parameters, extra);
 }
@@ -133,8 +136,10 @@ FAKE_EXPORT const char* fake_last_launch() {
     Locked lock;
     if (!last_launch.kernel) return "";
     const CUlaunchConfig& c = last_launch.config;
-    std::string text = last_launch.kernel->name + "\n" + std::to_string(last_stream) + " " + std::to_string(last_context);
-    for (unsigned number : {c.gridDimX, c.gridDimY, c.gridDimZ, c.blockDimX, c.blockDimY, c.blockDimZ, c.sharedMemBytes}) {
+    std::string text =
+        last_launch.kernel->name + "\n" + std::to_string(last_stream) + " " + std::to_string(last_context);
+    for (unsigned number :
+         {c.gridDimX, c.gridDimY, c.gridDimZ, c.blockDimX, c.blockDimY, c.blockDimZ, c.sharedMemBytes}) {
         text += " " + std::to_string(number);
     }
     text += "\n";

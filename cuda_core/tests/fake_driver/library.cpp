@@ -197,7 +197,9 @@ FAKE_ENTRY(cuKernelGetFunction, 12000, CUfunction* out, CUkernel handle) {
 }
 
 FAKE_ENTRY(cuKernelGetLibrary, 12050, CUlibrary* out, CUkernel kernel) { put(out, find<Kernel>(kernel)->library); }
-FAKE_ENTRY(cuKernelGetName, 12030, const char** name, CUkernel kernel) { put(name, find<Kernel>(kernel)->name.c_str()); }
+FAKE_ENTRY(cuKernelGetName, 12030, const char** name, CUkernel kernel) {
+    put(name, find<Kernel>(kernel)->name.c_str());
+}
 FAKE_ENTRY(cuFuncGetModule, 11000, CUmodule* out, CUfunction function) { put(out, find<Function>(function)->module); }
 
 FAKE_ENTRY(cuFuncGetName, 12030, const char** name, CUfunction function) {

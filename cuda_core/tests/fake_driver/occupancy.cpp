@@ -65,7 +65,8 @@ FAKE_ENTRY(cuOccupancyAvailableDynamicSMemPerBlock, 10020, size_t* size, CUfunct
 }
 
 FAKE_ENTRY(cuOccupancyMaxPotentialClusterSize, 11070, int* size, CUfunction function, const CUlaunchConfig* config) {
-    bool large = find_kernel(function)->attribute(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, device_for(config));
+    bool large =
+        find_kernel(function)->attribute(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, device_for(config));
     put(size, large ? 16 : 8);
 }
 

@@ -12,13 +12,15 @@ auto& default_pools = *new std::map<Place, Ref<Pool>>;
 auto& current_pools = *new std::map<Place, Ref<Pool>>;
 
 Place place_of(const CUmemLocation& location, CUmemAllocationType type) {
-    require(type == CU_MEM_ALLOCATION_TYPE_PINNED || (type == CU_MEM_ALLOCATION_TYPE_MANAGED && driver_version() >= 13000));
+    require(type == CU_MEM_ALLOCATION_TYPE_PINNED ||
+            (type == CU_MEM_ALLOCATION_TYPE_MANAGED && driver_version() >= 13000));
     require(location.type != CU_MEM_LOCATION_TYPE_NONE || type == CU_MEM_ALLOCATION_TYPE_MANAGED);
     require(location.type <= CU_MEM_LOCATION_TYPE_HOST_NUMA);
     bool on_device = location.type == CU_MEM_LOCATION_TYPE_DEVICE;
     if (on_device) require(location.id >= 0 && location.id < device_count());
     if (location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA) require(location.id == 0);
-    require(attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, on_device ? location.id : 0), CUDA_ERROR_NOT_SUPPORTED);
+    require(attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, on_device ? location.id : 0),
+            CUDA_ERROR_NOT_SUPPORTED);
     return {location.type, on_device ? location.id : 0, type};
 }
 
@@ -88,7 +90,8 @@ CUdeviceptr allocate_async(size_t size, const Ref<Pool>& pool, const Ref<Stream>
     CUdeviceptr address = allocate({0, size, on_device || managed ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST,
                                     on_device ? props.location.id : stream->context->device, managed, nullptr, pool});
     in_use += size;
-    for (int mark : {CU_MEMPOOL_ATTR_USED_MEM_HIGH, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH}) {
+    for (int mark :
+         {CU_MEMPOOL_ATTR_USED_MEM_HIGH, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH}) {
         counts[mark] = std::max(counts[mark], in_use);
     }
     return address;

@@ -42,7 +42,7 @@ def include_folder() -> Path:
 @functools.cache
 def constants(prefix: str) -> dict[str, int]:
     """The enumerators of cuda.h that start with `prefix`, keyed by the rest of their name."""
-    found = re.findall(rf"^\s+{prefix}(\w+)\s*=\s*(\d+)\b", (include_folder() / "cuda.h").read_text(), re.MULTILINE)
+    found = re.findall(rf"^[\s,]+{prefix}(\w+)\s*=\s*(\d+)\b", (include_folder() / "cuda.h").read_text(), re.MULTILINE)
     return {name: int(value) for name, value in found}
 
 
