@@ -1,0 +1,148 @@
+"""The objects that each contender's statements use. Each is made on first use, so a failure costs only its rows."""
+
+from functools import cached_property as fixture
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+
+KERNELS = (Path(__file__).parent / "kernels.cu").read_text()
+SIDE = 8192  # A float32 square of 256 MiB.
+
+
+def three(make):
+    return fixture(make), fixture(make), fixture(make)
+
+
+def imported(module, name):
+    return fixture(lambda _: getattr(import_module(module), name))
+
+
+def header_folders():
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    return [folder for name in ("cudart", "cccl") if (folder := find_nvidia_header_directory(name))]
+
+
+class Contender:
+    scale, n = 2.0, 256
+    ta, tb, tc = three(lambda self: self.torch.zeros(1024, device="cuda"))
+    ca, cb, cc = three(lambda self: self.cupy.zeros(1024, "f4"))
+
+    # Each library works on a non-blocking stream, as the floor does.
+    @fixture
+    def torch(self):
+        import torch
+
+        torch.cuda.set_stream(torch.cuda.Stream())
+        return torch
+
+    @fixture
+    def cupy(self):
+        import cupy
+
+        self._cupy_stream = cupy.cuda.Stream(non_blocking=True)
+        self._cupy_stream.use()
+        return cupy
+
+
+class Ours(Contender):
+    is_ours = True
+    launch = imported("cuda.core", "launch")
+    LaunchConfig = imported("cuda.core", "LaunchConfig")
+    Program = imported("cuda.core", "Program")
+    Stream = imported("cuda.core", "Stream")
+    GraphDefinition = imported("cuda.core.graph", "GraphDefinition")
+    StridedMemoryView = imported("cuda.core.utils", "StridedMemoryView")
+    stream = fixture(lambda self: self.device.create_stream())
+    torch_stream = fixture(lambda self: self.Stream.from_handle(self.torch.cuda.current_stream().cuda_stream))
+    cupy_stream = fixture(lambda self: self.Stream.from_handle(self.cupy.cuda.get_current_stream().ptr))
+    event = fixture(lambda self: self.device.create_event())
+    config = fixture(lambda self: self.LaunchConfig(grid=1, block=256))
+    code = fixture(lambda self: self.compile(KERNELS))
+    empty = fixture(lambda self: self.code.get_kernel("empty"))
+    add = fixture(lambda self: self.code.get_kernel("add"))
+    a, b, c = three(lambda self: self.device.allocate(4096, stream=self.stream))
+    matrix = fixture(lambda self: self.square((SIDE, 1)))
+    transposed = fixture(lambda self: self.square((1, SIDE)))
+
+    def __init__(self):
+        import cuda.core
+
+        if hasattr(cuda.core, "implementation") != self.is_ours:
+            raise ImportError(f"the wrong cuda.core was imported, from {list(cuda.core.__path__)}")
+        self.device = cuda.core.Device(0)
+        self.device.set_current()
+
+    @fixture
+    def compile(self):
+        program = self.Program
+        return lambda source: program(source).compile()
+
+    @fixture
+    def graph(self):
+        builder = self.device.create_graph_builder().begin_building()
+        self.launch(builder, self.config, self.empty)
+        return builder.end_building().complete()
+
+    def square(self, strides):
+        buffer = self.device.allocate(4 * SIDE * SIDE, stream=self.stream)
+        return self.StridedMemoryView.from_buffer(buffer, (SIDE, SIDE), strides, dtype=np.dtype("f4"))
+
+
+class Nvidia(Ours):
+    is_ours = False
+    scale, n = np.float32(2), np.int32(256)
+
+    @fixture
+    def compile(self):
+        from cuda.core import Program, ProgramOptions
+
+        options = ProgramOptions(arch=f"sm_{self.device.arch}", include_path=header_folders())
+        return lambda source: Program(source, "c++", options).compile("cubin")
+
+
+class CuPy(Contender):
+    scale, n = np.float32(2), np.int32(256)
+    empty = fixture(lambda self: self.cupy.RawKernel(KERNELS, "empty"))
+    add = fixture(lambda self: self.cupy.RawKernel(KERNELS, "add"))
+    event = fixture(lambda self: self.cupy.cuda.Event(disable_timing=True))
+    matrix = fixture(lambda self: self.cupy.empty((SIDE, SIDE), "f4"))
+    transposed = fixture(lambda self: self.cupy.empty((SIDE, SIDE), "f4").T)
+
+    @fixture
+    def compile(self):
+        module = self.cupy.RawModule
+        return lambda source: module(code=source, options=("-std=c++17",)).compile()
+
+
+class Torch(Contender):
+    device = fixture(lambda self: self.torch.device("cuda", 0))
+    matrix = fixture(lambda self: self.torch.empty(SIDE, SIDE, device="cuda"))
+    transposed = fixture(lambda self: self.torch.empty(SIDE, SIDE, device="cuda").T)
+
+
+class Triton(Contender):
+    add = imported("triton_kernel", "add")
+
+
+class Numba(Contender):
+    stream = fixture(lambda self: self.cuda.stream())
+    a, b, c = three(lambda self: self.cuda.to_device(np.zeros(1024, "f4"), stream=self.stream))
+
+    def __init__(self):
+        np.row_stack = np.vstack  # numba-cuda 0.30 looks for this name, which NumPy 2.5 dropped.
+        from numba import cuda
+
+        if "numba_cuda" not in cuda.__file__:
+            raise ImportError(f"numba.cuda is not numba-cuda's, but {cuda.__file__}")
+
+        def add(a, b, c, scale, n):
+            i = cuda.threadIdx.x
+            if i < n:
+                c[i] = a[i] + scale * b[i]
+
+        self.cuda, self.add = cuda, cuda.jit(add)
+
+
+CONTENDERS = {"ours": Ours, "nvidia": Nvidia, "cupy": CuPy, "torch": Torch, "triton": Triton, "numba": Numba}

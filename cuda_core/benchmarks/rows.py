@@ -1,0 +1,121 @@
+"""What is measured: a row per operation, and in it a statement per contender.
+
+The names in a statement are attributes of that contender's class in contenders.py.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    statements: dict[str, str]
+    floor: str | None = None  # A function of floor.c.
+    # Ours is at most so many times the floor, another contender, or itself in another row. None stands for 1.
+    targets: tuple[tuple[float, str | None], ...] = ()
+    method: str = "host_time"  # A method of worker.Worker.
+    batches: int = 100
+    calls: int = 200
+    lane: str | None = (
+        None  # Slow rows that keep to one core: each lane has its own process, and lanes run side by side.
+    )
+
+
+def both(statement: str, **others: str) -> dict[str, str]:
+    return {"ours": statement, "nvidia": statement, **others}
+
+
+def capture(name: str, arguments: str, floor: str) -> Row:
+    statement = f"""
+builder = stream.create_graph_builder().begin_building()
+for _ in range(1000):
+    launch(builder, config, {arguments})
+kept.append(builder.end_building())"""
+    return Row(name, both(statement), floor, ((0.7, "nvidia"),), batches=25, calls=1)
+
+
+def growth(nodes: int, floor: str, *targets: tuple[float, str]) -> Row:
+    statement = f"""
+node = GraphDefinition().empty()
+for _ in range({nodes}):
+    node = node.launch(config, add, a, b, c, scale, n)
+del node
+stream.sync()"""
+    name = f"build and destroy {nodes:,} graph nodes"
+    return Row(name, both(statement), floor, targets, batches=max(2, 50_000 // nodes), calls=1, lane="growth")
+
+
+def compiling(name: str, method: str, limit: float) -> Row:
+    statement = "compile(source)"
+    return Row(name, both(statement, cupy=statement), None, ((limit, "nvidia"),), method, batches=3, lane="compile")
+
+
+LAUNCH_BUFFERS = "launch(stream, config, add, a, b, c, scale, n)"
+
+# fmt: off
+ROWS = {row.name: row for row in (
+    Row("launch, no arguments",
+        both("launch(stream, config, empty)", cupy="empty((1,), (256,), ())"),
+        "launch_empty", ((1.06, "floor"),)),
+    Row("launch, 3 Buffers and 2 scalars",
+        both(LAUNCH_BUFFERS),
+        "launch_add", ((1.10, "floor"),)),
+    Row("launch, the same with a new LaunchConfig",
+        both("launch(stream, LaunchConfig(grid=1, block=256), add, a, b, c, scale, n)"),
+        "launch_add", ((1.17, "floor"),)),
+    Row("launch, 3 torch tensors",
+        {"ours": "launch(torch_stream, config, add, ta, tb, tc, scale, n)",
+         "nvidia": "launch(torch_stream, config, add, ta.data_ptr(), tb.data_ptr(), tc.data_ptr(), scale, n)",
+         "triton": "add[(1,)](ta, tb, tc, scale, n)"},
+        "launch_add", ((1.25, "floor"),)),
+    Row("launch, 3 CuPy arrays",
+        {"ours": "launch(cupy_stream, config, add, ca, cb, cc, scale, n)",
+         "nvidia": "launch(cupy_stream, config, add, ca.data.ptr, cb.data.ptr, cc.data.ptr, scale, n)",
+         "cupy": "add((1,), (256,), (ca, cb, cc, scale, n))",
+         "numba": "add[1, 256, stream](a, b, c, scale, n)"},
+        "launch_add", ((1.30, "floor"),)),
+    Row("graph launch, one node",
+        both("graph.launch(stream)"),
+        "launch_graph", ((1.15, "floor"),)),
+    Row("4 KiB device copy",
+        both("b.copy_from(a, stream=stream)"),
+        "copy_small", ((1.08, "floor"),)),
+    Row("allocate and free 4 KiB",
+        both("device.allocate(4096, stream=stream).close()",
+             cupy="cupy.cuda.alloc(4096)", torch="torch.empty(4096, dtype=torch.uint8, device=device)"),
+        "allocate", ((1.1, "floor"),)),
+    Row("record an event",
+        both("stream.record(event)", cupy="event.record()"),
+        "record_event", ((1.7, "floor"),)),
+    Row("create and close an event",
+        both("device.create_event().close()"),
+        "create_event", ((2, "floor"),)),
+    Row("sync an idle stream",
+        both("stream.sync()"),
+        "sync_stream", ((1.15, "floor"),)),
+    capture("capture 1,000 kernels, no arguments", "empty", "capture_empty"),
+    capture("capture 1,000 kernels, 5 arguments", "add, a, b, c, scale, n", "capture_add"),
+    Row("view of a torch tensor",
+        both("StridedMemoryView.from_dlpack(ta, -1)"),
+        None, ((0.5, "nvidia"),)),
+    Row("view of a CuPy array",
+        both("StridedMemoryView.from_dlpack(ca, -1)"),
+        None, ((0.5, "nvidia"),)),
+    Row("transpose 256 MiB (floor: a plain copy)",
+        {"ours": "matrix.copy_from(transposed, stream, blocking=False)",
+         "cupy": "cupy.copyto(matrix, transposed)",
+         "torch": "matrix.copy_(transposed)"},
+        "copy_large", ((1.25, "floor"), (1, "cupy"), (1, "torch")), "device_time", batches=9, calls=10),
+    Row("import",
+        both("from cuda.core import Device, LaunchConfig, Program, launch"),
+        None, ((0.05, "nvidia"),), "import_time", batches=3),
+    compiling("compile the same source again", "compile_again", 0.01),
+    compiling("compile it in a new process", "compile_in_new_process", 0.15),
+    compiling("compile it after an edit", "compile_edited", 0.35),
+    growth(10_000, "chain_short"),
+    growth(100_000, "chain_long", (12, "build and destroy 10,000 graph nodes")),
+    Row("resident KiB gained over a million kernels",
+        both(LAUNCH_BUFFERS),
+        None, ((1024, None),), "memory_gain", batches=100, calls=10_000, lane="memory"),
+)}
+# fmt: on

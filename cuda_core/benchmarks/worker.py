@@ -1,0 +1,177 @@
+"""One contender's process: `worker.py CONTENDER FOLDER` reads `[action, row]` lines and answers each with JSON."""
+
+import ctypes
+import gc
+import json
+import mmap
+import os
+import subprocess
+import sys
+import timeit
+import traceback
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+from contenders import CONTENDERS
+from rows import ROWS
+
+EDITED_SOURCE = """
+#include <cuda_fp16.h>
+#include <cooperative_groups.h>
+extern "C" __global__ void scale(__half* x) {
+    auto block = cooperative_groups::this_thread_block();
+    x[block.thread_rank()] *= __float2half(%d.0f);
+    block.sync();
+}"""
+
+
+def check(status, function, _):
+    if status:
+        raise RuntimeError(f"the floor's {function.__name__} failed with driver status {status}")
+
+
+def seconds(function, *arguments):
+    start = perf_counter()
+    function(*arguments)
+    return perf_counter() - start
+
+
+def seconds_in_new_process(set_up, statement):
+    script = f"import time\n{set_up}\nstart = time.perf_counter()\n{statement}\nprint(time.perf_counter() - start)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}")
+    return float(done.stdout.split()[-1])
+
+
+def nanoseconds(samples):
+    return {"value": median(samples) * 1e9}
+
+
+class Worker:
+    def __init__(self, name, folder):
+        self.name, self.folder = name, folder
+        self.kept = []  # What a statement puts here is dropped off the clock.
+        self.edits = count(2)
+
+    @cached_property
+    def contender(self):
+        return CONTENDERS[self.name]()
+
+    @cached_property
+    def floor(self):
+        ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
+        floor = ctypes.CDLL(str(self.folder / "floor.so"))
+        for name in {"set_up", "drain"} | {row.floor for row in ROWS.values() if row.floor}:
+            getattr(floor, name).errcheck = check
+        floor.set_up((self.folder / "kernels.cubin").read_bytes())
+        return floor
+
+    def drain(self):
+        self.kept.clear()
+        self.floor.drain()
+
+    def is_usable(self):
+        """False after a failure that would spoil later rows too: a sticky error, or a capture left open."""
+        try:
+            self.drain()
+        except RuntimeError:
+            return False
+        return True
+
+    def loop(self, row):
+        """The row's statement, pasted into the same `for` loop whatever the contender."""
+        statement = row.statements[self.name]
+        self.drain()
+        known = set(dir(self.contender))
+        names = {
+            name: getattr(self.contender, name) for name in compile(statement, "", "exec").co_names if name in known
+        }
+        return timeit.Timer(statement, gc.enable, globals=names | {"kept": self.kept}).timeit
+
+    def prepare(self, row):
+        """Import, compile and allocate, so that contenders can do this side by side before any is timed."""
+        if row.method != "import_time":
+            self.loop(row)(1)
+            self.drain()
+        return {}
+
+    def measure(self, row):
+        return getattr(self, row.method)(row)
+
+    def host_time(self, row, *, until_done=False):
+        def batch(loop):
+            start = perf_counter()
+            loop(row.calls)
+            if until_done:
+                self.drain()
+            elapsed = perf_counter() - start
+            self.drain()
+            return elapsed / row.calls
+
+        loop = self.loop(row)
+        if not row.floor:
+            return nanoseconds([batch(loop) for _ in range(row.batches)])
+        floor = getattr(self.floor, row.floor)
+        floors, own = zip(*[(batch(floor), batch(loop)) for _ in range(row.batches)], strict=True)
+        return nanoseconds(own) | {"floor": median(floors) * 1e9}
+
+    def device_time(self, row):
+        return self.host_time(row, until_done=True)
+
+    def memory_gain(self, row):
+        def resident_after(batches):
+            for _ in range(batches):
+                loop(row.calls)
+                self.drain()
+            return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1024
+
+        loop = self.loop(row)
+        before = resident_after(2)
+        return {"value": resident_after(row.batches) - before}
+
+    def import_time(self, row):
+        _ = self.contender  # Checks which cuda.core this environment imports.
+        return nanoseconds([seconds_in_new_process("", row.statements[self.name]) for _ in range(row.batches)])
+
+    @cached_property
+    def compile(self):
+        """The contender's compiler, having compiled the source once."""
+        self.contender.compile(EDITED_SOURCE % 1)
+        return self.contender.compile
+
+    def compile_again(self, row):
+        return nanoseconds([seconds(self.compile, EDITED_SOURCE % 1) for _ in range(row.batches)])
+
+    def compile_in_new_process(self, row):
+        _ = self.compile
+        set_up = f"""
+import sys
+sys.path.append({str(Path(__file__).parent)!r})
+from contenders import CONTENDERS
+compile, source = CONTENDERS[{self.name!r}]().compile, {EDITED_SOURCE % 1!r}"""
+        return nanoseconds([seconds_in_new_process(set_up, row.statements[self.name]) for _ in range(row.batches)])
+
+    def compile_edited(self, row):
+        return nanoseconds([seconds(self.compile, EDITED_SOURCE % next(self.edits)) for _ in range(row.batches)])
+
+
+def main():
+    worker = Worker(sys.argv[1], Path(sys.argv[2]))
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Whatever a library prints must not be taken for an answer.
+    for line in sys.stdin:
+        action, name = json.loads(line)
+        try:
+            answer = getattr(worker, action)(ROWS[name])
+        except Exception as error:
+            answer = {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
+            answer["restart"] = not worker.is_usable()
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()
