@@ -1,0 +1,83 @@
+"""Keys for caches that the user manages."""
+
+import os
+from collections.abc import Sequence
+
+from cuda.core._compiler import default_cache, frontend, toolkit
+from cuda.core._compiler.backend import Backend
+from cuda.core._compiler.nvrtc import NvrtcBackend
+from cuda.core._compiler.program_options import ProgramOptions
+
+_WRITES_FILES = {"c++": ("create_pch", "time", "fdevice_time_trace")}
+_READS_FILES = {"c++": ("include_path", "pre_include", "pch", "use_pch", "pch_dir"), "nvvm": ("use_libdevice",)}
+
+
+def make_program_cache_key(
+    *,
+    code: str | bytes,
+    code_type: str,
+    options: ProgramOptions,
+    target_type: str,
+    name_expressions: Sequence[str | bytes | bytearray] = (),
+    extra_digest: bytes | None = None,
+) -> bytes:
+    """Return 32 bytes that identify a compile: its source, options, target, name expressions and compiler.
+
+    The key does not see files. If the options make the compiler read some (`include_path`, `pre_include`, `pch`,
+    `use_pch`, `pch_dir`, `use_libdevice`, or a `name` with a folder), pass a digest of them as `extra_digest`.
+    Going without is a `ValueError`, as are the options that write files (`create_pch`, `time`, `fdevice_time_trace`).
+    """
+    if str(code_type).lower() not in frontend.BACKENDS:
+        raise ValueError(f'code_type must be "c++", "ptx" or "nvvm", not {code_type!r}.')
+    backend = frontend.create_backend(code, code_type, options)
+    if (target := str(target_type).lower()) not in backend.targets:
+        raise ValueError(f"Unsupported target_type {target!r}: {backend.code_type} compiles to {backend.targets}.")
+    names = frontend.as_names(name_expressions) if backend.code_type == "c++" else {}  # type: ignore[arg-type]
+    _check_options(backend, has_digest=extra_digest is not None)
+    return _key(backend, target, sorted(map(repr, names)), extra_digest)
+
+
+def key_for_compile(backend: Backend, target: str, has_names: bool) -> bytes | None:
+    """Return the key for `compile(cache=...)`, or None if the source includes files that cannot be tracked."""
+    if has_names:
+        raise ValueError(
+            "cache= stores bare code and would lose the symbols of name_expressions. "
+            "Leave cache= out: the default cache keeps them."
+        )
+    _check_options(backend, has_digest=False)
+    # Even without options, a source can include a file from the working folder or by its full path.
+    headers = backend.user_headers() if isinstance(backend, NvrtcBackend) else []
+    if headers is None:
+        return None
+    files = sorted((path, digest) for path, _, digest in headers if digest)
+    return _key(backend, target, [], default_cache.make_key(files) if files else None)
+
+
+def _check_options(backend: Backend, *, has_digest: bool) -> None:
+    options = backend.options
+    if writers := [name for name in _WRITES_FILES.get(backend.code_type, ()) if getattr(options, name)]:
+        raise ValueError(
+            f"A compile with {', '.join(writers)} has the side effect of writing a file, which a hit would skip."
+        )
+    readers = [name for name in _READS_FILES.get(backend.code_type, ()) if getattr(options, name)]
+    if backend.code_type == "c++" and os.path.dirname(options.name or "") and not options.no_source_include:
+        readers.append("a name with a directory")
+    if readers and not has_digest:
+        raise ValueError(
+            f"With {', '.join(readers)} the compiler reads files that the key does not cover. Pass their digest to "
+            "make_program_cache_key as extra_digest, or leave cache= out: the default cache tracks them."
+        )
+
+
+def _key(backend: Backend, target: str, names: list[str], extra_digest: bytes | None) -> bytes:
+    if backend.library is None:
+        from cuda.core._driver.runtime import driver_version
+
+        compiler: object = driver_version()
+    else:
+        # No path or time, so that the key holds on other machines. The size tells patch releases apart.
+        found = toolkit.identify(backend.library)
+        compiler = found.version, found.stamp[:1]
+    return default_cache.make_key(
+        "user", backend.library, compiler, backend.describe(target, names, None), extra_digest
+    )

@@ -1,0 +1,74 @@
+"""Dataclass fields that carry their compiler flag and their line of documentation."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from cuda.core._driver.errors import CUDAError
+
+_Options = TypeVar("_Options")
+
+
+def option(flag: str | None, doc: str, *, default: str | None = None, **other_backends: Any) -> Any:
+    """Declare an option.
+
+    A flag is a format string. With no field it is a switch. `{bool}` (true, false), `{bit}` (1, 0) and `{level}`
+    (3, 0) spell out both settings. `{value}` repeats the flag for each item of a list.
+    """
+    return dataclasses.field(default=default, metadata={"flag": flag, "doc": doc, **other_backends})
+
+
+def documented(cls: type[_Options]) -> type[_Options]:
+    """Append every option's description to the class's docstring."""
+    rows = (f"    {field.name}\n        {field.metadata['doc']}\n" for field in table(cls))
+    cls.__doc__ = f"{(cls.__doc__ or '').rstrip()}\n\n    Attributes\n    ----------\n{''.join(rows)}"
+    return cls
+
+
+def table(options: Any) -> list[dataclasses.Field[Any]]:
+    """Return the declared options, without the fields that a subclass adds."""
+    return [field for field in dataclasses.fields(options) if "flag" in field.metadata]
+
+
+def given(options: Any) -> Iterator[tuple[dataclasses.Field[Any], Any]]:
+    """Yield the options that ask for something: not None, and not False where False is merely the default."""
+    for field in table(options):
+        value = getattr(options, field.name)
+        if value is not None and (value is not False or (field.metadata["flag"] or "").endswith(("{bool}", "{bit}"))):
+            yield field, value
+
+
+def as_list(value: Any) -> list[Any]:
+    """Read an option that holds nothing, one item or several."""
+    if value is None or value is False:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def render(name: str, flag: str | None, value: Any) -> list[str]:
+    """Spell one option."""
+    if flag is None or value is None:
+        return []
+    if "{value}" not in flag:
+        if "{" not in flag and not value:
+            return []
+        return [flag.format(bool=str(bool(value)).lower(), bit=int(bool(value)), level=3 * bool(value))]
+    items = [os.fsdecode(item) if isinstance(item, bytes | os.PathLike) else item for item in as_list(value)]
+    for item in items:
+        if not (isinstance(item, str) or hasattr(item, "__index__")) or "\0" in str(item):
+            raise TypeError(f"Option {name} takes text without NUL, an integer or a list of them, not {item!r}.")
+    return [flag.format(value=item) for item in items]
+
+
+def current_arch() -> str:
+    """Return the current device's architecture, such as "sm_90"."""
+    from cuda.core._execution.device import Device
+
+    try:
+        return f"sm_{Device().arch}"
+    except CUDAError as error:
+        raise CUDAError(
+            f'{error}\nTo compile or link without a GPU, name the architecture in the options: arch="sm_90".',
+            error.code,
+        ) from None

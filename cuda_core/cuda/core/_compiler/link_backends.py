@@ -1,0 +1,141 @@
+"""One link in progress, in nvJitLink or, where that is missing, in the driver."""
+
+import functools
+import warnings
+from typing import Any
+
+from cuda.core._compiler import source_text, toolkit
+from cuda.core._compiler.backend import Native, with_log
+from cuda.core._compiler.flags import current_arch, given
+from cuda.core._compiler.linker_options import LinkerOptions, nvjitlink_flags
+from cuda.core._driver.errors import CUDAError
+
+_LOG_BYTES = 1 << 20
+_DRIVER_OPTIONS = {
+    "max_register_count": "CU_JIT_MAX_REGISTERS",
+    "verbose": "CU_JIT_LOG_VERBOSE",
+    "optimization_level": "CU_JIT_OPTIMIZATION_LEVEL",
+    "debug": "CU_JIT_GENERATE_DEBUG_INFO",
+    "lineinfo": "CU_JIT_GENERATE_LINE_INFO",
+}
+# These steer only link-time optimization, which the driver lost in CUDA 12.
+_DRIVER_IGNORES = {"ftz", "prec_div", "prec_sqrt", "fma", "kernels_used", "variables_used", "optimize_unused_variables"}
+
+
+@functools.cache
+def has_nvjitlink() -> bool:
+    try:
+        return toolkit.identify("nvJitLink").version >= (12, 3)
+    except RuntimeError:
+        return False
+
+
+def start(options: LinkerOptions) -> "NvJitLink | DriverLink":
+    return NvJitLink(options) if has_nvjitlink() else DriverLink(options)
+
+
+class NvJitLink:
+    def __init__(self, options: LinkerOptions) -> None:
+        self._api, self._is_complete = toolkit.bindings("nvJitLink"), False
+        flags = nvjitlink_flags(options)
+        try:
+            self.native = Native(self._api.create(len(flags), flags), self._api.destroy)
+        except self._api.nvJitLinkError as error:
+            raise with_log(error, f"nvJitLink refused the options {' '.join(flags)}") from None
+
+    def add(self, image: bytes, code_type: str, name: str) -> None:
+        self._call("add_data", getattr(self._api.InputType, code_type.upper()), image, len(image), name)
+
+    def refusal(self, reason: str) -> Exception:
+        return with_log(self._api.nvJitLinkError(self._api.Result.ERROR_INVALID_INPUT), reason)
+
+    def finish(self, target: str) -> bytes:
+        if target == "ltoir" and (
+            toolkit.load("nvJitLink").version < (13, 3) or not hasattr(self._api, "get_linked_ltoir")
+        ):
+            raise RuntimeError('Linking to "ltoir" needs nvJitLink and cuda-bindings 13.3 or newer.')
+        if not self._is_complete:
+            self._call("complete")
+            self._is_complete = True
+        try:
+            return self._fetch(f"linked_{target}")
+        except self._api.nvJitLinkError as error:
+            advice = f'No {target}: a link yields "ptx" with link_time_optimization and ptx set, and otherwise "cubin".'
+            raise with_log(error, advice) from None
+
+    def log(self, kind: str) -> str:
+        return source_text.from_c_string(self._fetch(f"{kind}_log"))
+
+    def _fetch(self, what: str) -> bytes:
+        data = bytearray(getattr(self._api, f"get_{what}_size")(self.native.value))
+        if data:
+            getattr(self._api, f"get_{what}")(self.native.value, data)
+        return bytes(data)
+
+    def _call(self, function: str, *arguments: Any) -> None:
+        try:
+            getattr(self._api, function)(self.native.value, *arguments)
+        except self._api.nvJitLinkError as error:
+            raise with_log(error, self.log("error")) from None
+
+
+class DriverLink:
+    def __init__(self, options: LinkerOptions) -> None:
+        from cuda.bindings import driver
+        from cuda.core._execution.device import Device
+
+        self._api: Any = driver
+        self._logs = logs = {"info": bytearray(_LOG_BYTES), "error": bytearray(_LOG_BYTES)}
+        settings = self._settings(options)
+        self._device, self._cubin = Device(), b""
+        keys = [getattr(driver.CUjit_option, name) for name in settings]
+        state = self._call("cuLinkCreate", len(keys), keys, list(settings.values()))[0]
+        # The driver writes to the logs until the link is destroyed.
+        self.native = Native(state, lambda state: (driver.cuLinkDestroy(state), logs))
+
+    def _settings(self, options: LinkerOptions) -> dict[str, Any]:
+        arch = options.arch or current_arch()
+        target = getattr(self._api.CUjit_target, f"CU_TARGET_COMPUTE_{arch.partition('_')[2].upper()}", None)
+        if target is None:
+            raise ValueError(f"The driver's linker does not know the architecture {arch!r}.")
+        settings = {"CU_JIT_TARGET": target}
+        for kind, log in self._logs.items():
+            settings[f"CU_JIT_{kind.upper()}_LOG_BUFFER"] = log
+            settings[f"CU_JIT_{kind.upper()}_LOG_BUFFER_SIZE_BYTES"] = len(log)
+        for field, value in given(options):
+            if field.name in _DRIVER_OPTIONS:
+                settings[_DRIVER_OPTIONS[field.name]] = int(value)
+            elif field.name in _DRIVER_IGNORES:
+                warnings.warn(f"The driver's linker ignores {field.name}.", DeprecationWarning, stacklevel=5)
+            elif field.name not in ("name", "arch", "no_cache", "numba_debug"):
+                raise ValueError(f"{field.name} needs nvJitLink, which this package's cu12 or cu13 extra installs.")
+        return settings
+
+    def add(self, image: bytes, code_type: str, name: str) -> None:
+        if code_type == "ltoir":
+            raise ValueError('Linking "ltoir" needs nvJitLink, which this package\'s cu12 or cu13 extra installs.')
+        kind = getattr(self._api.CUjitInputType, f"CU_JIT_INPUT_{code_type.replace('fatbin', 'fatbinary').upper()}")
+        self._call("cuLinkAddData", self.native.value, kind, image, len(image), source_text.encode(name), 0, None, None)
+
+    def refusal(self, reason: str) -> Exception:
+        return CUDAError(f"CUDA_ERROR_INVALID_IMAGE: {reason}", int(self._api.CUresult.CUDA_ERROR_INVALID_IMAGE))
+
+    def finish(self, target: str) -> bytes:
+        import ctypes
+
+        if target != "cubin":
+            raise ValueError(f'The driver\'s linker makes only "cubin": {target!r} needs nvJitLink.')
+        if not self._cubin:
+            address, size = self._call("cuLinkComplete", self.native.value)
+            self._cubin = ctypes.string_at(int(address), size)
+        return self._cubin
+
+    def log(self, kind: str) -> str:
+        return source_text.from_c_string(self._logs[kind].partition(b"\0")[0])
+
+    def _call(self, function: str, *arguments: Any) -> list[Any]:
+        with self._device:
+            status, *values = getattr(self._api, function)(*arguments)
+        if status:
+            raise CUDAError(f"{status.name}: the driver could not link.\n{self.log('error')}".rstrip(), int(status))
+        return values

@@ -1,0 +1,104 @@
+"""Join compiled code into something that loads."""
+
+import threading
+from typing import Any, NoReturn
+
+from cuda.core._compiler.object_code import ObjectCode
+
+from cuda.core._compiler import images, kernel_facts, link_backends, loading, ptx
+from cuda.core._compiler.linker_options import LinkerOptions
+from cuda.core._support.enums import CompilerBackendType, ObjectCodeFormatType
+from cuda.core._support.options import as_options
+
+
+class Linker:
+    """Links one or more `ObjectCode`s with nvJitLink, or with the driver where nvJitLink is missing.
+
+    `options` is a `LinkerOptions` or a dict. Given `arch`, nvJitLink needs no GPU. Inputs that call one another
+    must be relocatable or LTO code. A failure raises `nvJitLinkError` (from the driver, `CUDAError`) with the log.
+    """
+
+    def __init__(self, *object_codes: ObjectCode, options: LinkerOptions | dict[str, Any] | None = None) -> None:
+        if not object_codes:
+            raise ValueError("A Linker needs at least one ObjectCode.")
+        for code in object_codes:
+            if not isinstance(code, ObjectCode):
+                raise TypeError(f"A Linker's inputs must be ObjectCode, not {type(code).__name__}.")
+        self._inputs, self._options = object_codes, as_options(LinkerOptions, options)
+        self._lock = threading.Lock()
+        self._final_logs: dict[str, str] = {}
+        link = link_backends.start(self._options)
+        self._link: link_backends.NvJitLink | link_backends.DriverLink | None = link
+        for index, code in enumerate(object_codes):
+            try:
+                image = images.prepare(code._read(), code.code_type)
+            except (OSError, ValueError) as error:
+                raise link.refusal(f"Cannot link {loading.label(code)}: {error}") from None
+            link.add(image, code.code_type, code.name or f"input {index}")
+
+    def link(self, target_type: ObjectCodeFormatType | str) -> ObjectCode:
+        """Link to "cubin", "ptx" or "ltoir". The result keeps the inputs' name expressions and kernel types.
+
+        "ptx" needs the options `link_time_optimization` and `ptx`. "ltoir" needs the first of them and nvJitLink 13.3.
+        """
+        target = str(target_type).lower()
+        with self._lock:
+            link = self._open()
+            self._check_target(target)
+            code = link.finish(target)
+            self._final_logs = {kind: link.log(kind) for kind in ("info", "error")}
+        facts = kernel_facts.merge(each._kernel_facts() for each in self._inputs)
+        if target == "ptx":
+            facts["kinds"] |= ptx.parameter_kinds(code)
+        mapping = {name: symbol for each in self._inputs for name, symbol in each.symbol_mapping.items()}
+        return ObjectCode._create(code, target, self._options.name, mapping, facts)
+
+    def get_error_log(self) -> str:
+        """Return the errors so far. The log of a finished link outlives `close`."""
+        return self._log("error")
+
+    def get_info_log(self) -> str:
+        """Return the other messages so far, such as those of `verbose` and `time`."""
+        return self._log("info")
+
+    def close(self) -> None:
+        """Release the linker's state. Code that was already linked stays valid."""
+        self._link = None
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether `close` was called."""
+        return self._link is None
+
+    @property
+    def handle(self) -> object:
+        """The `nvJitLinkHandle` as an int, or the driver's `CUlinkState`; 0 once closed."""
+        link = self._link
+        return link.native.value if link else 0
+
+    @staticmethod
+    def which_backend() -> CompilerBackendType:
+        """Return NVJITLINK if nvJitLink 12.3 or newer is installed, and otherwise DRIVER."""
+        return CompilerBackendType.NVJITLINK if link_backends.has_nvjitlink() else CompilerBackendType.DRIVER
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Linker cannot be pickled. Pickle the ObjectCode that it links.")
+
+    def _open(self) -> link_backends.NvJitLink | link_backends.DriverLink:
+        if (link := self._link) is None:
+            raise RuntimeError("This Linker has been closed.")
+        return link
+
+    def _log(self, kind: str) -> str:
+        with self._lock:
+            return self._final_logs[kind] if self._final_logs else self._open().log(kind)
+
+    def _check_target(self, target: str) -> None:
+        if target not in ("cubin", "ptx", "ltoir"):
+            raise ValueError(f'Unsupported target_type {target!r}: a link yields "cubin", "ptx" or "ltoir".')
+        if target == "ptx" and self._options.incremental:
+            raise ValueError('An incremental link cannot yield "ptx".')
+        if target == "ltoir" and not self._options.link_time_optimization:
+            raise ValueError('Linking to "ltoir" needs link_time_optimization=True.')
+        if target == "ltoir" and any(code.code_type in ("ptx", "cubin") for code in self._inputs):
+            raise ValueError('Linking to "ltoir" would lose the "ptx" and "cubin" inputs, which hold no LTO code.')

@@ -1,0 +1,223 @@
+"""Read the part of the Itanium C++ name mangling that kernels use."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+MAX_SYMBOL = 16_384
+MAX_NESTING = 48
+MAX_SPELLING = 16_384
+
+# fmt: off
+_BUILTINS = {
+    "v": "void", "b": "bool", "c": "char", "a": "signed char", "h": "unsigned char", "s": "short",
+    "t": "unsigned short", "i": "int", "j": "unsigned int", "l": "long", "m": "unsigned long", "x": "long long",
+    "y": "unsigned long long", "n": "__int128", "o": "unsigned __int128", "f": "float", "d": "double",
+    "e": "long double", "g": "__float128", "w": "wchar_t", "Du": "char8_t", "Ds": "char16_t", "Di": "char32_t",
+    "Dn": "decltype(nullptr)",
+}
+# fmt: on
+_BUILTIN = re.compile("|".join(_BUILTINS))
+_LENGTH = re.compile(r"L?([1-9]\d{0,4})")
+_SUBSTITUTION = re.compile(r"S([0-9A-Z]{0,3})_")
+_TEMPLATE_PARAMETER = re.compile(r"T(\d{0,4})_")
+_QUALIFIERS = re.compile(r"r?V?K|r?V|r")
+_ARRAY = re.compile(r"A(\d*)_")
+_VALUE = re.compile(r"(n?)([0-9a-f]*)E")
+_HIDDEN_SCOPE = re.compile(r"_GLOBAL__N|_INTERNAL_|__\d+$")
+
+
+class Type(NamedTuple):
+    spelling: str
+    bare: str = ""  # Without qualifiers and array bounds.
+    is_const: bool = False
+    target: "Type | None" = None  # What a pointer points to.
+    parameters: "list[Type] | None" = None  # Of a function type.
+    pack: "list[Type] | None" = None
+    arguments: "list[Type] | None" = None  # Of a template instance.
+    is_generic: bool = False  # A template parameter, or a member of something that may depend on one.
+    is_opaque: bool = False  # Such a member: it may be an alias of any type.
+
+
+class Function(NamedTuple):
+    name: str  # With its namespaces, without template arguments.
+    full_name: str
+    arguments: list[Type]
+    parameters: list[Type] | None  # None if the mangling goes beyond this parser.
+
+
+@functools.lru_cache(maxsize=1024)
+def demangle(symbol: str) -> Function:
+    """Return what can be read from a symbol. An unmangled or unreadable one is its own name."""
+    if not symbol.startswith("_Z") or len(symbol) > MAX_SYMBOL:
+        return Function(symbol, symbol, [], None)
+    parser = _Parser(symbol)
+    try:
+        return parser.function()
+    except (ValueError, IndexError):
+        return Function(parser.function_name or symbol, parser.full_name or parser.function_name or symbol, [], None)
+
+
+def mangle_variable(name: str) -> str:
+    parts = name.removeprefix("::").split("::")
+    return parts[0] if len(parts) == 1 else f"_ZN{''.join(f'{len(part)}{part}' for part in parts)}E"
+
+
+def _named(spelling: str) -> Type:
+    if len(spelling) > MAX_SPELLING:  # Back references let a short symbol spell an enormous type.
+        raise ValueError
+    return Type(spelling, spelling)
+
+
+def _flatten(types: list[Type]) -> list[Type]:
+    flat = [item for each in types for item in ([each] if each.pack is None else each.pack)]
+    if sum(len(item.spelling) + 1 for item in flat) > MAX_SPELLING:
+        raise ValueError
+    return flat
+
+
+def _listed(types: list[Type]) -> str:
+    return ", ".join(item.spelling for item in _flatten(types))
+
+
+def _each(wrap: Callable[[Type], Type], inner: Type) -> Type:
+    return wrap(inner) if inner.pack is None else inner._replace(pack=[wrap(item) for item in inner.pack])
+
+
+def _pointer_to(target: Type) -> Type:
+    is_declarator = target.parameters is not None or target.spelling.endswith("]")
+    spelling = re.sub(r" ?(?=[(\[])", " (*)", target.spelling, count=1) if is_declarator else f"{target.spelling}*"
+    return _named(spelling)._replace(target=target)
+
+
+def _const(inner: Type) -> Type:
+    spelling = f"{inner.spelling} const" if inner.target else f"const {inner.spelling}"
+    return inner if inner.is_const else inner._replace(spelling=spelling, is_const=True)
+
+
+class _Parser:
+    def __init__(self, symbol: str) -> None:
+        self.text, self.position = symbol, 2
+        self.function_name = self.full_name = ""
+        self.substitutions: list[Type] = []
+        self.template_arguments: list[Type] = []
+        self.depth = 0
+
+    def function(self) -> Function:
+        name = self.name()
+        self.full_name, self.template_arguments = name.spelling, name.arguments or []
+        if name.arguments is not None:
+            self.type()  # Only templates spell their return type.
+        parameters = []
+        while self.position < len(self.text):
+            parameters.append(self.type())
+        known = [item for item in _flatten(parameters) if item.spelling != "void"] if parameters else None
+        return Function(self.function_name, name.spelling, self.template_arguments, known)
+
+    def take(self, text: str) -> bool:
+        found = self.text.startswith(text, self.position)
+        self.position += found * len(text)
+        return found
+
+    def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        if found := pattern.match(self.text, self.position):
+            self.position = found.end()
+        return found
+
+    def until_end(self, read: Callable[[], Type]) -> list[Type]:
+        items = []
+        while not self.take("E"):
+            items.append(read())
+        return items
+
+    def nested(self, read: Callable[[], Type]) -> Type:
+        self.depth += 1
+        if self.depth > MAX_NESTING:
+            raise ValueError
+        result = read()
+        self.depth -= 1
+        return result
+
+    def name(self) -> Type:
+        """Read a name part by part. Each part but the last can be referred back to."""
+        is_nested, is_function = self.take("N"), self.depth == 0
+        current, is_new = (_named("std"), False) if self.take("St") else (None, False)
+        needs_part = True
+        while needs_part or (not self.take("E") if is_nested else self.text.startswith("I", self.position)):
+            needs_part = False
+            if current and is_new:
+                self.substitutions.append(current)
+            is_new = True
+            if current is None and (found := self.match(_SUBSTITUTION)):
+                current, is_new = self.substitutions[int(found[1] or "-1", 36) + 1], False
+            elif current is None and (found := self.match(_TEMPLATE_PARAMETER)):
+                current = self.template_arguments[int(found[1] or -1) + 1]._replace(is_generic=True)
+            elif current and self.take("I"):
+                arguments = self.until_end(lambda: self.nested(self.argument))
+                current = _named(f"{current.spelling}<{_listed(arguments)}>")._replace(
+                    arguments=arguments, is_generic=bool(self.template_arguments), is_opaque=current.is_opaque
+                )
+            else:
+                current = self.member(current)
+                if is_function:
+                    self.function_name = current.spelling
+        assert current is not None
+        if is_new and not is_function:
+            self.substitutions.append(current)
+        return current
+
+    def member(self, scope: Type | None) -> Type:
+        if not (found := self.match(_LENGTH)) or self.position + int(found[1]) > len(self.text):
+            raise ValueError
+        self.position += int(found[1])
+        identifier = self.text[found.end() : self.position]
+        parts = (scope.spelling if scope else "", "" if _HIDDEN_SCOPE.match(identifier) else identifier)
+        is_opaque = scope is not None and scope.is_generic
+        return _named("::".join(filter(None, parts)))._replace(is_generic=is_opaque, is_opaque=is_opaque)
+
+    def argument(self) -> Type:
+        if self.take("J"):
+            return Type("", pack=_flatten(self.until_end(lambda: self.nested(self.argument))))
+        if self.take("X"):
+            if (found := self.match(_TEMPLATE_PARAMETER)) and self.take("E"):
+                return self.template_arguments[int(found[1] or -1) + 1]
+            raise ValueError
+        if not self.take("L"):
+            return self.type()
+        kind = self.type()
+        if not (found := self.match(_VALUE)):
+            raise ValueError
+        if kind.spelling == "bool":
+            return _named("false" if found[2] == "0" else "true")
+        return _named(f"{'-' if found[1] else ''}{found[2]}")
+
+    def type(self) -> Type:
+        return self.nested(self.compound)
+
+    def compound(self) -> Type:
+        if found := self.match(_BUILTIN):
+            return _named(_BUILTINS[found[0]])
+        if found := self.match(_QUALIFIERS):
+            result = _each(_const, self.type()) if "K" in found[0] else self.type()
+        elif self.take("P"):
+            result = _each(_pointer_to, self.type())
+        elif self.take("R") or self.take("O"):
+            result = _each(lambda inner: _named(f"{inner.spelling}&"), self.type())
+        elif self.take("Dp"):
+            result = self.type()
+        elif found := self.match(_ARRAY):
+            element = self.type()
+            spelling = re.sub(r"(?=\[)|$", f"[{found[1]}]", element.spelling, count=1)
+            result = _named(spelling)._replace(
+                bare=element.bare, is_const=element.is_const, is_opaque=element.is_opaque
+            )
+        elif self.take("F"):
+            self.take("Y")
+            returns = self.type()
+            parameters = [item for item in _flatten(self.until_end(self.type)) if item.spelling != "void"]
+            result = _named(f"{returns.spelling} ({_listed(parameters)})")._replace(parameters=parameters)
+        else:
+            return self.name()
+        self.substitutions.append(result)
+        return result

@@ -1,0 +1,233 @@
+"""Compiled code. What it needs beyond holding bytes is imported on first use."""
+
+import os
+from _thread import allocate_lock
+
+from cuda.core._driver.errors import CUDAError
+
+cdef enum:
+    PICKLE_FORMAT = 1
+    NOT_FOUND = 500
+
+
+class ObjectCode:
+    """Compiled device code, from `Program.compile`, `Linker.link` or a `from_*` method.
+
+    The driver loads it when a kernel, a variable or the handle is first needed. It pickles, with its kernels' types.
+    """
+
+    __slots__ = (
+        "_code", "_code_type", "_name", "_symbol_mapping", "_facts", "_prepared", "_library", "_lock", "__weakref__"
+    )
+    # Pickles name the class by this, so that they survive any move of this file.
+    __module__ = "cuda.core"
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise RuntimeError("An ObjectCode comes from Program.compile, Linker.link or an ObjectCode.from_* method.")
+
+    @staticmethod
+    def _create(
+        code: bytes | str | os.PathLike[str],
+        code_type: str,
+        name: str | None = "",
+        symbol_mapping: dict | None = None,
+        facts: object = None,
+    ) -> ObjectCode:
+        if isinstance(code, (str, os.PathLike)):
+            code = os.fsdecode(code)
+        elif not isinstance(code, bytes):
+            try:
+                code = bytes(memoryview(code))
+            except TypeError:
+                raise TypeError(f"module must be bytes or a file's path, not {type(code).__name__}.") from None
+        self = ObjectCode.__new__(ObjectCode)
+        self.__setstate__((PICKLE_FORMAT, code, code_type, name or "", dict(symbol_mapping or {}), facts))
+        return self
+
+    def __getstate__(self) -> tuple:
+        return PICKLE_FORMAT, self._code, self._code_type, self._name, self._symbol_mapping, self._facts
+
+    def __setstate__(self, state: tuple) -> None:
+        if state[0] != PICKLE_FORMAT:
+            raise ValueError(f"This ObjectCode was pickled in format {state[0]}, which needs a newer cuda.core.")
+        _, self._code, self._code_type, self._name, self._symbol_mapping, self._facts = state
+        self._prepared = self._library = None
+        self._lock = allocate_lock()
+
+    @staticmethod
+    def from_cubin(
+        module: bytes | str | os.PathLike[str], *, name: str = "", symbol_mapping: dict[str, str] | None = None
+    ) -> ObjectCode:
+        """Wrap a cubin given as bytes or a file's path. `symbol_mapping` maps kernel names to symbols."""
+        return ObjectCode._create(module, "cubin", name, symbol_mapping)
+
+    @staticmethod
+    def from_ptx(
+        module: bytes | str | os.PathLike[str], *, name: str = "", symbol_mapping: dict[str, str] | None = None
+    ) -> ObjectCode:
+        """Wrap PTX given as bytes or a file's path."""
+        return ObjectCode._create(module, "ptx", name, symbol_mapping)
+
+    @staticmethod
+    def from_ltoir(
+        module: bytes | str | os.PathLike[str], *, name: str = "", symbol_mapping: dict[str, str] | None = None
+    ) -> ObjectCode:
+        """Wrap LTO IR, for `Linker`, given as bytes or a file's path."""
+        return ObjectCode._create(module, "ltoir", name, symbol_mapping)
+
+    @staticmethod
+    def from_fatbin(
+        module: bytes | str | os.PathLike[str], *, name: str = "", symbol_mapping: dict[str, str] | None = None
+    ) -> ObjectCode:
+        """Wrap a fatbin given as bytes or a file's path."""
+        return ObjectCode._create(module, "fatbin", name, symbol_mapping)
+
+    @staticmethod
+    def from_object(
+        module: bytes | str | os.PathLike[str], *, name: str = "", symbol_mapping: dict[str, str] | None = None
+    ) -> ObjectCode:
+        """Wrap a host object file with device code, for `Linker`, given as bytes or a file's path."""
+        return ObjectCode._create(module, "object", name, symbol_mapping)
+
+    @staticmethod
+    def from_library(
+        module: bytes | str | os.PathLike[str], *, name: str = "", symbol_mapping: dict[str, str] | None = None
+    ) -> ObjectCode:
+        """Wrap a static library with device code, for `Linker`, given as bytes or a file's path."""
+        return ObjectCode._create(module, "library", name, symbol_mapping)
+
+    @property
+    def code(self) -> bytes | str:
+        """The code's bytes, or the path that it was given as."""
+        return self._code
+
+    @property
+    def code_type(self) -> str:
+        """One of "cubin", "ptx", "ltoir", "fatbin", "object" and "library"."""
+        return self._code_type
+
+    @property
+    def name(self) -> str:
+        """The name given to the program, the linker or the `from_*` method."""
+        return self._name
+
+    @property
+    def symbol_mapping(self) -> dict[str, str]:
+        """A copy of the map from name expressions to symbols."""
+        return dict(self._symbol_mapping)
+
+    @property
+    def handle(self) -> object:
+        """The `CUlibrary`. Reading it loads the code."""
+        return self._load().handle
+
+    def get_module(self) -> object:
+        """Return the `CUmodule` of this code in the current context, for driver calls that take no `CUlibrary`."""
+        return self._load().get_module()
+
+    @property
+    def kernel_names(self) -> list[str]:
+        """A name for each kernel that `get_kernel` accepts, sorted. A cubin or PTX needs no GPU for this."""
+        from cuda.core._compiler import kernel_names
+
+        return kernel_names.readable(self._kernel_symbols(), self._lowered())
+
+    def get_kernel(self, name: str | bytes) -> Kernel:
+        """Return a kernel by its symbol, its name expression, or its C++ name if only one kernel has that.
+
+        Otherwise raise `CUDAError` with the candidates. "ltoir", "object" and "library" code must be linked first.
+        """
+        name = _as_text(name)
+        lowered = self._lowered()
+        kernel = self._find_kernel(lowered.get(name, name))
+        if kernel is None:
+            from cuda.core._compiler import kernel_names
+
+            symbol = kernel_names.resolve(name, self._kernel_symbols(), lowered)
+            kernel = self._find_kernel(symbol)
+            if kernel is None:
+                raise CUDAError(f"CUDA_ERROR_NOT_FOUND: the driver does not offer the kernel {symbol!r}.", NOT_FOUND)
+        return kernel
+
+    def get_global(self, name: str | bytes) -> Buffer:
+        """Return a `__device__`, `__constant__` or `__managed__` variable on the current device as a `Buffer`.
+
+        `name` is a symbol, a name expression or a qualified C++ name. The buffer keeps the code loaded.
+        """
+        from cuda.core._compiler.mangling import mangle_variable
+
+        name, lowered = _as_text(name), self._lowered()
+        buffer = self._load().find_global(lowered.get(name) or lowered.get(f"&{name}") or mangle_variable(name))
+        if buffer is None:
+            raise CUDAError(
+                f"CUDA_ERROR_NOT_FOUND: there is no device variable named {name!r}. Give its namespaces too, "
+                f"or compile with name_expressions=['&{name}'].",
+                NOT_FOUND,
+            )
+        return buffer
+
+    def __repr__(self) -> str:
+        handle = 0 if self._library is None else int(self._library.handle)
+        return f"<ObjectCode handle={handle:#x} code_type={self._code_type!r}>"
+
+    def _read(self) -> bytes:
+        if isinstance(self._code, bytes):
+            return self._code
+        with open(self._code, "rb") as file:
+            return file.read()
+
+    def _image(self) -> bytes:
+        if self._prepared is None:
+            from cuda.core._compiler import loading
+
+            self._prepared = loading.read_image(self)
+        return self._prepared
+
+    def _load(self) -> object:
+        if self._library is None:
+            from cuda.core._compiler import loading
+
+            with self._lock:
+                if self._library is None:
+                    self._library = loading.load(self)
+        return self._library
+
+    def _find_kernel(self, symbol: str) -> Kernel | None:
+        library = self._load()
+        try:
+            return library.find_kernel(symbol, self)
+        except CUDAError as error:
+            from cuda.core._compiler import loading
+
+            raise loading.explained(error, self) from None
+
+    def _kernel_symbols(self) -> list[str]:
+        from cuda.core._compiler import images
+
+        symbols = images.kernel_symbols(self._image())
+        return self._load().kernel_symbols() if symbols is None else symbols
+
+    def _lowered(self) -> dict[str, str]:
+        return {_as_text(name): _as_text(symbol) for name, symbol in self._symbol_mapping.items()}
+
+    def _kernel_facts(self) -> object:
+        if self._facts is None:
+            from cuda.core._compiler import ptx
+
+            kinds = ptx.parameter_kinds(self._image()) if self._code_type == "ptx" else {}
+            self._facts = {"kinds": kinds, "types": {}, "sources": []}
+        return self._facts
+
+    def _signature(self, symbol: str, sizes: tuple[int, ...], pointees: bool) -> Signature | None:
+        from cuda.core._compiler import kernel_facts
+
+        return kernel_facts.signature(self._kernel_facts(), symbol, sizes, pointees)
+
+
+cdef str _as_text(name):
+    if not isinstance(name, (str, bytes)):
+        raise TypeError(f"A name must be str or bytes, not {type(name).__name__}.")
+    text = os.fsdecode(name) if isinstance(name, bytes) else str.__str__(name)
+    if "\0" in text:
+        raise ValueError(f"The name {text!r} has a NUL character.")
+    return text
