@@ -1,0 +1,199 @@
+"""Threads, signals, fork and exit. Each test has a process of its own, because the faults here are crashes."""
+
+import textwrap
+
+import pytest
+
+from support import run_script
+
+pytestmark = pytest.mark.extension
+
+PRELUDE = """
+import os, signal, sys, threading, time, warnings
+from cuda.core import CUDAError, Device, LaunchConfig, host_launch, launch
+from support import FakeDriver, busy, compile_kernel
+
+device = Device()
+device.set_current()
+stream = device.create_stream()
+buffer = device.allocate(256, stream=stream)
+kernel = compile_kernel('extern "C" __global__ void touch(char* data) { *data = 1; }', "touch")
+config = LaunchConfig(grid=1, block=1)
+launch(stream, config, kernel, buffer)
+stream.sync()
+
+def violations():
+    return FakeDriver().take_violations() if FakeDriver.is_loaded() else []
+"""
+
+
+def output_of(source, **options):
+    """What the script printed. It must end with status 0 and nothing on stderr."""
+    result = run_script(PRELUDE + textwrap.dedent(source), **options)
+    assert result.stderr == ""
+    return result.stdout.splitlines()
+
+
+def test_closing_what_other_threads_are_using_raises_there():
+    source = """
+        def use(make_use, thing):
+            try:
+                while True:
+                    make_use(thing)
+                    started.set()
+            except RuntimeError as error:
+                assert "closed" in str(error)
+                refused.append(1)
+
+        cases = [
+            (device.create_stream, lambda s: (launch(s, config, kernel, buffer), s.record(), s.sync())),
+            (device.create_event, lambda e: (stream.record(e), stream.wait(e), e.is_done, e.sync())),
+            (lambda: device.allocate(64, stream=stream), lambda b: (launch(stream, config, kernel, b), stream.sync())),
+            (lambda: device.allocate(1 << 22, stream=stream), lambda b: (b.fill(1, stream=stream), stream.sync())),
+        ]
+        sys.setswitchinterval(1e-5)
+        refused = []
+        for make, make_use in cases * 15:
+            thing, started = make(), threading.Event()
+            threads = [threading.Thread(target=use, args=(make_use, thing)) for _ in range(3)]
+            threads += [threading.Thread(target=lambda: started.wait() and thing.close()) for _ in range(2)]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        device.sync()
+        print(len(refused), violations())
+    """
+    assert output_of(source) == ["180 []"]
+
+
+def test_closing_under_a_blocked_sync_lets_it_finish():
+    source = """
+        def sync(thing):
+            try:
+                thing.sync()
+            except RuntimeError as error:
+                assert "closed" in str(error)
+            ended.append(1)
+
+        ended = []
+        with busy(stream):
+            event = stream.record()
+            threads = [threading.Thread(target=sync, args=(thing,)) for thing in (stream, event)]
+            for thread in threads:
+                thread.start()
+            time.sleep(0.2)
+            event.close()
+            stream.close()
+        for thread in threads:
+            thread.join()
+        print(ended, violations())
+    """
+    assert output_of(source) == ["[1, 1] []"]
+
+
+def test_ctrl_c_interrupts_every_wait_and_the_work_goes_on():
+    source = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with busy(stream, limit=30):
+            event = stream.record()
+            for waiter in (stream, event, stream.record(options={"blocking_sync": True}), device):
+                try:
+                    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+                    waiter.sync()
+                except KeyboardInterrupt:
+                    print(type(waiter).__name__, event.is_done)
+        device.sync()
+        print(event.is_done)
+    """
+    assert output_of(source, timeout=60) == ["Stream False", "Event False", "Event False", "Device False", "True"]
+
+
+def test_exit_with_daemon_threads_at_work():
+    source = """
+        def work():
+            own = device.create_stream()
+            while True:
+                launch(own, config, kernel, device.allocate(64, stream=own))
+                host_launch(own, int)
+                own.record().sync()
+                running.release()
+
+        running = threading.Semaphore(0)
+        for _ in range(4):
+            threading.Thread(target=work, daemon=True).start()
+        for _ in range(20):
+            running.acquire()
+        print("leaving")
+    """
+    assert output_of(source) == ["leaving"]
+
+
+def test_exit_with_callbacks_pending():
+    source = """
+        for _ in range(300):
+            host_launch(stream, lambda: time.sleep(0.002))
+        print("leaving")
+    """
+    assert output_of(source) == ["leaving"]
+
+
+def test_a_finalizer_can_read_handles_at_exit():
+    """No earlier line has imported cuda-bindings, and at exit nothing can be imported."""
+    source = """
+        import os
+        from cuda.core import Device
+
+        class Holder:
+            def __del__(self, write=os.write):
+                write(1, b"%d" % sum(int(thing.handle) != 0 for thing in self.things))
+                for thing in self.things:
+                    thing.close()
+
+        holder, stream = Holder(), Device().create_stream()
+        holder.things = stream, stream.record(), Device().allocate(8, stream=stream)
+    """
+    result = run_script(source)
+    assert (result.stdout, result.stderr) == ("3", "")
+
+
+def test_a_forked_child_frees_nothing_and_is_told_to_spawn():
+    source = """
+        warnings.simplefilter("ignore", DeprecationWarning)
+        event = stream.record()
+        if os.fork() == 0:
+            for use in (
+                stream.sync,
+                event.sync,
+                lambda: Device().create_stream(),
+                lambda: device.allocate(256, stream=stream),
+                lambda: launch(stream, config, kernel, buffer),
+            ):
+                try:
+                    use()
+                except CUDAError as error:
+                    print("fork" in str(error) and "spawn" in str(error))
+            buffer.close()
+            del kernel, event
+            print(violations())
+            sys.exit()
+        _, status = os.wait()
+        host = bytearray(256)
+        buffer.fill(5, stream=stream)
+        buffer.copy_to(host, stream=stream)
+        print(status, set(host))
+    """
+    assert output_of(source) == ["True"] * 5 + ["[]", "0 {5}"]
+
+
+def test_a_child_forked_before_first_use_has_the_gpu():
+    source = """
+        import os
+        from cuda.core import Device, LaunchConfig, Program, launch
+
+        if os.fork() == 0:
+            print(Device().create_stream().record().device.device_id)
+        else:
+            print(os.wait()[1])
+    """
+    assert run_script(source).stdout == "0\n0\n"
