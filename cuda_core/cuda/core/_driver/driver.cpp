@@ -1,6 +1,5 @@
 #include "driver.hpp"
 
-#include <mutex>
 #include <utility>
 
 #include "os.hpp"
@@ -51,11 +50,6 @@ std::string describe(const EntryPoint& entry, CUresult status, std::string fallb
 }
 
 }  // namespace
-
-bool& in_callback() {
-    thread_local bool value = false;
-    return value;
-}
 
 CUresult load_driver() {
     if (gate & forked) return refuse({Refusal::after_fork, CUDA_ERROR_NOT_INITIALIZED});

@@ -1,12 +1,11 @@
 // The table of driver entry points: `driver.cuSomething(...)` loads the driver on first use and releases the GIL.
 #pragma once
 
-#include <Python.h>
-
 #include <atomic>
 #include <string>
 
 #include "cuda_api.h"
+#include "python.hpp"
 
 #pragma GCC visibility push(default)
 namespace cuda_core {
@@ -20,30 +19,6 @@ enum Gate : uint64_t {
     one_python_callback = 4,  // The remaining bits count the Python callbacks that the driver may still run.
 };
 extern std::atomic<uint64_t> gate;
-
-// Whether this thread belongs to the driver and is running a callback, where CUDA calls could deadlock.
-bool& in_callback();
-
-inline bool holds_gil() {
-#if PY_VERSION_HEX >= 0x030D0000
-    return PyThreadState_GetUnchecked() != nullptr;
-#elif PY_VERSION_HEX >= 0x030C0000
-    return _PyThreadState_UncheckedGet() != nullptr;
-#else
-    PyThreadState* running = _PyThreadState_UncheckedGet();
-    return running && running == PyGILState_GetThisThreadState();
-#endif
-}
-
-// Not a scope guard: at interpreter exit, retaking the GIL unwinds a daemon thread, which a destructor would not survive.
-template <class Function>
-auto without_gil(Function function) {
-    if (!holds_gil()) return function();
-    PyThreadState* state = PyEval_SaveThread();
-    auto result = function();
-    PyEval_RestoreThread(state);
-    return result;
-}
 
 struct EntryPoint {
     const char* name;
@@ -88,7 +63,7 @@ int driver_version();
 
 // Why a call was refused before it reached the driver.
 struct Refusal {
-    enum Reason { none, no_driver, old_driver, init_failed, missing_entry, after_fork, from_callback, no_context };
+    enum Reason { none, no_driver, old_driver, init_failed, missing_entry, after_fork, from_callback };
     Reason reason = none;
     CUresult status = CUDA_SUCCESS;
     std::string detail;

@@ -23,6 +23,10 @@ class CUDAVersionError(CUDAError, NotImplementedError):
     __module__ = "cuda.core"
 
 
+class DriverNotFoundError(CUDAError, RuntimeError):
+    """No NVIDIA driver is installed."""
+
+
 class NVRTCError(CUDAError):
     """NVRTC failed. The message holds its status and the compiler's log."""
 

@@ -3,6 +3,8 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <string>
 
@@ -18,5 +20,11 @@ inline void* open_driver(std::string& error) {
 inline void* find_symbol(void* library, const char* name) { return dlsym(library, name); }
 
 inline void after_fork_in_child(void (*hook)()) { pthread_atfork(nullptr, nullptr, hook); }
+
+// Only this thread runs Python's signal handlers.
+inline bool is_main_thread() {
+    thread_local const bool is_main = syscall(SYS_gettid) == getpid();
+    return is_main;
+}
 
 }  // namespace cuda_core::os

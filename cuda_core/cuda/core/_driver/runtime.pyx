@@ -1,11 +1,17 @@
 """The extension that owns all native state. It turns the driver's statuses into exceptions."""
 
+from cpython.exc cimport PyErr_CheckSignals
 from libcpp.string cimport string
 
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.errors import CUDAError, CUDAOutOfMemoryError, CUDAVersionError
+from cuda.core._driver cimport handles
+
+import atexit
+
+from cuda.core._driver.errors import CUDAError, CUDAOutOfMemoryError, CUDAVersionError, CUDAWarning, DriverNotFoundError
+from cuda.core._support.lazy import bindings
 
 
 cdef extern from "_driver/driver.hpp" namespace "cuda_core" nogil:
@@ -16,7 +22,6 @@ cdef extern from "_driver/driver.hpp" namespace "cuda_core" nogil:
         MISSING_ENTRY "cuda_core::Refusal::missing_entry"
         AFTER_FORK "cuda_core::Refusal::after_fork"
         FROM_CALLBACK "cuda_core::Refusal::from_callback"
-        NO_CONTEXT "cuda_core::Refusal::no_context"
 
     cdef cppclass Refusal:
         Reason reason
@@ -31,6 +36,25 @@ cdef extern from "_driver/driver.hpp" namespace "cuda_core" nogil:
     bint is_sticky(cu.CUresult)
 
 
+cdef extern from "_driver/python.hpp" namespace "cuda_core" nogil:
+    void set_warning_category(object)
+    void begin_exit()
+
+
+cdef extern from "_driver/wait.hpp" namespace "cuda_core" nogil:
+    cdef cppclass Wait:
+        cu.CUresult resume(handles.StreamBox*)
+        cu.CUresult resume(handles.EventBox*)
+
+
+set_warning_category(CUDAWarning)
+
+
+@atexit.register
+def _stop_releasing() -> None:
+    begin_exit()
+
+
 cdef str dotted(int version):
     return f"{version // 1000}.{version % 1000 // 10}"
 
@@ -43,7 +67,7 @@ cdef object version_error(int version, str feature):
     )
 
 
-cdef int require_driver(int version, str feature) except -1:
+cpdef int require_driver(int version, str feature) except -1:
     """Raise CUDAVersionError unless the driver is for CUDA `version` (such as 13010) or later."""
     if driver_version() < version:
         raise version_error(version, feature)
@@ -56,20 +80,23 @@ def driver_version() -> int:
     return loaded_version()
 
 
-cdef object log_seen = None
+cdef cu.CUlogIterator log_position = 0
+
+
+cdef void skip_driver_log() noexcept:
+    """Keep what the driver has logged so far, about a failure that we expected, out of later errors."""
+    if loaded_version() >= 12090:
+        driver.cuLogsCurrent(&log_position, 0)
 
 
 cdef str driver_log():
     """The last lines that the driver has logged since the previous failure. They often name the bad argument."""
-    global log_seen
-    cdef char[25601] text  # The most that the driver keeps.
-    cdef size_t size = sizeof(text) - 1
-    if loaded_version() < 12090 or driver.cuLogsDumpToMemory(NULL, text, &size, 0) != cu.CUDA_SUCCESS:
+    cdef char[25600] text  # The most that the driver keeps.
+    cdef size_t size = sizeof(text)
+    if loaded_version() < 12090 or driver.cuLogsDumpToMemory(&log_position, text, &size, 0) != cu.CUDA_SUCCESS:
         return ""
-    lines = text[:min(size, sizeof(text) - 1)].decode(errors="replace").strip("\0\n").splitlines()
-    fresh = lines[len(lines) - lines[::-1].index(log_seen):] if log_seen in lines else lines
-    log_seen = lines[-1] if lines else None
-    return "".join([f"\n  driver: {line.rpartition('] ')[2]}" for line in fresh[-3:] if "] Returning " not in line])
+    lines = text[:min(size, sizeof(text))].decode(errors="replace").strip("\0\n").splitlines()
+    return "".join([f"\n  driver: {line.rpartition('] ')[2]}" for line in lines[-3:] if "] Returning " not in line])
 
 
 cdef object driver_error(cu.CUresult status, const char* operation):
@@ -78,7 +105,7 @@ cdef object driver_error(cu.CUresult status, const char* operation):
     cdef int code = status
     what, name, detail = operation.decode(), status_name(status).decode(), refusal.detail.decode(errors="replace")
     if refusal.reason == NO_DRIVER:
-        return CUDAError(f"No NVIDIA driver was found ({detail}): install one for CUDA 12.4 or later.", code)
+        return DriverNotFoundError(f"No NVIDIA driver was found ({detail}): install one for CUDA 12.4 or later.", code)
     if refusal.reason == OLD_DRIVER:
         return version_error(refusal.version, "cuda.core")
     if refusal.reason == MISSING_ENTRY:
@@ -89,16 +116,56 @@ cdef object driver_error(cu.CUresult status, const char* operation):
             "Start the process with the 'spawn' method.", code)
     if refusal.reason == FROM_CALLBACK:
         return CUDAError(f"{what}: a host callback must not call CUDA, which could deadlock ({name}).", code)
-    if refusal.reason == NO_CONTEXT:
-        return RuntimeError(f"{what}: {detail}")
     if status == cu.CUDA_ERROR_NO_DEVICE:
         return CUDAError(
             f"The NVIDIA driver found no GPU ({name}): install one, or check CUDA_VISIBLE_DEVICES and that this "
             "container is given the GPU.", code)
     message = f"{name}: {status_text(status).decode()}"
     if refusal.reason == INIT_FAILED:
-        return CUDAError(f"The NVIDIA driver did not start ({message}): check its installation with nvidia-smi.", code)
+        forked = " A process made by fork cannot use CUDA once its parent has: start it with 'spawn'."
+        hint = forked if status == cu.CUDA_ERROR_NOT_INITIALIZED else ""
+        return CUDAError(f"The NVIDIA driver did not start ({message}): check it with nvidia-smi.{hint}", code)
     message = f"{what} failed with {message}."
     if is_sticky(status):
         message += " The fault may come from earlier work on the GPU, and the process must restart to use CUDA again."
     return (CUDAOutOfMemoryError if status == cu.CUDA_ERROR_OUT_OF_MEMORY else CUDAError)(message + driver_log(), code)
+
+
+cdef int wait_for(Waitable* target, const char* operation) except -1:
+    """Block until `target` is done, running Python's signal handlers meanwhile."""
+    cdef Wait wait
+    cdef cu.CUresult status
+    while (status := wait.resume(target)) == cu.CUDA_ERROR_NOT_READY:
+        PyErr_CheckSignals()
+    check(status, operation)
+    handles.drain_all()
+    return 0
+
+
+cdef size_t as_address(object value, str what) except? 1:
+    """The address in an int, a cuda-bindings handle or a `ctypes.c_void_p`."""
+    if not isinstance(value, int):
+        if type(value).__name__ == "c_void_p":
+            return value.value or 0
+        if not hasattr(value, "__index__") and not hasattr(value, "getPtr"):
+            raise TypeError(f"{what} must be an int or a cuda.bindings handle, not {type(value).__name__}")
+        value = int(value)
+    try:
+        return value
+    except OverflowError:
+        raise OverflowError(f"{what} must be an address from 0 to 2**64 - 1, not {value}") from None
+
+
+cdef object binding(str name, size_t address):
+    """`address` as the cuda-bindings handle type `name`."""
+    try:
+        return getattr(bindings, name)(address)
+    except ImportError:
+        if handles.is_exiting():  # Nothing can be imported any more, and a __del__ may still ask.
+            return address
+        raise
+
+
+def reclaim() -> None:
+    """Release whatever was put off or cached, as far as queued work allows."""
+    handles.reclaim()

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+_found: dict[str, Any] = {}
+
 
 def import_module(name: str) -> ModuleType:
     __import__(name)
@@ -34,8 +36,10 @@ class LazyModule:
 
 def upward(path: str) -> Any:
     """The object at `cuda.core.<path>`, in a higher layer. This is the only way up."""
-    module, _, name = path.rpartition(".")
-    return getattr(import_module(f"cuda.core.{module}"), name)
+    if path not in _found:
+        module, _, name = path.rpartition(".")
+        _found[path] = getattr(import_module(f"cuda.core.{module}"), name)
+    return _found[path]
 
 
 def lazy_exports(

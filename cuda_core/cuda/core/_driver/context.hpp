@@ -1,0 +1,90 @@
+// Contexts, and the guards that make one current for a scope.
+#pragma once
+
+#include "resource.hpp"
+
+#pragma GCC visibility push(default)
+namespace cuda_core {
+
+inline constexpr int max_devices = 256;
+
+// A primary context (kept for the life of the process), a green context of ours, or someone else's context.
+struct ContextBox : Resource {
+    ContextBox(CUcontext handle, int device, CUgreenCtx green = nullptr);
+    ~ContextBox() override;
+    bool ready() override;
+
+    const CUcontext handle;
+    const int device;
+    const CUgreenCtx green;
+};
+using ContextRef = Ref<ContextBox>;
+
+CUresult primary_context(int device, ContextRef& context);
+
+// The box of any context handle. Empty for a null handle.
+CUresult find_context(CUcontext handle, ContextRef& context);
+
+// The calling thread's context, or empty. It is never cached: other libraries push and pop it.
+CUresult current_context(ContextRef& context);
+
+// The current context if it is on `device`, and otherwise that device's primary context.
+CUresult device_context(int device, ContextRef& context);
+
+// Makes a context current until the end of the scope.
+class ContextScope {
+public:
+    ContextScope() = default;
+    ContextScope(const ContextScope&) = delete;
+    ~ContextScope() {
+        if (pushes_) leave();
+    }
+
+    CUresult enter(CUcontext context) {
+        CUcontext current;
+        CUDA_CORE_TRY(driver.cuCtxGetCurrent(&current));
+        if (current == context) return CUDA_SUCCESS;
+        CUDA_CORE_TRY(driver.cuCtxPushCurrent(context));
+        ++pushes_;
+        return CUDA_SUCCESS;
+    }
+    CUresult enter(const ContextRef& context) { return enter(context->handle); }
+
+private:
+    void leave();
+
+    int pushes_ = 0;
+};
+
+// Lets this thread make calls that would otherwise invalidate a global-mode capture, whichever library began it.
+class RelaxedCapture {
+public:
+    RelaxedCapture() = default;
+    RelaxedCapture(const RelaxedCapture&) = delete;
+    ~RelaxedCapture() {
+        if (entered_) driver.cuThreadExchangeStreamCaptureMode(&mode_);
+    }
+    void enter() { entered_ = entered_ || !driver.cuThreadExchangeStreamCaptureMode(&mode_); }
+
+private:
+    CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+    bool entered_ = false;
+};
+
+// Runs `call` in `context` without disturbing any capture.
+template <class Call>
+CUresult relaxed_in(const ContextRef& context, Call call) {
+    ContextScope scope;
+    RelaxedCapture relaxed;
+    CUDA_CORE_TRY(scope.enter(context));
+    relaxed.enter();
+    return call();
+}
+
+// The captures that we have begun and not yet ended. A box whose release waits for the device is not ready during one.
+void note_capture(int device, int change);
+bool any_capture();
+bool any_capture(int device);
+
+}  // namespace cuda_core
+#pragma GCC visibility pop

@@ -1,0 +1,128 @@
+#include "memory.hpp"
+
+#include <algorithm>
+
+namespace cuda_core {
+namespace {
+
+// An event after our work on `stream`. It is empty if there has been none, or if none can be recorded.
+EventRef fence(StreamBox& stream, bool use_marker) {
+    if (use_marker) return stream.marker();
+    EventRef event;
+    if (!stream.record(event)) return event;
+    report(relaxed_in(stream.context, [&] { return driver.cuStreamSynchronize(stream.reachable_handle()); }),
+           "Ordering a free after a stream");
+    return nullptr;
+}
+
+bool is_idle(StreamBox& stream) {
+    if (stream.needs_marker()) {
+        EventRef marker = stream.marker();
+        return marker && marker->is_settled();
+    }
+    return !stream.is_capturing() && !relaxed_in(stream.context, [&] { return driver.cuStreamQuery(stream.handle); });
+}
+
+}  // namespace
+
+CUresult locate(CUdeviceptr address, Placement& placement) {
+    unsigned type = 0, is_managed = 0;
+    int device = -1;
+    CUpointer_attribute names[] = {
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    void* values[] = {&type, &is_managed, &device};
+    CUDA_CORE_TRY(driver.cuPointerGetAttributes(3, names, values, address));
+    bool is_host = !is_managed && (!type || type == CU_MEMORYTYPE_HOST);
+    placement = {type || is_managed, is_host, is_managed != 0, type || is_managed ? std::max(device, -1) : -1};
+    return CUDA_SUCCESS;
+}
+
+bool is_reachable(CUdeviceptr address, const Placement& placement, int device) {
+    if (!placement.is_known) {
+        int is_pageable = 0;
+        driver.cuDeviceGetAttribute(&is_pageable, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS, device);
+        return is_pageable;
+    }
+    if (placement.is_host || placement.is_managed || placement.device == device) return true;
+    unsigned long long access = 0;
+    return !driver.cuPointerGetAttribute(&access, CU_POINTER_ATTRIBUTE_ACCESS_FLAGS, address) && access;
+}
+
+StreamRef MemoryBox::home() {
+    std::lock_guard guard(lock_);
+    return home_;
+}
+
+void MemoryBox::move_home(StreamRef stream) {
+    {
+        std::lock_guard guard(lock_);
+        home_hint_ = stream.get();
+        std::swap(home_, stream);
+    }
+    // A borrowed stream may be gone already, which can be the very reason for the move.
+    if (!stream || stream->kind == StreamBox::borrowed) return;
+    if (note_use(*stream) && stream->needs_marker() && !stream->is_capturing()) stream->mark();
+}
+
+bool MemoryBox::note_use(StreamBox& stream) {
+    bool is_crowded;
+    {
+        std::lock_guard guard(lock_);
+        if (home_ && home_->same_as(stream)) return false;
+        auto is_it = [&](const StreamRef& other) { return other.get() == &stream; };
+        if (std::none_of(others_.begin(), others_.end(), is_it)) others_.emplace_back(&stream);
+        is_crowded = others_.size() >= forget_at_;
+    }
+    if (is_crowded) forget_idle_streams();
+    return true;
+}
+
+// Long-lived memory must not collect every short-lived stream. A stream that is in a submission is kept, as another
+// thread may be between noting a use and queuing it.
+void MemoryBox::forget_idle_streams() {
+    std::vector<StreamRef> streams;
+    {
+        std::lock_guard guard(lock_);
+        streams.swap(others_);
+    }
+    auto is_done = [](const StreamRef& stream) { return !stream->submissions && is_idle(*stream); };
+    streams.erase(std::remove_if(streams.begin(), streams.end(), is_done), streams.end());
+    std::lock_guard guard(lock_);
+    others_.insert(others_.end(), streams.begin(), streams.end());
+    forget_at_ = std::max<size_t>(16, 2 * others_.size());
+}
+
+bool MemoryBox::ready() {
+    if (!is_fenced_) {
+        // Work from before a capture may still be running, and nothing can be ordered after it until the capture ends.
+        auto is_busy = [](const StreamRef& stream) { return !stream->needs_marker() && stream->is_capturing(); };
+        if ((home_ && home_->is_capturing()) || std::any_of(others_.begin(), others_.end(), is_busy)) return false;
+        is_fenced_ = true;
+        for (const StreamRef& stream : others_) fences_.push_back(fence(*stream, stream->needs_marker()));
+        if (home_ && order_ == on_host) fences_.push_back(fence(*home_, false));
+        if (home_ && order_ == on_stream) {
+            for (const EventRef& event : fences_) {
+                if (event && home_->wait(*event)) driver.cuEventSynchronize(event->handle);
+            }
+            fences_.clear();
+        }
+    }
+    while (!fences_.empty() && (!fences_.back() || fences_.back()->is_settled())) fences_.pop_back();
+    return fences_.empty();
+}
+
+PythonMemory::PythonMemory(CUdeviceptr address, size_t size, StreamRef home, PyObject* resource, Deallocate deallocate)
+    : MemoryBox(address, size, on_stream, std::move(home)), deallocate(deallocate) {
+    owner = new PythonBox(resource);
+}
+
+PythonMemory::~PythonMemory() {
+    auto call = [this] {
+        with_python([this] { deallocate(static_cast<PythonBox&>(*owner).object, this); });
+        return CUDA_SUCCESS;
+    };
+    StreamRef stream = home();
+    if (!stream || relaxed_in(stream->context, call)) call();
+}
+
+}  // namespace cuda_core

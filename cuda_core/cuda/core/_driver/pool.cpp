@@ -1,0 +1,117 @@
+#include "pool.hpp"
+
+#include <algorithm>
+
+namespace cuda_core {
+namespace {
+
+// A freed block may be handed out again at once on the stream that freed it, without asking the driver. Only an exact
+// size matches, so compute-sanitizer still sees each allocation's true end.
+constexpr size_t max_cached_size = 64 << 10;
+constexpr size_t max_cached_blocks = 64;
+
+struct Block {
+    CUdeviceptr address = 0;
+    size_t size = 0;
+    PoolRef pool;
+    StreamRef stream;
+};
+
+auto& blocks = *new std::vector<Block>;  // Oldest first.
+SpinLock blocks_lock;
+
+void free_on(const StreamBox& stream, CUdeviceptr address) {
+    report(relaxed_in(stream.context, [&] { return driver.cuMemFreeAsync(address, stream.reachable_handle()); }),
+           "Freeing a buffer");
+}
+
+// A cached block on its way back to the driver. As a box, it waits for a capture on its stream to end.
+struct Evicted : MemoryBox {
+    explicit Evicted(Block block) : MemoryBox(block.address, block.size, on_stream, std::move(block.stream)) {
+        owner = std::move(block.pool);
+    }
+    ~Evicted() override { free_on(*home(), address); }
+};
+
+void evict(Block block) { MemoryRef(new Evicted(std::move(block))); }
+
+bool cache(const PoolMemory& memory, StreamRef& stream) {
+    if (!memory.pool->caches_blocks || memory.size > max_cached_size) return false;
+    if (stream->needs_marker() || !stream->context->is_immortal()) return false;
+    Block oldest;
+    {
+        std::lock_guard guard(blocks_lock);
+        if (stream->closed) return false;
+        if (blocks.size() == max_cached_blocks) {
+            oldest = std::move(blocks.front());
+            blocks.erase(blocks.begin());
+        }
+        blocks.push_back({memory.address, memory.size, memory.pool, std::move(stream)});
+    }
+    if (oldest.address) evict(std::move(oldest));
+    return true;
+}
+
+CUdeviceptr reuse(const PoolBox& pool, size_t size, const StreamBox& stream) {
+    Block taken;
+    std::lock_guard guard(blocks_lock);
+    auto found = std::find_if(blocks.rbegin(), blocks.rend(), [&](const Block& block) {
+        return block.size == size && block.pool->handle == pool.handle && block.stream->same_as(stream);
+    });
+    if (found == blocks.rend()) return 0;
+    taken = std::move(*found);
+    blocks.erase(std::next(found).base());
+    return taken.address;
+}
+
+}  // namespace
+
+PoolBox::~PoolBox() {
+    if (!is_owned) return;
+    RelaxedCapture relaxed;
+    relaxed.enter();
+    report(driver.cuMemPoolDestroy(handle), "Destroying a memory pool");
+}
+
+PoolMemory::PoolMemory(CUdeviceptr address, size_t size, PoolRef from, StreamRef home)
+    : MemoryBox(address, size, on_stream, std::move(home)), pool(std::move(from)) {
+    reachable_from.store(pool->device, std::memory_order_relaxed);
+}
+
+PoolMemory::~PoolMemory() {
+    StreamRef stream = home();
+    if (address && !cache(*this, stream)) free_on(*stream, address);
+}
+
+CUresult allocate(const PoolRef& pool, size_t size, const StreamRef& stream, MemoryRef& memory) {
+    drain();
+    CUdeviceptr address = pool->caches_blocks && size <= max_cached_size ? reuse(*pool, size, *stream) : 0;
+    if (size && !address) {
+        RelaxedCapture relaxed;
+        relaxed.enter();
+        CUDA_CORE_TRY(driver.cuMemAllocFromPoolAsync(&address, size, pool->handle, stream->handle));
+    }
+    memory = new PoolMemory(address, size, pool, stream);
+    return CUDA_SUCCESS;
+}
+
+void flush_blocks(const StreamBox* stream) {
+    if (gate & forked) return;
+    std::vector<Block> flushed;
+    {
+        std::lock_guard guard(blocks_lock);
+        auto stays = [&](const Block& block) { return stream && block.stream.get() != stream; };
+        auto first = std::stable_partition(blocks.begin(), blocks.end(), stays);
+        flushed.assign(std::make_move_iterator(first), std::make_move_iterator(blocks.end()));
+        blocks.erase(first, blocks.end());
+    }
+    for (Block& block : flushed) evict(std::move(block));
+}
+
+void reclaim() {
+    drain_all();
+    flush_blocks();
+    forget_streams();
+}
+
+}  // namespace cuda_core

@@ -1,0 +1,164 @@
+#include "stream.hpp"
+
+#include <unordered_map>
+
+namespace cuda_core {
+namespace {
+
+// One box for each foreign stream, so that passing it again allocates nothing and shares its marker.
+constexpr size_t max_borrowed = 256;
+using BorrowedStreams = std::unordered_map<CUstream, StreamRef>;
+auto& borrowed_streams = *new BorrowedStreams;
+SpinLock borrowed_lock;
+
+thread_local StreamRef latest_default[2];
+
+StreamRef intern(CUstream handle, const ContextRef& context) {
+    BorrowedStreams dropped;
+    StreamRef stale;
+    std::lock_guard guard(borrowed_lock);
+    if (borrowed_streams.size() >= max_borrowed) dropped.swap(borrowed_streams);
+    StreamRef& stream = borrowed_streams[handle];
+    if (!stream || stream->context->handle != context->handle) {
+        stale = std::exchange(stream, new StreamBox(StreamBox::borrowed, handle, context));
+    }
+    return stream;
+}
+
+}  // namespace
+
+EventBox::~EventBox() {
+    ContextScope scope;
+    CUresult status = scope.enter(context);
+    report(status ? status : driver.cuEventDestroy(handle), "Destroying an event");
+}
+
+bool EventBox::is_settled() const {
+    return relaxed_in(context, [this] { return driver.cuEventQuery(handle); }) != CUDA_ERROR_NOT_READY;
+}
+
+CUresult create_event(const ContextRef& context, unsigned flags, EventRef& event) {
+    ContextScope scope;
+    CUevent handle;
+    CUDA_CORE_TRY(scope.enter(context));
+    CUDA_CORE_TRY(driver.cuEventCreate(&handle, flags));
+    event = new EventBox(handle, context, flags);
+    return CUDA_SUCCESS;
+}
+
+StreamBox::~StreamBox() {
+    if (kind != owned) return;
+    report(relaxed_in(context, [this] { return driver.cuStreamDestroy(handle); }), "Destroying a stream");
+}
+
+bool StreamBox::is_capturing() const {
+    ContextScope scope;
+    CUstreamCaptureStatus state = CU_STREAM_CAPTURE_STATUS_NONE;
+    if (scope.enter(context)) return false;
+    CUresult status = driver.cuStreamIsCapturing(reachable_handle(), &state);
+    return status == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || (!status && state != CU_STREAM_CAPTURE_STATUS_NONE);
+}
+
+CUresult StreamBox::record(EventRef& event) const {
+    ContextScope scope;
+    CUDA_CORE_TRY(scope.enter(context));
+    CUDA_CORE_TRY(create_event(context, CU_EVENT_DISABLE_TIMING, event));
+    return driver.cuEventRecord(event->handle, reachable_handle());
+}
+
+CUresult StreamBox::wait(const EventBox& event) const {
+    ContextScope scope;
+    CUDA_CORE_TRY(scope.enter(context));
+    return driver.cuStreamWaitEvent(reachable_handle(), event.handle, 0);
+}
+
+CUresult StreamBox::wait(const StreamBox& other) const {
+    EventRef event;
+    CUDA_CORE_TRY(other.record(event));
+    return wait(*event);
+}
+
+EventRef StreamBox::marker() {
+    std::lock_guard guard(marker_lock_);
+    return marker_;
+}
+
+CUresult StreamBox::mark() {
+    if (!marker()) {
+        EventRef fresh;
+        CUDA_CORE_TRY(create_event(context, CU_EVENT_DISABLE_TIMING, fresh));
+        std::lock_guard guard(marker_lock_);
+        if (!marker_) marker_ = fresh;
+    }
+    ContextScope scope;
+    CUDA_CORE_TRY(scope.enter(context));
+    return driver.cuEventRecord(marker()->handle, reachable_handle());
+}
+
+CUresult create_stream(const ContextRef& context, unsigned flags, int priority, StreamRef& stream) {
+    CUstream handle;
+    CUDA_CORE_TRY(relaxed_in(context, [&] {
+        return context->green ? driver.cuGreenCtxStreamCreate(&handle, context->green, flags, priority)
+                              : driver.cuStreamCreateWithPriority(&handle, flags, priority);
+    }));
+    stream = new StreamBox(StreamBox::owned, handle, context);
+    return CUDA_SUCCESS;
+}
+
+CUresult borrow_stream(CUstream handle, PyObject* owner, StreamRef& stream) {
+    if (!handle || handle == CU_STREAM_LEGACY || handle == CU_STREAM_PER_THREAD) {
+        stream = unbound_stream(handle ? handle : CU_STREAM_LEGACY, 0);
+        return CUDA_SUCCESS;
+    }
+    CUcontext context_handle;
+    ContextRef context;
+    CUDA_CORE_TRY(driver.cuStreamGetCtx(handle, &context_handle));
+    CUDA_CORE_TRY(find_context(context_handle, context));
+    if (!context) return CUDA_ERROR_INVALID_HANDLE;
+    stream = context->green ? new StreamBox(StreamBox::borrowed, handle, context) : intern(handle, context);
+    if (owner) {
+        StreamRef shared = std::exchange(stream, new StreamBox(StreamBox::borrowed, handle, context));
+        stream->shared = std::move(shared);
+        stream->owner = new PythonBox(owner);
+    }
+    return CUDA_SUCCESS;
+}
+
+void forget_streams() {
+    for (StreamRef& stream : latest_default) stream.reset();
+    BorrowedStreams dropped;
+    std::lock_guard guard(borrowed_lock);
+    dropped.swap(borrowed_streams);
+}
+
+StreamRef unbound_stream(CUstream handle, int default_device) {
+    auto make = [](CUstream handle, int device) {
+        auto box = new StreamBox(StreamBox::unbound, handle, nullptr);
+        box->default_device = device;
+        if (device == 0) box->make_immortal();
+        return box;
+    };
+    static StreamBox* const common[] = {make(CU_STREAM_LEGACY, 0), make(CU_STREAM_PER_THREAD, 0)};
+    return default_device ? make(handle, default_device) : common[handle == CU_STREAM_PER_THREAD];
+}
+
+StreamRef default_stream(CUstream handle, const ContextRef& context) {
+    bool is_per_thread = handle == CU_STREAM_PER_THREAD;
+    StreamRef& latest = latest_default[is_per_thread];
+    if (latest && latest->context.get() == context.get()) return latest;
+    StreamRef stream = is_per_thread ? new StreamBox(StreamBox::per_thread, handle, context)
+                                     : new StreamBox(StreamBox::legacy, CU_STREAM_LEGACY, context);
+    if (is_per_thread) stream->thread = std::this_thread::get_id();
+    if (context->is_immortal()) latest = stream;
+    return stream;
+}
+
+CUresult bind_unbound(StreamRef& stream) {
+    ContextRef context;
+    CUDA_CORE_TRY(current_context(context));
+    if (!context) CUDA_CORE_TRY(primary_context(stream->default_device, context));
+    stream = default_stream(stream->handle, context);
+    return CUDA_SUCCESS;
+}
+
+}  // namespace cuda_core

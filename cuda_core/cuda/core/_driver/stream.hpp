@@ -1,0 +1,98 @@
+// Streams and events.
+#pragma once
+
+#include "context.hpp"
+
+#pragma GCC visibility push(default)
+namespace cuda_core {
+
+struct EventBox : Resource {
+    EventBox(CUevent handle, ContextRef context, unsigned flags)
+        : handle(handle), context(std::move(context)), flags(flags) {}
+    ~EventBox() override;
+
+    // Whether nothing is left to wait for. A failed context counts: its work will never run.
+    bool is_settled() const;
+
+    const CUevent handle;
+    const ContextRef context;
+    const unsigned flags;
+};
+using EventRef = Ref<EventBox>;
+
+CUresult create_event(const ContextRef& context, unsigned flags, EventRef& event);
+
+struct StreamBox;
+using StreamRef = Ref<StreamBox>;
+
+struct StreamBox : Resource {
+    enum Kind {
+        owned,
+        borrowed,    // Another library's, which may destroy it while we still know of it.
+        legacy,      // The legacy default stream of one context.
+        per_thread,  // The default stream of one thread in one context.
+        unbound,     // A default stream of whichever context is current; see bind().
+    };
+
+    StreamBox(Kind kind, CUstream handle, ContextRef context) : kind(kind), handle(handle), context(std::move(context)) {}
+    ~StreamBox() override;
+    bool ready() override { return kind != owned || !any_capture() || !is_capturing(); }
+
+    bool same_as(const StreamBox& other) const {
+        return handle == other.handle && context->handle == other.context->handle && thread == other.thread;
+    }
+
+    // A handle for ordering after this stream from the calling thread. The legacy stream follows every thread's own.
+    CUstream reachable_handle() const {
+        return kind == per_thread && thread != std::this_thread::get_id() ? CU_STREAM_LEGACY : handle;
+    }
+
+    bool is_capturing() const;
+    void note_launch() { has_launched.store(true, std::memory_order_relaxed); }
+
+    // Records a new event after the work queued so far.
+    CUresult record(EventRef& event) const;
+    CUresult wait(const EventBox& event) const;
+    CUresult wait(const StreamBox& other) const;
+
+    // A stream that may be out of reach later has `marker` recorded after our work on it, to be waited for instead.
+    bool needs_marker() const { return kind == borrowed || kind == per_thread; }
+    CUresult mark();
+    EventRef marker();
+
+    const Kind kind;
+    const CUstream handle;
+    const ContextRef context;
+    std::thread::id thread;     // Of a per-thread stream.
+    int default_device = 0;     // For an unbound stream when no context is current.
+    Ref<Resource> owner;        // What keeps a borrowed stream alive.
+    StreamRef shared;           // With an owner: the ownerless box that stands for the same stream.
+    std::atomic<bool> closed{false};
+    std::atomic<int> submissions{0};        // Operations under way that use memory from another stream.
+    std::atomic<bool> has_launched{false};  // A kernel since the last synchronisation, so printf may have output.
+
+private:
+    SpinLock marker_lock_;
+    EventRef marker_;
+};
+
+CUresult create_stream(const ContextRef& context, unsigned flags, int priority, StreamRef& stream);
+
+// A box for another library's stream. The default streams' handles (0, 1 and 2) give unbound boxes.
+CUresult borrow_stream(CUstream handle, PyObject* owner, StreamRef& stream);
+
+// Drops the boxes that are remembered for other libraries' streams and for this thread's default streams.
+void forget_streams();
+
+StreamRef unbound_stream(CUstream handle, int default_device);
+
+// The default stream `handle` of `context`.
+StreamRef default_stream(CUstream handle, const ContextRef& context);
+
+CUresult bind_unbound(StreamRef& stream);
+
+// Gives an unbound stream the current context.
+inline CUresult bind(StreamRef& stream) { return stream->context ? CUDA_SUCCESS : bind_unbound(stream); }
+
+}  // namespace cuda_core
+#pragma GCC visibility pop

@@ -1,0 +1,95 @@
+// One operation on a stream, and everything that must stay alive or be ordered for it.
+#pragma once
+
+#include "memory.hpp"
+
+#pragma GCC visibility push(default)
+namespace cuda_core {
+
+// Begin, declare what the operation touches, make the driver call on `handle`, and finish. It works alike whether the
+// stream runs or captures, and allocates nothing in the ordinary case.
+class Submission {
+public:
+    Submission() = default;
+    Submission(const Submission&) = delete;
+    ~Submission() {
+        if (needs_finish_) finish();
+        while (inline_count_) inline_[--inline_count_]->release();
+    }
+
+    // Makes the stream's context current until the end of the scope.
+    CUresult begin(StreamRef target) {
+        stream = std::move(target);
+        CUDA_CORE_TRY(bind(stream));
+        context = stream->context.get();
+        handle = stream->handle;
+        CUDA_CORE_TRY(scope_.enter(stream->context));
+        CUstreamCaptureStatus state;
+        CUDA_CORE_TRY(driver.cuStreamIsCapturing(handle, &state));
+        needs_finish_ = is_capturing = state != CU_STREAM_CAPTURE_STATUS_NONE;
+        return CUDA_SUCCESS;
+    }
+
+    // For a graph node, which has no stream. The node must keep what take() returns.
+    CUresult begin_node(const ContextRef& target);
+    Ref<Bundle> take();
+
+    // The operation reads or writes this memory.
+    void use(MemoryRef memory) {
+        if (!is_capturing && !memory->is_home(*stream)) note_use(*memory);
+        pin(memory.detach());
+    }
+
+    // The driver needs this only during the call, or for as long as a graph that captures the call.
+    void hold(Resource* box) {
+        box->retain();
+        pin(box);
+    }
+
+    // This must live until the operation has run on the GPU, or for as long as a graph that captures it.
+    void keep(Resource* box);
+
+    // The operation waits for another library's stream on `device`, which then waits for the operation.
+    CUresult order_with(CUstream other, int device) {
+        if (!other) other = CU_STREAM_LEGACY;
+        return !stream || (other == handle && device == context->device) ? CUDA_SUCCESS : order_with_other(other, device);
+    }
+
+    CUresult finish() { return needs_finish_ ? finish_slowly() : CUDA_SUCCESS; }
+
+    StreamRef stream;
+    ContextBox* context = nullptr;
+    CUstream handle = nullptr;
+    bool is_capturing = false;
+
+private:
+    static constexpr int inline_capacity = 32;
+
+    void pin(Resource* box) {
+        if (inline_count_ < inline_capacity) {
+            inline_[inline_count_++] = box;
+        } else {
+            pinned_.push_back(Ref<Resource>::adopt(box));
+        }
+    }
+    StreamBox& tracked() const { return stream->shared ? *stream->shared : *stream; }
+    void note_use(MemoryBox& memory);
+    CUresult order_with_other(CUstream other, int device);
+    CUresult finish_slowly();
+
+    ContextRef node_context_;
+    std::vector<Ref<Resource>> pinned_, kept_;
+    std::vector<StreamRef> followers_;
+    ContextScope scope_;
+    Resource* inline_[inline_capacity];
+    int inline_count_ = 0;
+    bool needs_finish_ = false;
+    bool is_counted_ = false;
+    bool needs_marker_ = false;
+};
+
+// Makes `graph` and its clones and executables keep `box`. `handle` receives the user object, which the graph owns.
+CUresult attach(CUgraph graph, Resource* box, CUuserObject* handle);
+
+}  // namespace cuda_core
+#pragma GCC visibility pop

@@ -1,0 +1,28 @@
+// Waiting for the GPU in a way that Ctrl-C can interrupt.
+#pragma once
+
+#include <chrono>
+
+#include "stream.hpp"
+
+#pragma GCC visibility push(default)
+namespace cuda_core {
+
+// The driver's own waits ignore signals, so the main thread polls. Each resume() returns CUDA_ERROR_NOT_READY after a
+// short slice, for the caller to run Python's signal handlers and resume again. Other threads block in the driver.
+class Wait {
+public:
+    CUresult resume(StreamBox* stream);
+    CUresult resume(EventBox* event);
+
+private:
+    using Clock = std::chrono::steady_clock;
+
+    template <class Query>
+    CUresult poll(Query query, bool may_spin);
+
+    Clock::time_point start_;
+};
+
+}  // namespace cuda_core
+#pragma GCC visibility pop
