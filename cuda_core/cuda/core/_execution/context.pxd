@@ -1,0 +1,15 @@
+from cuda.core._driver.handles cimport ContextBox, ContextRef, Slot
+from cuda.core._execution.handle cimport Handle
+
+
+cdef class Context(Handle):
+    cdef Slot[ContextBox] slot
+    cdef readonly int device_id
+
+    cdef ContextRef pin(self) except *
+
+
+cdef Context wrap_context(ContextRef box)
+cdef ContextRef context_on(int device, const char* operation) except *
+cdef ContextRef any_context(const char* operation) except *
+cdef tuple priority_range(ContextRef context)

@@ -1,0 +1,90 @@
+"""Contexts."""
+
+from cuda_h cimport driver
+
+from cuda.core._driver.handles cimport ContextScope, current_context, device_context, drain, primary_context
+from cuda.core._driver.runtime cimport binding, check
+
+from cuda.core._support.lazy import upward
+
+
+cdef class Context(Handle):
+    """A CUDA context: a device's primary context, a green context, or one that another library made."""
+
+    _made_by = "Device.context or Device.create_context()"
+
+    cdef ContextRef pin(self) except *:
+        cdef ContextRef box = self.slot.pin()
+        if box.get() == NULL:
+            raise self.closed_error()
+        return box
+
+    @property
+    def handle(self) -> CUcontext | None:
+        """The driver's handle, or None once closed."""
+        return None if self.closed else binding("CUcontext", self.address)
+
+    @property
+    def is_green(self) -> bool:
+        """Whether this context runs on only a part of its device."""
+        cdef ContextRef box = self.slot.pin()
+        return box.get() != NULL and box.get().green != NULL
+
+    @property
+    def resources(self) -> DeviceResources:
+        """The multiprocessors and work queues that this context may use."""
+        return upward("_execution.green.context_resources")(self)
+
+    def create_stream(self, options: StreamOptions | dict[str, Any] | None = None) -> Stream:
+        """Create a stream whose work runs in this green context."""
+        self.pin()
+        if not self.is_green:
+            raise RuntimeError("Context.create_stream is for green contexts: use Device.create_stream().")
+        return upward("_execution.stream.create_stream_in")(self, options)
+
+    def close(self) -> None:
+        """Let go of the context. A green context is destroyed once its streams and events are gone too."""
+        cdef ContextRef current
+        if not self.closed:
+            check(current_context(current), "Context.close")
+            if current.get() != NULL and <size_t>current.get().handle == self.address:
+                raise RuntimeError("This context is current: make another one current before closing it.")
+        self.closed = True
+        self.slot.reset()
+        drain()
+
+    def __repr__(self) -> str:
+        return f"<Context handle={0 if self.closed else self.address:#x} device={self.device_id}>"
+
+
+cdef Context wrap_context(ContextRef box):
+    cdef Context context = Context.__new__(Context)
+    context.slot.reset(box.get())
+    context.address = <size_t>box.get().handle
+    context.device_id = box.get().device
+    return context
+
+
+cdef ContextRef context_on(int device, const char* operation) except *:
+    """The current context if it is on `device`, and otherwise that device's primary context."""
+    cdef ContextRef context
+    check(device_context(device, context), operation)
+    return context
+
+
+cdef ContextRef any_context(const char* operation) except *:
+    """The current context, or the primary context of device 0 where there is none."""
+    cdef ContextRef context
+    check(current_context(context), operation)
+    if context.get() == NULL:
+        check(primary_context(0, context), operation)
+    return context
+
+
+cdef tuple priority_range(ContextRef context):
+    """The highest and the lowest priority, in numerical order."""
+    cdef ContextScope scope
+    cdef int lowest, highest
+    check(scope.enter(context), "Reading the priority range")
+    check(driver.cuCtxGetStreamPriorityRange(&lowest, &highest), "Reading the priority range")
+    return highest, lowest

@@ -1,0 +1,290 @@
+"""Devices."""
+
+cimport cuda_h as cu
+from cuda_h cimport driver
+
+from cuda.core._driver.handles cimport (
+    ContextRef,
+    ContextScope,
+    EventRef,
+    RelaxedCapture,
+    any_capture,
+    create_event,
+    current_context,
+    drain_all,
+    primary_context,
+)
+from cuda.core._driver.runtime cimport check, wait_for
+from cuda.core._execution.context cimport Context, context_on, wrap_context
+from cuda.core._execution.event cimport new_event
+from cuda.core._execution.stream cimport as_stream, default_stream_of, new_stream, wrap_stream
+
+from _thread import _local
+
+from cuda.core._driver.errors import CUDAError
+from cuda.core._driver.runtime import driver_version
+from cuda.core._support.lazy import LazyModule, upward
+
+_properties = LazyModule("cuda.core._execution.properties")
+cdef object this_thread = _local()
+
+
+cdef int device_count() except -1:
+    cdef int count
+    check(driver.cuDeviceGetCount(&count), "Counting devices")
+    return count
+
+
+def device_attribute(int device_id, int attribute) -> int:
+    cdef int value = 0
+    cdef cu.CUresult status = driver.cuDeviceGetAttribute(&value, <cu.CUdevice_attribute>attribute, device_id)
+    if status != cu.CUDA_ERROR_INVALID_VALUE:  # A driver that does not know of a feature does not have it.
+        check(status, "Reading a device property")
+    return value
+
+
+class Device:
+    """A GPU, and the starting point for its streams, events and memory.
+
+    `Device(i)` is the same object each time on one thread. `Device()` is the device of the current context, or
+    device 0. Its methods need no `set_current()`. `with device:` makes it current until the end of the block.
+    """
+
+    __slots__ = ("__weakref__", "_id", "_memory_resource", "_properties")
+
+    def __new__(cls, device_id: Device | int | None = None) -> Device:
+        cdef ContextRef current
+        if isinstance(device_id, Device):
+            return device_id
+        if device_id is None:
+            check(current_context(current), "Device()")
+            device_id = 0 if current.get() == NULL else current.get().device
+        elif not hasattr(device_id, "__index__"):
+            raise TypeError(f"device_id must be an int, a Device or None, not {type(device_id).__name__}")
+        device_id = device_id.__index__()
+        devices = this_thread.__dict__.setdefault("devices", {})
+        if device_id not in devices:
+            count = device_count()
+            if not 0 <= device_id < count:
+                raise ValueError(f"There is no device {device_id}: device_id must be from 0 to {count - 1}.")
+            device = devices[device_id] = object.__new__(cls)
+            device._id, device._memory_resource, device._properties = device_id, None, None
+        return devices[device_id]
+
+    @classmethod
+    def get_all_devices(cls) -> tuple[Device, ...]:
+        """Every GPU that this process can use."""
+        return tuple([cls(device_id) for device_id in range(device_count())])
+
+    @property
+    def device_id(self) -> int:
+        """The device's CUDA ordinal."""
+        return self._id
+
+    @property
+    def name(self) -> str:
+        """The product name."""
+        cdef char[256] name
+        check(driver.cuDeviceGetName(name, sizeof(name), self._id), "Device.name")
+        return (<char*>name).decode()
+
+    @property
+    def uuid(self) -> str:
+        """The UUID, as nvidia-smi shows it but without a prefix. A MIG instance has its own."""
+        cdef cu.CUuuid uuid
+        check(driver.cuDeviceGetUuid(&uuid, self._id), "Device.uuid")
+        digits = (<char*>&uuid)[:sizeof(uuid)].hex()
+        return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+
+    @property
+    def pci_bus_id(self) -> str:
+        """The PCI address, as domain:bus:device.function."""
+        cdef char[32] address
+        check(driver.cuDeviceGetPCIBusId(address, sizeof(address), self._id), "Device.pci_bus_id")
+        return (<char*>address).decode()
+
+    @property
+    def properties(self) -> DeviceProperties:
+        """The device's limits and features."""
+        if self._properties is None:
+            self._properties = _properties.DeviceProperties._of(self._id, device_attribute)
+        return self._properties
+
+    @property
+    def compute_capability(self) -> ComputeCapability:
+        """The (major, minor) version of the architecture."""
+        properties = self.properties
+        return _properties.ComputeCapability(properties.compute_capability_major, properties.compute_capability_minor)
+
+    @property
+    def arch(self) -> str:
+        """The compute capability as it follows `sm_`, such as "90"."""
+        major = device_attribute(self._id, cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+        return f"{major}{device_attribute(self._id, cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)}"
+
+    def can_access_peer(self, peer: Device | int) -> bool:
+        """Whether this device can be given access to the memory of `peer`."""
+        cdef int other = Device(peer)._id, can_access = 1
+        if other != self._id:
+            check(driver.cuDeviceCanAccessPeer(&can_access, self._id, other), "Device.can_access_peer")
+        return can_access != 0
+
+    @property
+    def context(self) -> Context:
+        """The current context if it is on this device, and otherwise the device's primary context."""
+        cdef Context context = wrap_context(context_on(self._id, "Device.context"))
+        current = getattr(this_thread, "context", None)
+        return current if current == context else context
+
+    def set_current(self, ctx: Context | None = None) -> Context | None:
+        """Make the primary context, which torch and CuPy share, current on this thread.
+
+        With `ctx`, make that context current instead, and return the one that it replaces, if any.
+        """
+        cdef ContextRef previous, target
+        cdef cu.CUcontext handle
+        if ctx is None:
+            check(primary_context(self._id, target), "Device.set_current")
+            # A client may have reset the primary context, and only retaining it starts it again.
+            check(driver.cuDevicePrimaryCtxRetain(&handle, self._id), "Device.set_current")
+            check(driver.cuDevicePrimaryCtxRelease(self._id), "Device.set_current")
+        elif isinstance(ctx, Context):
+            target = (<Context>ctx).pin()
+            check(current_context(previous), "Device.set_current")
+        else:
+            raise TypeError(f"ctx must be a Context or None, not {type(ctx).__name__}")
+        check(driver.cuCtxSetCurrent(target.get().handle), "Device.set_current")
+        # A green context must outlive its time as the current one.
+        this_thread.context = wrap_context(target) if ctx is None else ctx
+        return None if previous.get() == NULL else wrap_context(previous)
+
+    def __enter__(self) -> Self:
+        cdef ContextRef context = context_on(self._id, "with Device")
+        check(driver.cuCtxPushCurrent(context.get().handle), "with Device")
+        return self
+
+    def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> None:
+        cdef cu.CUcontext popped
+        check(driver.cuCtxPopCurrent(&popped), "with Device")
+
+    def sync(self) -> None:
+        """Block until all work in the device's context is done. Ctrl-C interrupts the wait, from CUDA 12.5 on."""
+        cdef ContextRef context = context_on(self._id, "Device.sync")
+        cdef ContextScope scope
+        cdef RelaxedCapture relaxed
+        cdef EventRef event
+        if any_capture(context.get().device):
+            raise CUDAError(
+                "Device.sync: a stream of this device is capturing a graph (CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED). "
+                "End the capture first, or sync the other streams one by one.",
+                <int>cu.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+            )
+        check(scope.enter(context), "Device.sync")
+        relaxed.enter()
+        if driver_version() >= 12050:
+            check(create_event(context, cu.CU_EVENT_DISABLE_TIMING, event), "Device.sync")
+            check(driver.cuCtxRecordEvent(context.get().handle, event.get().handle), "Device.sync")
+            wait_for(event.get(), "Device.sync")
+        check(driver.cuCtxSynchronize(), "Device.sync")
+        drain_all()
+
+    @property
+    def default_stream(self) -> Stream:
+        """The legacy default stream, or the per-thread one if CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM is set.
+
+        It runs in whichever context is current, and on this device where none is.
+        """
+        return default_stream_of(self._id)
+
+    def create_stream(
+        self, obj: IsStreamType | None = None, options: StreamOptions | dict[str, Any] | None = None
+    ) -> Stream:
+        """Create a stream, or wrap `obj`, another library's stream, which the wrapper keeps alive."""
+        if obj is None:
+            return new_stream(context_on(self._id, "Device.create_stream"), options)
+        if options is not None:
+            raise ValueError("Give either a stream to wrap or options for a new one, not both.")
+        return wrap_stream(as_stream(obj))
+
+    def create_event(self, options: EventOptions | dict[str, Any] | None = None) -> Event:
+        """Create an event that is not yet recorded."""
+        cdef ContextRef context = context_on(self._id, "Device.create_event")
+        return new_event(context, options)
+
+    @property
+    def memory_resource(self) -> MemoryResource:
+        """Where `allocate` takes memory from: the device's pool, unless another resource has been assigned."""
+        if self._memory_resource is None:
+            self._memory_resource = upward("_memory.pool.default_resource")(self)
+        return self._memory_resource
+
+    @memory_resource.setter
+    def memory_resource(self, mr: MemoryResource) -> None:
+        if not isinstance(mr, upward("_memory.resource.MemoryResource")):
+            raise TypeError(f"memory_resource must be a MemoryResource, not {type(mr).__name__}")
+        self._memory_resource = mr
+
+    def allocate(self, size: int, *, stream: Stream | GraphBuilder | IsStreamType) -> Buffer:
+        """Allocate `size` bytes, ready for work queued on `stream` from now on."""
+        resource = self._memory_resource
+        return (self.memory_resource if resource is None else resource).allocate(size, stream=stream)
+
+    def empty(
+        self, shape: int | tuple[int, ...], dtype: DTypeLike, *, stream: Stream | GraphBuilder | IsStreamType
+    ) -> StridedMemoryView:
+        """An uninitialised C-order array on this device, which owns its memory."""
+        return upward("_views.creation.empty")(self, shape, dtype, stream)
+
+    def to_device(self, array: object, *, stream: Stream | GraphBuilder | IsStreamType) -> StridedMemoryView:
+        """A C-order copy of any host or device array on this device, which owns its memory."""
+        return upward("_views.creation.to_device")(self, array, stream)
+
+    def create_graph_builder(self) -> GraphBuilder:
+        """A builder that captures work as a graph, on a stream of its own."""
+        return upward("graph._builder.builder_on")(self.create_stream(), True)
+
+    @property
+    def resources(self) -> DeviceResources:
+        """The device's multiprocessors and work queues, to divide among green contexts."""
+        return upward("_execution.green.device_resources")(self._id)
+
+    def create_context(self, options: ContextOptions | dict[str, Any] | None = None) -> Context:
+        """Create a green context from the resources in `options`. It does not become current."""
+        return upward("_execution.green.create_context")(self._id, options)
+
+    def create_opaque_array(self, options: OpaqueArrayOptions | dict[str, Any]) -> OpaqueArray:
+        """Allocate an array in the layout that textures and surfaces use."""
+        return upward("texture._array.create_opaque_array")(self._id, options)
+
+    def create_mipmapped_array(self, options: MipmappedArrayOptions | dict[str, Any]) -> MipmappedArray:
+        """Allocate a chain of opaque arrays, each half the size of the one before."""
+        return upward("texture._array.create_mipmapped_array")(self._id, options)
+
+    def create_texture_object(
+        self, *, resource: ResourceDescriptor, options: TextureObjectOptions | dict[str, Any] | None = None
+    ) -> TextureObject:
+        """Create a texture, through which kernels sample `resource`."""
+        return upward("texture._objects.create_texture_object")(self._id, resource, options)
+
+    def create_surface_object(self, *, resource: ResourceDescriptor) -> SurfaceObject:
+        """Create a surface, through which kernels read and write an opaque array."""
+        return upward("texture._objects.create_surface_object")(self._id, resource)
+
+    def to_system_device(self) -> SystemDevice:
+        """The same GPU as NVML sees it."""
+        return upward("system.Device")(uuid=self.uuid)
+
+    def __int__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        return self._id == other._id if isinstance(other, Device) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash((Device, self._id))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Device, (self._id,)
+
+    def __repr__(self) -> str:
+        return f"<Device {self._id} ({self.name})>"

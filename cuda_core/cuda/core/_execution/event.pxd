@@ -1,0 +1,12 @@
+from cuda.core._driver.handles cimport ContextRef, EventBox, EventRef, Slot
+from cuda.core._execution.handle cimport Handle
+
+
+cdef class Event(Handle):
+    cdef Slot[EventBox] slot
+
+    cdef EventRef pin(self) except *
+
+
+cdef Event wrap_event(EventBox* box)
+cdef Event new_event(const ContextRef& context, object options)

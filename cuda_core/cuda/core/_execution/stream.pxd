@@ -1,0 +1,30 @@
+from cuda.core._driver.handles cimport ContextRef, Resource, Slot, StreamBox, StreamRef
+from cuda.core._execution.handle cimport Handle
+
+
+cdef class Stream(Handle):
+    cdef Slot[StreamBox] slot
+    cdef Slot[Resource] lease
+
+    cdef StreamRef pin(self) except *
+
+
+cdef class StreamHolder:
+    cdef Stream held_stream(self)
+
+
+cdef Stream wrap_stream(StreamRef box)
+cdef Stream new_stream(ContextRef context, object options)
+cdef Stream default_stream_of(int device)
+cdef StreamRef other_stream(object stream) except *
+cdef StreamRef bound_stream(object stream, const char* operation) except *
+
+
+cdef inline StreamRef as_stream(object stream) except *:
+    """Pin any stream argument. A default stream stays unbound, which `Submission.begin` accepts."""
+    cdef StreamRef box
+    if type(stream) is Stream:
+        box = (<Stream>stream).slot.pin()
+    if box.get() == NULL:
+        return other_stream(stream)
+    return box

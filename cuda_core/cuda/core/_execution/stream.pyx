@@ -1,0 +1,254 @@
+"""Streams."""
+
+from cpython.object cimport PyObject
+
+cimport cuda_h as cu
+from cuda_h cimport driver
+
+from cuda.core._driver.handles cimport (
+    BlockLease,
+    ContextScope,
+    EventRef,
+    RelaxedCapture,
+    Submission,
+    bind,
+    borrow_stream,
+    create_stream,
+    drain,
+    unbound_stream,
+)
+from cuda.core._driver.runtime cimport as_address, binding, check, wait_for
+from cuda.core._execution.context cimport Context, priority_range, wrap_context
+from cuda.core._execution.event cimport Event, new_event
+
+import os
+
+from cuda.core._driver.errors import CUDAError
+from cuda.core._support.lazy import LazyModule, upward
+from cuda.core._support.options import as_options
+
+_options = LazyModule("cuda.core._execution.options")
+
+cdef enum:
+    LEGACY = 1
+    PER_THREAD = 2
+
+
+cdef class Stream(Handle):
+    """A queue of GPU work that runs in order. Its methods work on any thread, whichever context is current."""
+
+    _made_by = "Device.create_stream() or Stream.from_handle()"
+
+    cdef StreamRef pin(self) except *:
+        cdef StreamRef box = self.slot.pin()
+        if box.get() == NULL:
+            raise self.closed_error()
+        return box
+
+    def close(self) -> None:
+        """Let go of the stream. Queued work still runs. Closing a default stream does nothing."""
+        if self.address > PER_THREAD:
+            self.closed = True
+            self.lease.reset()
+            self.slot.reset()
+        drain()
+
+    def sync(self) -> None:
+        """Block until the queued work is done. Ctrl-C interrupts the wait."""
+        cdef Submission work
+        begin_outside_capture(work, self, "Stream.sync")
+        wait_for(work.stream.get(), "Stream.sync")
+
+    @property
+    def is_done(self) -> bool:
+        """Whether all queued work is done."""
+        cdef Submission work
+        cdef RelaxedCapture relaxed
+        begin_outside_capture(work, self, "Stream.is_done")
+        relaxed.enter()
+        cdef cu.CUresult status = driver.cuStreamQuery(work.handle)
+        return status != cu.CUDA_ERROR_NOT_READY and check(status, "Stream.is_done") == 0
+
+    def __await__(self) -> Generator[Any, None, None]:
+        cdef Submission work
+        begin_outside_capture(work, self, "await")
+        return self.record().__await__()
+
+    def record(self, event: Event | None = None, options: EventOptions | dict[str, Any] | None = None) -> Event:
+        """Mark the work queued so far with `event`, or with a new event made from `options`, and return it."""
+        cdef StreamRef stream = self.pin()
+        cdef ContextScope scope
+        check(bind(stream), "Stream.record")
+        if event is None:
+            event = new_event(stream.get().context, options)
+        elif not isinstance(event, Event):
+            raise TypeError(f"event must be an Event or None, not {type(event).__name__}")
+        cdef EventRef box = (<Event>event).pin()
+        check(scope.enter(stream.get().context), "Stream.record")
+        check(driver.cuEventRecord(box.get().handle, stream.get().handle), "Stream.record")
+        return event
+
+    def wait(self, event_or_stream: Event | Stream | IsStreamType) -> None:
+        """Make later work on this stream wait for an event, or for another stream's work so far. The host goes on."""
+        cdef StreamRef stream = bound_stream(self, "Stream.wait"), other
+        cdef EventRef event
+        if isinstance(event_or_stream, Event):
+            event = (<Event>event_or_stream).pin()
+        elif hasattr(event_or_stream, "__cuda_stream__"):
+            other = bound_stream(event_or_stream, "Stream.wait")
+            check(other.get().record(event), "Stream.wait")
+        else:
+            raise ValueError(f"Stream.wait takes an Event or a stream, not {type(event_or_stream).__name__}")
+        check(stream.get().wait(event.get()[0]), "Stream.wait")
+
+    def create_graph_builder(self) -> GraphBuilder:
+        """A builder that captures this stream's work as a graph."""
+        self.pin()
+        return upward("graph._builder.builder_on")(self, False)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, <size_t>self.pin().get().handle
+
+    @staticmethod
+    def from_handle(handle: int | CUstream) -> Stream:
+        """Wrap another library's stream, which must stay alive for as long as the wrapper is used."""
+        cdef StreamRef box
+        check(borrow_stream(<cu.CUstream>as_address(handle, "A stream handle"), NULL, box), "Stream.from_handle")
+        return wrap_stream(box)
+
+    @property
+    def handle(self) -> CUstream:
+        """The driver's handle, which is null once closed."""
+        return binding("CUstream", 0 if self.closed else self.address)
+
+    @property
+    def context(self) -> Context:
+        """The stream's context. For a default stream, that is the current one."""
+        return wrap_context(bound_stream(self, "Stream.context").get().context)
+
+    @property
+    def device(self) -> Device:
+        """The stream's device. For a default stream, that is the current one."""
+        return upward("_execution.device.Device")(self.context.device_id)
+
+    @property
+    def resources(self) -> DeviceResources:
+        """The multiprocessors and work queues that the stream's work may use."""
+        return self.context.resources
+
+    @property
+    def is_nonblocking(self) -> bool:
+        """Whether the stream runs independently of the legacy default stream."""
+        cdef Submission work
+        cdef unsigned flags
+        check(work.begin(self.pin()), "Stream.is_nonblocking")
+        check(driver.cuStreamGetFlags(work.handle, &flags), "Stream.is_nonblocking")
+        return flags & cu.CU_STREAM_NON_BLOCKING != 0
+
+    @property
+    def priority(self) -> int:
+        """The stream's priority. Lower numbers run first."""
+        cdef Submission work
+        cdef int priority
+        check(work.begin(self.pin()), "Stream.priority")
+        check(driver.cuStreamGetPriority(work.handle, &priority), "Stream.priority")
+        return priority
+
+    def __repr__(self) -> str:
+        cdef StreamRef box = self.slot.pin()
+        cdef cu.CUcontext context = NULL
+        if box.get() != NULL and box.get().context.get() != NULL:
+            context = box.get().context.get().handle
+        elif box.get() != NULL:
+            driver.cuCtxGetCurrent(&context)  # It stays null without a driver.
+        return f"<Stream handle={0 if self.closed else self.address:#x} context={<size_t>context:#x}>"
+
+
+cdef class StreamHolder:
+    """An object of a higher layer, such as a graph builder, that stands for one of our streams."""
+
+    cdef Stream held_stream(self):
+        raise NotImplementedError
+
+
+cdef int begin_outside_capture(Submission& work, Stream stream, const char* operation) except -1:
+    # The driver would answer by invalidating the capture, and inside a conditional's body it then crashes.
+    check(work.begin(stream.pin()), operation)
+    if work.is_capturing:
+        raise CUDAError(
+            f"{operation.decode()}: the stream is capturing a graph, so its work is not running "
+            "(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED). End the capture and launch the graph first.",
+            <int>cu.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+        )
+    return 0
+
+
+cdef Stream wrap_stream(StreamRef box):
+    cdef Stream stream = Stream.__new__(Stream)
+    stream.slot.reset(box.get())
+    stream.address = <size_t>box.get().handle
+    return stream
+
+
+cdef Stream new_stream(ContextRef context, object options):
+    cdef bint is_nonblocking = True
+    cdef int priority = 0
+    cdef StreamRef box
+    if options is not None:
+        options = as_options(_options.StreamOptions, options)
+        is_nonblocking = options.nonblocking
+        if options.priority is not None:
+            highest, lowest = priority_range(context)
+            if not highest <= options.priority <= lowest:
+                raise ValueError(f"priority must be from {highest} (highest) to {lowest}, not {options.priority}")
+            priority = options.priority
+    if context.get().green != NULL and not is_nonblocking:
+        raise ValueError("A green context has only non-blocking streams: leave nonblocking=True.")
+    check(create_stream(context, cu.CU_STREAM_NON_BLOCKING if is_nonblocking else 0, priority, box), "create_stream")
+    cdef Stream stream = wrap_stream(box)
+    stream.lease.reset(new BlockLease(box))
+    return stream
+
+
+def create_stream_in(Context context, options: object) -> Stream:
+    return new_stream(context.pin(), options)
+
+
+cdef StreamRef other_stream(object stream) except *:
+    """Pin whatever is not an open `Stream`, or say why it cannot be."""
+    cdef StreamRef box
+    if isinstance(stream, Stream):
+        return (<Stream>stream).pin()
+    if isinstance(stream, StreamHolder):
+        return (<StreamHolder>stream).held_stream().pin()
+    protocol = getattr(stream, "__cuda_stream__", None)
+    if protocol is None:
+        raise TypeError(
+            f"stream must be a Stream, a GraphBuilder or have __cuda_stream__, not {type(stream).__name__}. "
+            "Use Device.default_stream for the default stream, and Stream.from_handle() for an address."
+        )
+    answer = protocol() if callable(protocol) else protocol
+    if not isinstance(answer, (tuple, list)) or len(answer) != 2 or answer[0] != 0:
+        raise RuntimeError(f"{type(stream).__name__}.__cuda_stream__() must return (0, address), not {answer!r}")
+    cdef size_t address = as_address(answer[1], "The address from __cuda_stream__()")
+    check(borrow_stream(<cu.CUstream>address, <PyObject*>stream, box), "Wrapping a stream")
+    return box
+
+
+cdef StreamRef bound_stream(object stream, const char* operation) except *:
+    """Pin any stream argument, and give a default stream the current context."""
+    cdef StreamRef box = as_stream(stream)
+    check(bind(box), operation)
+    return box
+
+
+LEGACY_DEFAULT_STREAM: Stream = wrap_stream(unbound_stream(<cu.CUstream>LEGACY, 0))
+PER_THREAD_DEFAULT_STREAM: Stream = wrap_stream(unbound_stream(<cu.CUstream>PER_THREAD, 0))
+
+
+cdef Stream default_stream_of(int device):
+    """The default stream that the environment selects. Where no context is current, it runs on `device`."""
+    cdef Stream stream = LEGACY_DEFAULT_STREAM
+    if os.environ.get("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM", "0").strip() not in ("", "0"):
+        stream = PER_THREAD_DEFAULT_STREAM
+    return wrap_stream(unbound_stream(<cu.CUstream>stream.address, device)) if device else stream
