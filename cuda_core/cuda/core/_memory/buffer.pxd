@@ -1,0 +1,23 @@
+cimport cuda_h as cu
+
+from cuda.core._driver.handles cimport MemoryBox, MemoryRef, Slot
+from cuda.core._execution.handle cimport Handle
+
+
+cdef class Buffer(Handle):
+    cdef Slot[MemoryBox] slot  # A slice shares its parent's box, so `address` and `nbytes` are the buffer's own.
+    cdef size_t nbytes
+    cdef object resource
+    cdef object keeper
+
+    cdef MemoryRef pin(self) except *
+
+
+cdef Buffer wrap_buffer(type cls, MemoryBox* box, object resource)
+cdef size_t as_size(object size) except? 1
+cdef str why_unreachable(Buffer buffer, MemoryBox* box, int device, bint is_capturing)
+
+cdef struct Span:
+    cu.CUdeviceptr address
+    size_t size
+    bint is_pageable  # The caller may touch it as soon as the copy returns.

@@ -1,0 +1,318 @@
+"""Buffers."""
+
+from cpython.buffer cimport PyBuffer_FillInfo
+from libc.stdint cimport uint8_t, uint16_t, uint32_t
+from libc.string cimport memcpy
+from libcpp.utility cimport move
+
+from cuda_h cimport driver
+
+from cuda.core._driver.handles cimport (
+    ON_HOST,
+    Placement,
+    PythonBox,
+    PythonMemory,
+    StreamRef,
+    Submission,
+    drain,
+    is_reachable,
+    locate,
+)
+from cuda.core._driver.runtime cimport as_address, check, wait_for
+from cuda.core._execution.stream cimport as_stream, bound_stream, default_stream_of, wrap_stream
+from cuda.core._memory.host_span cimport HostSpan, host_span
+from cuda.core._memory.resource cimport MemoryResource
+
+import warnings
+
+from cuda.core._driver.errors import CUDAWarning
+
+
+cdef class Buffer(Handle):
+    """A range of device, pinned or managed memory.
+
+    The memory is freed once the buffer is closed or dropped, and not before the slices, views, graphs and queued work
+    that use it are done with it. `buffer[a:b]` is a buffer over those bytes. If the host can access the memory,
+    `memoryview(buffer)` does.
+    """
+
+    _made_by = "Device.allocate(), MemoryResource.allocate() or Buffer.from_handle()"
+
+    cdef MemoryRef pin(self) except *:
+        cdef MemoryRef box = self.slot.pin()
+        if box.get() == NULL:
+            raise self.closed_error()
+        return box
+
+    @classmethod
+    def from_handle(
+        cls,
+        ptr: DevicePointerType,
+        size: int,
+        mr: MemoryResource | None = None,
+        owner: object | None = None,
+        *,
+        stream: Stream | GraphBuilder | None = None,
+    ) -> Self:
+        """Wrap `size` bytes at `ptr`.
+
+        Args:
+            mr: The resource whose `deallocate` frees the memory.
+            owner: Instead of `mr`, an object that is kept alive for as long as the memory is in use.
+            stream: With `mr`, the stream to free on. The default is the default stream.
+        """
+        cdef size_t address = as_address(ptr, "ptr"), nbytes = as_size(size)
+        cdef StreamRef home
+        cdef MemoryRef box
+        if mr is not None and owner is not None:
+            raise ValueError("Give either mr or owner: memory has one owner.")
+        if mr is None:
+            if stream is not None:
+                raise ValueError("stream orders the call to mr.deallocate, so it needs mr.")
+            box.reset(new MemoryBox(address, nbytes, ON_HOST, home))
+            if owner is not None:
+                box.get().owner.reset(new PythonBox(owner))
+        elif not isinstance(mr, MemoryResource):
+            raise TypeError(f"mr must be a MemoryResource, not {type(mr).__name__}")
+        else:
+            if stream is not None or mr.is_device_accessible:
+                home = bound_stream(default_stream_of(0) if stream is None else stream, "Buffer.from_handle")
+            box.reset(new PythonMemory(address, nbytes, home, mr, call_deallocate))
+        cdef Buffer buffer = wrap_buffer(cls, box.get(), mr)
+        buffer.keeper = owner
+        return buffer
+
+    def close(self, stream: Stream | GraphBuilder | None = None) -> None:
+        """Give up the memory. It is freed in stream order, on `stream` if given and else where it was allocated."""
+        if stream is not None and not self.closed:
+            self.set_deallocation_stream(stream)
+        self.closed = True
+        self.slot.reset()
+        self.resource = self.keeper = None
+        drain()
+
+    def set_deallocation_stream(self, stream: Stream | GraphBuilder) -> None:
+        """Choose the stream on which the memory will be freed."""
+        self.pin().get().move_home(bound_stream(stream, "Buffer.set_deallocation_stream"))
+
+    def copy_from(self, src: object, *, stream: Stream | GraphBuilder, blocking: bool | None = None) -> None:
+        """Copy a buffer, or a contiguous host or device array, of the same size in bytes into this buffer.
+
+        A copy from pageable host memory has finished when the call returns, unless `blocking` is False.
+        """
+        copy(self, src, stream, blocking, "Buffer.copy_from")
+
+    def copy_to(self, dst: Any = None, *, stream: Stream | GraphBuilder, blocking: bool | None = None) -> Any:
+        """Copy this buffer into `dst` and return it: a buffer, or a contiguous host or device array, of the same size.
+
+        Without `dst`, a new buffer comes from this one's memory resource. A copy to pageable host memory has finished
+        when the call returns, unless `blocking` is False.
+        """
+        if dst is None:
+            self.pin()
+            if self.resource is None:
+                raise ValueError("This buffer has no memory resource to allocate a copy from: pass dst.")
+            dst = self.resource.allocate(self.nbytes, stream=stream)
+        copy(dst, self, stream, blocking, "Buffer.copy_to")
+        return dst
+
+    def fill(self, value: int | BufferLike, *, stream: Stream | GraphBuilder) -> None:
+        """Fill the buffer with a byte given as an int, or with a pattern of 1, 2 or 4 bytes such as `np.float32(1)`."""
+        cdef uint32_t pattern = 0
+        cdef size_t width = 1
+        cdef Submission work
+        cdef cu.CUresult status = cu.CUDA_SUCCESS
+        if isinstance(value, int):
+            if not 0 <= value < 256:
+                raise OverflowError(f"An int fills bytes, so it must be from 0 to 255, not {value}. Try np.int32.")
+            pattern = value
+        else:
+            span = host_span(value, False)
+            if span is None:
+                raise TypeError(f"value must be an int, a NumPy scalar or bytes, not {type(value).__name__}")
+            width = span.view.len
+            if width not in (1, 2, 4):
+                raise ValueError(f"The fill pattern must have 1, 2 or 4 bytes, not {width}.")
+            if self.nbytes % width or self.address % width:
+                raise ValueError(f"The buffer's size and address must be multiples of the pattern's {width} bytes.")
+            memcpy(&pattern, span.view.buf, width)
+        check(work.begin(as_stream(stream)), "Buffer.fill")
+        work.use(self.pin())
+        if self.nbytes and width == 1:
+            status = driver.cuMemsetD8Async(self.address, <uint8_t>pattern, self.nbytes, work.handle)
+        elif self.nbytes and width == 2:
+            status = driver.cuMemsetD16Async(self.address, <uint16_t>pattern, self.nbytes // 2, work.handle)
+        elif self.nbytes:
+            status = driver.cuMemsetD32Async(self.address, pattern, self.nbytes // 4, work.handle)
+        check(status, "Buffer.fill")
+        check(work.finish(), "Buffer.fill")
+
+    def __getitem__(self, key: slice) -> Self:
+        if not isinstance(key, slice):
+            raise TypeError(f"A Buffer is sliced by bytes, as buffer[a:b], not indexed by {type(key).__name__}.")
+        start, stop, step = key.indices(self.nbytes)
+        if step != 1:
+            raise ValueError(f"A Buffer is contiguous, so its slices cannot have step {step}.")
+        cdef MemoryRef box = self.pin()
+        cdef Buffer part = wrap_buffer(type(self), box.get(), self.resource)
+        part.address, part.nbytes, part.keeper = self.address + <size_t>start, max(stop - start, 0), self.keeper
+        return part
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        cdef MemoryRef box = self.pin()
+        if not self.is_host_accessible:
+            raise BufferError("The host cannot access this buffer's memory: copy it with copy_to().")
+        PyBuffer_FillInfo(view, self, <void*>self.address, self.nbytes, False, flags)
+        view.internal = new MemoryRef(box.get())
+
+    def __releasebuffer__(self, Py_buffer* view):
+        cdef MemoryRef* box = <MemoryRef*>view.internal
+        del box
+
+    @property
+    def handle(self) -> int:
+        """The address, which is 0 once closed."""
+        return 0 if self.closed else self.address
+
+    @property
+    def size(self) -> int:
+        """The size in bytes, which is 0 once closed."""
+        return 0 if self.closed else self.nbytes
+
+    @property
+    def memory_resource(self) -> MemoryResource | None:
+        """The resource that frees the memory, if there is one."""
+        return self.resource
+
+    @property
+    def owner(self) -> object:
+        """The object given to `from_handle` to keep the memory alive, if there was one."""
+        return self.keeper
+
+    @property
+    def device_id(self) -> int:
+        """The device that holds the memory, or -1 for none."""
+        return placement_of(self).device if self.resource is None else self.resource.device_id
+
+    @property
+    def is_device_accessible(self) -> bool:
+        """Whether kernels can use the memory."""
+        return placement_of(self).is_known if self.resource is None else self.resource.is_device_accessible
+
+    @property
+    def is_host_accessible(self) -> bool:
+        """Whether the CPU can use the memory."""
+        if self.resource is not None:
+            return self.resource.is_host_accessible
+        cdef Placement placement = placement_of(self)
+        return placement.is_host or placement.is_managed
+
+    @property
+    def is_managed(self) -> bool:
+        """Whether the memory migrates between the host and devices."""
+        if self.resource is not None and (self.resource.is_managed or not self.resource.is_device_accessible):
+            return self.resource.is_managed
+        return placement_of(self).is_managed
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Buffer):
+            return NotImplemented
+        cdef Buffer that = other
+        is_same = that.address == self.address and that.nbytes == self.nbytes
+        return that is self or (is_same and not that.closed and not self.closed)
+
+    def __hash__(self) -> int:
+        return hash((self.address, self.nbytes))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} ptr={self.handle:#x} size={self.size}>"
+
+
+cdef Buffer wrap_buffer(type cls, MemoryBox* box, object resource):
+    cdef Buffer buffer = Buffer.__new__(Buffer) if cls is Buffer else cls.__new__(cls)
+    buffer.slot.reset(box)
+    buffer.address, buffer.nbytes, buffer.resource = box.address, box.size, resource
+    return buffer
+
+
+cdef size_t as_size(object size) except? 1:
+    if type(size) is not int:
+        if not hasattr(size, "__index__"):
+            raise TypeError(f"A size must be a whole number of bytes, not {type(size).__name__}")
+        size = size.__index__()
+    try:
+        return size
+    except OverflowError:
+        raise OverflowError(f"A size must be from 0 to 2**64 - 1 bytes, not {size}") from None
+
+
+cdef void call_deallocate(object resource, MemoryBox* box) noexcept:
+    cdef StreamRef home = box.home()
+    try:
+        stream = default_stream_of(0) if home.get() == NULL else wrap_stream(home)
+        resource.deallocate(box.address, box.size, stream=stream)
+    except Exception as error:
+        warnings.warn(f"{type(resource).__name__}.deallocate raised {error!r}; the memory may have leaked.", CUDAWarning)
+
+
+cdef Placement placement_of(Buffer buffer) except *:
+    cdef MemoryRef box = buffer.pin()
+    cdef Placement placement
+    check(locate(buffer.address, placement), "Locating a buffer")
+    return placement
+
+
+cdef str why_unreachable(Buffer buffer, MemoryBox* box, int device, bint is_capturing):
+    """None if kernels on `device`, whose context is current, can use the buffer. Otherwise, what it is instead."""
+    cdef Placement placement = placement_of(buffer)
+    if not buffer.address or not buffer.nbytes:
+        return None
+    if not placement.is_known and (is_capturing if buffer.resource is None else buffer.is_device_accessible):
+        return None  # A graph's own allocations have no memory behind them until it runs.
+    if is_reachable(buffer.address, placement, device):
+        if placement.is_known and (placement.is_host or placement.is_managed or placement.device == device):
+            box.reachable_from.store(device)  # Not for peer access, which can be revoked.
+        return None
+    if not placement.is_known:
+        return "a Buffer of pageable host memory, which the GPU cannot reach. Copy it to the device."
+    return (
+        f"a Buffer on device {placement.device}, which device {device} cannot reach. "
+        "Copy it, or add this device to its resource's peer_accessible_by."
+    )
+
+
+cdef Span span_of(object end, Submission& work, bint is_written) except *:
+    """One end of a copy, which `work` then keeps alive."""
+    cdef MemoryRef box
+    cdef HostSpan host
+    cdef Span span
+    if isinstance(end, Buffer):
+        box = (<Buffer>end).pin()
+        span = Span((<Buffer>end).address, (<Buffer>end).nbytes, False)
+        span.is_pageable = box.get().reachable_from.load() < 0 and not placement_of(end).is_known
+        work.use(move(box))
+        return span
+    host = host_span(end, is_written)
+    if host is None:
+        raise TypeError(f"Expected a Buffer or an array, not {type(end).__name__}")
+    work.keep(new PythonBox(host))
+    return Span(<cu.CUdeviceptr>host.view.buf, host.view.len, True)
+
+
+cdef int copy(object dst, object src, object stream, object blocking, const char* operation) except -1:
+    cdef Submission work
+    check(work.begin(as_stream(stream)), operation)
+    cdef Span target = span_of(dst, work, True), source = span_of(src, work, False)
+    if target.size != source.size:
+        raise ValueError(
+            f"{operation.decode()}: the source has {source.size} bytes, but the destination has {target.size}. "
+            "Slice the larger one to copy a part."
+        )
+    if blocking and work.is_capturing:
+        raise RuntimeError(f"{operation.decode()}: a captured copy runs with its graph, so it cannot be blocking.")
+    if source.size:
+        check(driver.cuMemcpyAsync(target.address, source.address, source.size, work.handle), operation)
+    check(work.finish(), operation)
+    if blocking or (blocking is None and (target.is_pageable or source.is_pageable) and not work.is_capturing):
+        wait_for(work.stream.get(), operation)
+    return 0

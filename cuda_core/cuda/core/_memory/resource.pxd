@@ -1,0 +1,2 @@
+cdef class MemoryResource:
+    cdef object __weakref__
