@@ -1,0 +1,191 @@
+"""Kernels, and the plan by which `launch` lays out their arguments."""
+
+cimport cython
+
+from cuda_h cimport driver
+
+from cuda.core._driver.handles cimport ContextRef, ContextScope, PythonBox, RelaxedCapture
+from cuda.core._driver.runtime cimport as_address, binding, check, skip_driver_log
+from cuda.core._execution.context cimport any_context
+
+from cuda.core._support.lazy import LazyModule
+
+_attributes = LazyModule("cuda.core._compiler.attributes")
+_occupancy = LazyModule("cuda.core._compiler.occupancy")
+
+cdef dict KINDS = {
+    "unknown": UNKNOWN,
+    "integer": INTEGER,
+    "word": WORD,
+    "pointer": POINTER,
+    "bool": BOOL,
+    "float16": FLOAT16,
+    "bfloat16": BFLOAT16,
+    "float32": FLOAT32,
+    "float64": FLOAT64,
+    "record": RECORD,
+}
+cdef dict DLPACK_TYPES = {
+    **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
+    **{f"complex{bits}": (5, bits) for bits in (64, 128)},
+    "bfloat16": (4, 16),
+    "bool": (6, 8),
+    "float8_e4m3fn": (10, 8),
+    "float8_e5m2": (12, 8),
+    "float8_e8m0fnu": (14, 8),
+}
+
+
+cdef class Kernel:
+    """A `__global__` function, ready to launch on any device. It pickles as its code and name."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise RuntimeError("Kernel objects are not constructed directly: use ObjectCode.get_kernel().")
+
+    cdef int learn(self, int level) except -1:
+        """Fill the plan. It waits for first use, as that loads the kernel into a context."""
+        if self.knowledge.load() >= level:
+            return 0
+        cdef vector[Parameter] plan = self.plan if self.knowledge.load() else read_layout(self.kernel)
+        cdef Parameter* parameter
+        signature = None
+        if self.code is not None:
+            sizes = tuple([plan[index].size for index in range(plan.size())])
+            signature = self.code._signature(self.symbol, sizes, level == 2)
+        if signature is not None:
+            for index, known in enumerate(signature.parameters):
+                parameter = &plan[index]
+                parameter.kind, parameter.is_const = KINDS[known.kind], known.is_const
+                parameter.pointee_code, parameter.pointee_bits = DLPACK_TYPES.get(known.pointee, (0, 0))
+        if signature is None or not signature.is_partial:
+            level = 2
+        with cython.critical_section(self):
+            if self.knowledge.load() < level:
+                self.plan = plan  # Of the same length each time, so it stays in place under a concurrent launch.
+                self.plan_bytes = plan.back().offset + plan.back().size if plan.size() else 0
+                self.known_signature = signature
+                self.knowledge.store(level)
+        return 0
+
+    cdef str describe(self):
+        """The kernel as errors name it."""
+        return self.symbol if self.known_signature is None else str(self.known_signature)
+
+    cdef str spelling(self, size_t index):
+        """A parameter's type as errors name it."""
+        if self.plan[index].kind == UNKNOWN:
+            return f"{self.plan[index].size} bytes of unknown type"
+        return self.known_signature.parameters[index].spelling
+
+    @staticmethod
+    def from_handle(handle: int | CUkernel, mod: ObjectCode | None = None) -> Kernel:
+        """Wrap a `CUkernel`. Its library must stay loaded, which passing its `mod` sees to."""
+        cdef cu.CUkernel kernel = <cu.CUkernel>as_address(handle, "A kernel handle")
+        cdef ResourceRef keeper
+        if mod is not None and not hasattr(mod, "_signature"):
+            raise TypeError(f"mod must be an ObjectCode or None, not {type(mod).__name__}")
+        keeper.reset(new PythonBox(mod))
+        return wrap_kernel(kernel, keeper.get(), mod, kernel_symbol(kernel))
+
+    @property
+    def handle(self) -> CUkernel:
+        """The driver's handle."""
+        return binding("CUkernel", <size_t>self.kernel)
+
+    @property
+    def name(self) -> str:
+        """The kernel's symbol, which is mangled unless it was declared `extern "C"`."""
+        return self.symbol
+
+    @property
+    def signature(self) -> Signature | None:
+        """The parameters' types, as far as they are known. None where only their sizes are."""
+        self.learn(2)
+        return self.known_signature
+
+    @property
+    def num_arguments(self) -> int:
+        """How many arguments the kernel takes."""
+        self.learn(1)
+        return self.plan.size()
+
+    @property
+    def arguments_info(self) -> list[ParamInfo]:
+        """The offset and size in bytes of each parameter."""
+        self.learn(1)
+        return [_attributes.ParamInfo(parameter.offset, parameter.size) for parameter in self.plan]
+
+    @property
+    def attributes(self) -> KernelAttributes:
+        """Registers, shared memory and the like, on the current device. Index it with a device for another."""
+        return _attributes.KernelAttributes(self)
+
+    @property
+    def occupancy(self) -> KernelOccupancy:
+        """Calculators for how many blocks and clusters fit on the current device."""
+        return _occupancy.KernelOccupancy(self)
+
+    def _get_attribute(self, int attribute, int device) -> int:
+        cdef RelaxedCapture relaxed
+        cdef int value
+        relaxed.enter()
+        check(
+            driver.cuKernelGetAttribute(&value, <cu.CUfunction_attribute>attribute, self.kernel, device),
+            "Reading a kernel attribute",
+        )
+        return value
+
+    def _set_attribute(self, int attribute, int device, int value) -> None:
+        cdef RelaxedCapture relaxed
+        relaxed.enter()
+        check(
+            driver.cuKernelSetAttribute(<cu.CUfunction_attribute>attribute, value, self.kernel, device),
+            "Setting a kernel attribute",
+        )
+        self.accepted[device].shared_bytes = 0
+
+    def __eq__(self, other: object) -> bool:
+        return self.kernel == (<Kernel>other).kernel if isinstance(other, Kernel) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(<size_t>self.kernel)
+
+    def __repr__(self) -> str:
+        return f"<Kernel handle={<size_t>self.kernel:#x}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.code is None:
+            raise TypeError("This Kernel came from a bare handle, so it has no code to pickle.")
+        return self.code.get_kernel, (self.symbol,)
+
+
+cdef Kernel wrap_kernel(cu.CUkernel handle, Resource* library, object code, str symbol):
+    cdef Kernel kernel = Kernel.__new__(Kernel)
+    kernel.kernel, kernel.code, kernel.symbol = handle, code, symbol
+    kernel.library.reset(library)
+    return kernel
+
+
+cdef str kernel_symbol(cu.CUkernel handle):
+    cdef const char* name
+    check(driver.cuKernelGetName(&name, handle), "Reading a kernel's name")
+    return name.decode(errors="replace")
+
+
+cdef vector[Parameter] read_layout(cu.CUkernel kernel) except *:
+    cdef ContextRef context = any_context("Reading a kernel's parameters")
+    cdef ContextScope scope
+    cdef RelaxedCapture relaxed
+    cdef vector[Parameter] plan
+    cdef size_t offset, size
+    cdef cu.CUresult status
+    check(scope.enter(context), "Reading a kernel's parameters")
+    relaxed.enter()
+    # The driver tells the count only by refusing the index after the last.
+    while (status := driver.cuKernelGetParamInfo(kernel, plan.size(), &offset, &size)) != cu.CUDA_ERROR_INVALID_VALUE:
+        check(status, "Reading a kernel's parameters")
+        plan.push_back(Parameter(offset, size, UNKNOWN, True, 0, 0))
+    skip_driver_log()
+    return plan

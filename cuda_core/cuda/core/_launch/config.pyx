@@ -1,0 +1,259 @@
+"""The shape and attributes of a launch."""
+
+from libc.stdint cimport UINT32_MAX
+
+from cuda.core._driver.handles cimport ContextRef, current_context
+from cuda.core._driver.runtime cimport require_driver
+from cuda.core._execution.context cimport priority_range
+from cuda.core._memory.buffer cimport Buffer
+
+cdef tuple POLICIES = ("DEFAULT", "SPREAD", "LOAD_BALANCING")
+cdef tuple DOMAINS = ("default", "remote")
+cdef tuple FIELDS = (
+    "grid",
+    "cluster",
+    "block",
+    "shmem_size",
+    "is_cooperative",
+    "programmatic_stream_serialization",
+    "cluster_scheduling_policy_preference",
+    "priority",
+)
+cdef tuple EXTRA_FIELDS = ("shared_memory_carveout", "l2_window", "sync_domain")
+
+
+cdef inline uint32_t dimension(object size, str name, object whole) except 0:
+    cdef long long value = 0
+    if isinstance(size, int) or hasattr(size, "__index__"):
+        try:
+            value = size
+        except OverflowError:
+            value = 1LL << 32
+    if value > UINT32_MAX:
+        raise OverflowError(f"Each dimension of {name} must be below 2**32, not {whole!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be a positive int or a tuple of up to three, not {whole!r}")
+    return value
+
+
+cdef inline Dimensions dimensions(object sizes, str name) except *:
+    if not isinstance(sizes, tuple):
+        return Dimensions(dimension(sizes, name, sizes), 1, 1)
+    cdef tuple given = <tuple>sizes
+    cdef Py_ssize_t count = len(given)
+    return Dimensions(
+        dimension(given[0] if count <= 3 else None, name, sizes) if count else 1,
+        dimension(given[1], name, sizes) if count > 1 else 1,
+        dimension(given[2], name, sizes) if count > 2 else 1,
+    )
+
+
+cdef object one_of(object value, tuple choices, str name):
+    if value is not None and value not in choices:
+        raise ValueError(f"{name} must be None or one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+cdef class LaunchConfig:
+    """How to launch a kernel. It can be changed and reused.
+
+    Args:
+        grid: Blocks in up to three dimensions. With `cluster`, it counts clusters instead.
+        cluster: Blocks per cluster, which share their shared memory.
+        block: Threads per block.
+        shmem_size: Bytes of dynamic shared memory per block. More than 48 KB needs no other step.
+        is_cooperative: Run all blocks at once, so that the grid can synchronise.
+        programmatic_stream_serialization: Let the kernel start once the one before it triggers its completion.
+        cluster_scheduling_policy_preference: "DEFAULT", "SPREAD" or "LOAD_BALANCING".
+        priority: Lower numbers run first. 0 takes the stream's priority.
+        shared_memory_carveout: The percentage of L1 to use as shared memory.
+        l2_window: A buffer whose data should persist in L2, or a pair of it and the fraction that should.
+        sync_domain: The memory synchronisation domain, "default" or "remote".
+    """
+
+    def __init__(
+        self,
+        grid: int | tuple[int, ...] | None = None,
+        cluster: int | tuple[int, ...] | None = None,
+        block: int | tuple[int, ...] | None = None,
+        shmem_size: int | None = None,
+        is_cooperative: bool = False,
+        programmatic_stream_serialization: bool = False,
+        cluster_scheduling_policy_preference: str | None = None,
+        priority: int | None = None,
+        *,
+        shared_memory_carveout: int | None = None,
+        l2_window: Buffer | tuple[Buffer, float] | None = None,
+        sync_domain: str | None = None,
+    ) -> None:
+        self.grid_size = dimensions(grid, "grid")
+        self.block_size = dimensions(block, "block")
+        self.is_cooperative = is_cooperative
+        self.programmatic_stream_serialization = programmatic_stream_serialization
+        if cluster is not None:
+            self.cluster = cluster
+        if shmem_size is not None:
+            self.shmem_size = shmem_size
+        if cluster_scheduling_policy_preference is not None:
+            self.cluster_scheduling_policy_preference = cluster_scheduling_policy_preference
+        if priority is not None:
+            self.priority = priority
+        if shared_memory_carveout is not None or l2_window is not None or sync_domain is not None:
+            self.shared_memory_carveout, self.l2_window, self.sync_domain = shared_memory_carveout, l2_window, sync_domain
+
+    cdef int fill(self, NativeConfig* native) except -1:
+        """Describe the launch to the driver, all but its stream."""
+        cdef Dimensions cluster = self.cluster_size
+        cdef cu.CUlaunchAttributeValue* value
+        # A product too large to hold saturates, for the check of the grid's limits to refuse.
+        native.gridDimX = min(<uint64_t>self.grid_size.x * max(cluster.x, 1U), UINT32_MAX)
+        native.gridDimY = min(<uint64_t>self.grid_size.y * max(cluster.y, 1U), UINT32_MAX)
+        native.gridDimZ = min(<uint64_t>self.grid_size.z * max(cluster.z, 1U), UINT32_MAX)
+        native.blockDimX, native.blockDimY, native.blockDimZ = self.block_size.x, self.block_size.y, self.block_size.z
+        native.sharedMemBytes, native.numAttrs = self.shared_bytes, 0
+        native.hStream = NULL
+        native.attrs = NULL
+        if cluster.x:
+            value = native.add(cu.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+            value.clusterDim.x, value.clusterDim.y, value.clusterDim.z = cluster.x, cluster.y, cluster.z
+        if self.is_cooperative:
+            native.add(cu.CU_LAUNCH_ATTRIBUTE_COOPERATIVE).cooperative = 1
+        if self.programmatic_stream_serialization:
+            value = native.add(cu.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+            value.programmaticStreamSerializationAllowed = 1
+        if self.launch_priority:
+            native.add(cu.CU_LAUNCH_ATTRIBUTE_PRIORITY).priority = self.launch_priority
+        if self.policy is not None:
+            value = native.add(cu.CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE)
+            value.clusterSchedulingPolicyPreference = <cu.CUclusterSchedulingPolicy><int>POLICIES.index(self.policy)
+        if self.carveout is not None:
+            require_driver(12050, "LaunchConfig.shared_memory_carveout")
+            native.add(cu.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT).sharedMemCarveout = self.carveout
+        if self.domain is not None:
+            value = native.add(cu.CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN)
+            value.memSyncDomain = <cu.CUlaunchMemSyncDomain><int>DOMAINS.index(self.domain)
+        if self.window is not None:
+            buffer, fraction = self.window
+            (<Buffer>buffer).pin()
+            value = native.add(cu.CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW)
+            value.accessPolicyWindow.base_ptr = <void*>(<Buffer>buffer).address
+            value.accessPolicyWindow.num_bytes = (<Buffer>buffer).nbytes
+            value.accessPolicyWindow.hitRatio = fraction
+            value.accessPolicyWindow.hitProp = cu.CU_ACCESS_PROPERTY_PERSISTING
+            value.accessPolicyWindow.missProp = cu.CU_ACCESS_PROPERTY_STREAMING
+        return 0
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """Blocks in the grid, or clusters if there is a `cluster`."""
+        return self.grid_size.x, self.grid_size.y, self.grid_size.z
+
+    @grid.setter
+    def grid(self, value: int | tuple[int, ...]) -> None:
+        self.grid_size = dimensions(value, "grid")
+
+    @property
+    def block(self) -> tuple[int, int, int]:
+        """Threads in a block."""
+        return self.block_size.x, self.block_size.y, self.block_size.z
+
+    @block.setter
+    def block(self, value: int | tuple[int, ...]) -> None:
+        self.block_size = dimensions(value, "block")
+
+    @property
+    def cluster(self) -> tuple[int, int, int] | None:
+        """Blocks in a cluster."""
+        return (self.cluster_size.x, self.cluster_size.y, self.cluster_size.z) if self.cluster_size.x else None
+
+    @cluster.setter
+    def cluster(self, value: int | tuple[int, ...] | None) -> None:
+        self.cluster_size = Dimensions(0, 0, 0) if value is None else dimensions(value, "cluster")
+
+    @property
+    def shmem_size(self) -> int:
+        """Bytes of dynamic shared memory per block."""
+        return self.shared_bytes
+
+    @shmem_size.setter
+    def shmem_size(self, value: int) -> None:
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"shmem_size must be a whole number of bytes, not {type(value).__name__}")
+        if not 0 <= value <= UINT32_MAX:
+            raise ValueError(f"shmem_size must be from 0 to 2**32 - 1 bytes, not {value}")
+        self.shared_bytes = value
+
+    @property
+    def priority(self) -> int:
+        """The kernel's priority, or 0 for its stream's."""
+        return self.launch_priority
+
+    @priority.setter
+    def priority(self, value: int) -> None:
+        cdef ContextRef context
+        if value and current_context(context) == cu.CUDA_SUCCESS and context.get() != NULL:
+            highest, lowest = priority_range(context)
+            if not highest <= value <= lowest:
+                raise ValueError(f"priority must be from {highest} (highest) to {lowest}, not {value}")
+        self.launch_priority = value
+
+    @property
+    def cluster_scheduling_policy_preference(self) -> str | None:
+        """How clusters are placed on the device."""
+        return self.policy
+
+    @cluster_scheduling_policy_preference.setter
+    def cluster_scheduling_policy_preference(self, value: str | None) -> None:
+        self.policy = one_of(value, POLICIES, "cluster_scheduling_policy_preference")
+
+    @property
+    def shared_memory_carveout(self) -> int | None:
+        """The percentage of L1 to use as shared memory."""
+        return self.carveout
+
+    @shared_memory_carveout.setter
+    def shared_memory_carveout(self, value: int | None) -> None:
+        if value is not None and not (isinstance(value, int) and 0 <= value <= 100):
+            raise ValueError(f"shared_memory_carveout must be a percentage from 0 to 100, not {value!r}")
+        self.carveout = value
+
+    @property
+    def l2_window(self) -> tuple[Buffer, float] | None:
+        """The buffer whose data should persist in L2, and the fraction of it that should."""
+        return self.window
+
+    @l2_window.setter
+    def l2_window(self, value: Buffer | tuple[Buffer, float] | None) -> None:
+        window = (value, 1.0) if isinstance(value, Buffer) else value
+        if window is not None:
+            if not (isinstance(window, tuple) and len(window) == 2 and isinstance(window[0], Buffer)):
+                raise TypeError(f"l2_window must be a Buffer or a (Buffer, fraction) pair, not {value!r}")
+            if not 0 <= window[1] <= 1:
+                raise ValueError(f"The fraction in l2_window must be from 0 to 1, not {window[1]}")
+        self.window = window
+
+    @property
+    def sync_domain(self) -> str | None:
+        """The memory synchronisation domain."""
+        return self.domain
+
+    @sync_domain.setter
+    def sync_domain(self, value: str | None) -> None:
+        self.domain = one_of(value, DOMAINS, "sync_domain")
+
+    def __eq__(self, other: object) -> bool:
+        return values_of(self) == values_of(other) if isinstance(other, LaunchConfig) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(tuple(values_of(self).values()))
+
+    def __repr__(self) -> str:
+        return f"LaunchConfig({', '.join([f'{name}={value!r}' for name, value in values_of(self).items()])})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.grid, None, self.block), (None, values_of(self))
+
+
+cdef dict values_of(LaunchConfig config):
+    extras = tuple([name for name in EXTRA_FIELDS if getattr(config, name) is not None])
+    return {name: getattr(config, name) for name in FIELDS + extras}

@@ -1,0 +1,16 @@
+from cpython.object cimport PyObject
+
+from cuda.core._driver.handles cimport Submission
+from cuda.core._launch.arguments cimport ArgumentBuffer
+from cuda.core._launch.config cimport NativeConfig
+
+
+cdef int prepare(
+    Submission* work,
+    object config,
+    object kernel,
+    PyObject** values,
+    size_t count,
+    NativeConfig* native,
+    ArgumentBuffer* packed,
+) except -1

@@ -1,0 +1,119 @@
+"""`launch`: the tuned path."""
+
+from cpython.sequence cimport PySequence_Fast_ITEMS
+from libc.stdint cimport INT32_MAX, UINT16_MAX
+
+cimport cuda_h as cu
+from cuda_h cimport driver
+
+from cuda.core._compiler.kernel cimport Accepted, Kernel
+from cuda.core._driver.runtime cimport check, driver_error
+from cuda.core._execution.stream cimport as_stream
+from cuda.core._launch.arguments cimport pack_arguments
+from cuda.core._launch.config cimport LaunchConfig, threads_in
+
+from cuda.core._support.lazy import LazyModule
+
+_limits = LazyModule("cuda.core._launch.limits")
+
+
+cdef extern from "Python.h":
+    ctypedef object (*PyCFunction)(object, object)
+    ctypedef struct PyMethodDef:
+        const char* ml_name
+        PyCFunction ml_meth
+        int ml_flags
+        const char* ml_doc
+
+    enum:
+        METH_FASTCALL
+        METH_KEYWORDS
+
+    object PyCFunction_NewEx(PyMethodDef*, PyObject* self, object module)
+    object PyObject_Vectorcall(object, PyObject** arguments, size_t count, PyObject* names)
+
+
+cdef enum:
+    MAX_BLOCK_DEPTH = 64
+
+
+cdef int prepare(
+    Submission* work,
+    object config,
+    object kernel,
+    PyObject** values,
+    size_t count,
+    NativeConfig* native,
+    ArgumentBuffer* packed,
+) except -1:
+    """Check a launch or a kernel node, and fill in its configuration and arguments. `work` has begun."""
+    if not isinstance(config, LaunchConfig):
+        raise TypeError(f"config must be a LaunchConfig, not {type(config).__name__}")
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"kernel must be a Kernel, from ObjectCode.get_kernel(), not {type(kernel).__name__}")
+    (<LaunchConfig>config).fill(native)
+    pack_arguments(<Kernel>kernel, values, count, work, packed)
+    cdef Accepted* accepted = &(<Kernel>kernel).accepted[work.context.device]
+    if not (
+        0 < threads_in(native) <= accepted.threads
+        and native.sharedMemBytes <= accepted.shared_bytes
+        and native.blockDimZ <= MAX_BLOCK_DEPTH
+        and native.gridDimX <= INT32_MAX
+        and max(native.gridDimY, native.gridDimZ) <= UINT16_MAX
+    ):
+        _limits.check_shape(kernel, config, work.context.device)
+    if work.is_capturing:
+        work.hold((<Kernel>kernel).library.get())
+        if native.numAttrs:  # A refusal by the driver would end the capture.
+            _limits.check_attributes(kernel, config, work.context.device)
+    native.hStream = work.handle
+    return 0
+
+
+cdef inline int submit(object stream, object config, object kernel, PyObject** values, size_t count) except -1:
+    cdef Submission work
+    cdef NativeConfig native
+    cdef ArgumentBuffer packed
+    check(work.begin(as_stream(stream)), "launch")
+    prepare(&work, config, kernel, values, count, &native, &packed)
+    cdef cu.CUfunction function = <cu.CUfunction>(<Kernel>kernel).kernel
+    cdef cu.CUresult status = driver.cuLaunchKernelEx(<cu.CUlaunchConfig*>&native, function, packed.pointers, NULL)
+    if status != cu.CUDA_SUCCESS:
+        error = driver_error(status, f"Launching {(<Kernel>kernel).describe()}".encode())
+        if native.numAttrs:
+            _limits.check_attributes(kernel, config, work.context.device)
+        raise error
+    work.stream.get().note_launch()
+    return check(work.finish(), "launch")
+
+
+def launch(stream: Stream | GraphBuilder | IsStreamType, config: LaunchConfig, kernel: Kernel, *kernel_args: object) -> None:
+    """Queue `kernel` on `stream`, and return without waiting for it.
+
+    The arguments are checked against the kernel's parameters. Numbers are converted to the parameter's type. Buffers,
+    views and torch, CuPy or JAX arrays pass their address, and an array is ordered with its library's current stream.
+    Structures and bytes pass by value.
+
+    Raises:
+        TypeError: The count is wrong, or an argument cannot be its parameter.
+        OverflowError: An integer does not fit its parameter.
+        CUDAError: The launch passes a limit of the device or of the kernel, which the message names.
+    """
+    submit(stream, config, kernel, PySequence_Fast_ITEMS(kernel_args), len(kernel_args))
+
+
+# A `def` with *args builds two tuples on each call, so the public function is this vectorcall twin of the one above.
+cdef object plain_launch = launch
+
+
+cdef object fast_launch(PyObject* module, PyObject** arguments, Py_ssize_t count, PyObject* names):
+    if names != NULL or count < 3:
+        return PyObject_Vectorcall(plain_launch, arguments, count, names)
+    submit(<object>arguments[0], <object>arguments[1], <object>arguments[2], arguments + 3, count - 3)
+
+
+cdef bytes documentation = f"launch(stream, config, kernel, *kernel_args)\n--\n\n{launch.__doc__}".encode()
+cdef PyMethodDef definition = PyMethodDef(
+    "launch", <PyCFunction><void*>fast_launch, METH_FASTCALL | METH_KEYWORDS, <const char*>documentation
+)
+globals()["launch"] = PyCFunction_NewEx(&definition, NULL, __name__)

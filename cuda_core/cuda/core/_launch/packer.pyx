@@ -1,0 +1,51 @@
+"""How one kind of value becomes a kernel argument. Higher layers subclass `Packer` for their own types."""
+
+from libc.string cimport memcpy
+
+from cuda.core._compiler.kernel cimport FLOAT64, Kernel
+
+
+cdef class Packer:
+    """Writes values of one type into their parameter, and tells the submission what they need kept alive."""
+
+    cdef int pack(self, object value, Argument* argument) except -1:
+        raise mismatch(
+            argument,
+            f"a {type(value).__name__}",
+            "Pass a number, a Buffer, a device array, a ctypes or NumPy structure, or bytes.",
+        )
+
+
+cdef str role_of(Argument* argument):
+    """The start of an error about this argument."""
+    learn_types(argument)
+    return f"{(<Kernel>argument.kernel).describe()}: argument {argument.index + 1}"
+
+
+cdef object mismatch(Argument* argument, str what, str advice):
+    """A TypeError which says that the argument is `what`, such as "a float64 tensor", and what the kernel takes."""
+    role = role_of(argument)
+    takes = (<Kernel>argument.kernel).spelling(argument.index)
+    return TypeError(f"{role} is {what}, but the kernel takes {takes}. {advice}".strip())
+
+
+cdef bint learn_types(Argument* argument) except -1:
+    """Complete `argument.parameter` with what only a further compiler pass can tell. Returns whether one was due."""
+    if (<Kernel>argument.kernel).knowledge.load() == 2:
+        return False
+    (<Kernel>argument.kernel).learn(2)
+    return True
+
+
+cdef int pack_address(Argument* argument, size_t address, str what) except -1:
+    if argument.parameter.size != sizeof(address) or argument.parameter.kind == FLOAT64:
+        raise mismatch(argument, what, "Check the order of the arguments.")
+    memcpy(argument.destination, &address, sizeof(address))
+    return 0
+
+
+cdef int pack_bytes(Argument* argument, const void* data, size_t size, str what) except -1:
+    if argument.parameter.size != size:
+        raise mismatch(argument, f"{what} of {size} bytes", f"That parameter has {argument.parameter.size} bytes.")
+    memcpy(argument.destination, data, size)
+    return 0
