@@ -121,6 +121,7 @@ cdef extern from "_driver/memory.hpp" namespace "cuda_core" nogil:
         size_t size
         atomic[int] reachable_from
         ResourceRef owner
+        cu.CUresult lend(StreamBox& consumer)
         StreamRef home()
         void move_home(StreamRef)
 

@@ -23,6 +23,17 @@ bool is_idle(StreamBox& stream) {
     return !stream.is_capturing() && !relaxed_in(stream.context, [&] { return driver.cuStreamQuery(stream.handle); });
 }
 
+// An event after all the work in `context`. A driver that cannot record one waits for that work instead.
+EventRef fence(const ContextRef& context) {
+    EventRef event;
+    if (driver_version() >= 12050 && !create_event(context, CU_EVENT_DISABLE_TIMING, event) &&
+        !driver.cuCtxRecordEvent(context->handle, event->handle)) {
+        return event;
+    }
+    report(relaxed_in(context, [] { return driver.cuCtxSynchronize(); }), "Ordering a free after another library");
+    return nullptr;
+}
+
 }  // namespace
 
 CUresult locate(CUdeviceptr address, Placement& placement) {
@@ -92,7 +103,42 @@ void MemoryBox::forget_idle_streams() {
     forget_at_ = std::max<size_t>(16, 2 * others_.size());
 }
 
+CUresult MemoryBox::lend(StreamBox& consumer) {
+    std::vector<StreamRef> streams;
+    StreamRef own;
+    {
+        std::lock_guard guard(lock_);
+        streams = others_;
+        own = home_;
+    }
+    if (own) streams.push_back(own);
+    // Nothing can be ordered across the edge of a capture.
+    if (consumer.is_capturing()) streams.clear();
+    for (const StreamRef& stream : streams) {
+        if (stream->same_as(consumer)) continue;
+        if (stream.get() != own.get() && stream->needs_marker()) {
+            if (EventRef marker = stream->marker()) CUDA_CORE_TRY(consumer.wait(*marker));
+        } else if (!stream->is_capturing()) {
+            CUDA_CORE_TRY(consumer.wait(*stream));
+        }
+    }
+    if (!consumer.needs_marker()) {
+        note_use(consumer);
+    } else if (!own || !own->same_as(consumer)) {
+        // We neither see the consumer's work nor know how long its stream lives, so only its context can be fenced.
+        ContextRef context = consumer.context;
+        std::lock_guard guard(lock_);
+        std::swap(lent_in_, context);
+    }
+    return CUDA_SUCCESS;
+}
+
 bool MemoryBox::ready() {
+    if (lent_in_) {
+        if (any_capture(lent_in_->device)) return false;
+        returned_ = fence(std::exchange(lent_in_, nullptr));
+    }
+    if (returned_ && !returned_->is_settled()) return false;
     if (!is_fenced_) {
         // Work from before a capture may still be running, and nothing can be ordered after it until the capture ends.
         auto is_busy = [](const StreamRef& stream) { return !stream->needs_marker() && stream->is_capturing(); };

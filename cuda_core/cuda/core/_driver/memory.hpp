@@ -36,6 +36,10 @@ public:
     // Notes work on `stream`. Returns whether that is another stream than home().
     bool note_use(StreamBox& stream);
 
+    // Makes a bound stream wait for the work that we have queued on this memory, and keeps the memory for whatever
+    // another library then queues there.
+    CUresult lend(StreamBox& consumer);
+
     StreamRef home();
     void move_home(StreamRef stream);
 
@@ -53,6 +57,8 @@ private:
     std::atomic<StreamBox*> home_hint_;
     std::vector<StreamRef> others_;
     std::vector<EventRef> fences_;
+    ContextRef lent_in_;
+    EventRef returned_;
     size_t forget_at_ = 16;
     bool is_fenced_ = false;
 };
