@@ -1,4 +1,3 @@
-import ctypes
 import gc
 
 import pytest
@@ -128,12 +127,20 @@ def test_occupancy_is_the_drivers(tile):
 
 # NVIDIA's package takes the function's address as `_ptr`, although in cuda-bindings that is where the value is stored.
 @pytest.mark.parametrize("keyword", ["_ptr", pytest.param("init_value", marks=pytest.mark.extension)])
-def test_shared_memory_can_depend_on_the_block_size(tile, keyword):
-    asked = set()
-    function = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(lambda block: asked.add(block) or 30000)
-    pointer = driver.CUoccupancyB2DSize(**{keyword: ctypes.cast(function, ctypes.c_void_p).value})
-    assert tile.occupancy.max_potential_block_size(pointer, 0) == tile.occupancy.max_potential_block_size(30000, 0)
-    assert 256 in asked
+def test_shared_memory_can_depend_on_the_block_size(keyword):
+    source = f"""
+        import ctypes
+        from cuda.core import Device
+        from support import compile_kernel, driver
+
+        Device().set_current()
+        best = compile_kernel('extern "C" __global__ void k() {{}}', "k").occupancy.max_potential_block_size
+        asked = set()
+        function = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(lambda block: asked.add(block) or 30000)
+        pointer = driver.CUoccupancyB2DSize({keyword}=ctypes.cast(function, ctypes.c_void_p).value)
+        print(best(pointer, 128) == best(30000, 128) != best(0, 128), 128 in asked)
+    """
+    assert run_script(source).stdout == "True True\n"
 
 
 def test_cluster_occupancy(device, stream, tile):

@@ -76,7 +76,8 @@ def test_the_order_of_dropping_never_matters(device, fake):
 @pytest.mark.extension
 def test_the_last_reference_may_die_on_a_thread_with_no_context(device, fake):
     family = make_family(device)
-    handles = [int(member.handle) for member in family]
+    # Reading an ObjectCode's handle hands its library to the reader, so the kernel stands in for it.
+    handles = [int(member.handle) for member in family if not isinstance(member, ObjectCode)]
     with ThreadPoolExecutor(1) as pool:
         pool.submit(family.clear).result()
         assert pool.submit(current_context).result() == 0

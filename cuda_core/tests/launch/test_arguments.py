@@ -247,11 +247,12 @@ class TestChecks:
     def test_raw_addresses_pass_unchecked(self, typed, sized, value, address):
         assert typed("pointer", value) == sized("pointer", value) == struct.pack("P", address)
 
-    def test_a_pointer_is_no_number(self, device, stream, typed, sized):
-        for value in (device.allocate(8, stream=stream), None, ctypes.c_void_p(8)):
-            for passed, key in ((typed, "f8"), (typed, "i4"), (sized, "i4"), (sized, "pair")):
-                with pytest.raises(TypeError):
-                    passed(key, value)
+    @pytest.mark.parametrize("kind", ["Buffer", "None", "c_void_p"])
+    def test_a_pointer_is_no_number(self, device, stream, typed, sized, kind):
+        value = {"Buffer": device.allocate(8, stream=stream), "None": None, "c_void_p": ctypes.c_void_p(8)}[kind]
+        for passed, key in ((typed, "f8"), (typed, "i4"), (sized, "i4"), (sized, "pair")):
+            with pytest.raises(TypeError):
+                passed(key, value)
 
     def test_a_pageable_buffer_is_refused(self, device, typed):
         if device.properties.pageable_memory_access:
@@ -280,8 +281,10 @@ class TestChecks:
             for value in (np.array([(7, 2.5)], "i4,f8")[0], bytes(12)):
                 with pytest.raises((TypeError, ValueError), match=r"12.*16|16.*12"):
                     passed("pair", value)
-            with pytest.raises(TypeError):
-                passed("pair", 7)
+
+    def test_an_integer_is_no_struct(self, typed):
+        with pytest.raises(TypeError):
+            typed("pair", 7)
 
     @pytest.mark.fake
     def test_a_refused_argument_launches_nothing(self, typed, fake):

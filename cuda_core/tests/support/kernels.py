@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 from collections.abc import Iterator
 
 from cuda.bindings import nvrtc
@@ -90,6 +91,7 @@ def busy(stream, limit: float = 10.0) -> Iterator[None]:
         with FakeDriver().held(stream):
             yield
         return
+    gc.collect()  # Earlier tests' garbage must not be released inside the block, where that could wait.
     stop = next(_flags())
     spin(stream, limit, stop)
     try:
