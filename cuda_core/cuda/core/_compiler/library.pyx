@@ -46,6 +46,11 @@ cdef class Library:
         self.box.get().is_exposed.store(True)
         return binding("CUlibrary", <size_t>self.box.get().handle)
 
+    @property
+    def address(self) -> int:
+        """The handle's value, for display. Unlike `handle`, it leaves the library ours to unload."""
+        return <size_t>self.box.get().handle
+
     def get_module(self) -> CUmodule:
         cdef ContextRef context = any_context("ObjectCode.get_module")
         cdef ContextScope scope
