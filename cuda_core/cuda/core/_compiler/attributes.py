@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from cuda.core._driver.attributes import Attribute, WritableAttribute
 from cuda.core._execution.device import Device
+
+from cuda.core._driver.attributes import Attribute, WritableAttribute
 
 if TYPE_CHECKING:
     from cuda.core._compiler.kernel import Kernel

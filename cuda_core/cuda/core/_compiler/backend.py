@@ -84,7 +84,10 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def describe(self, target: str, names: Sequence[str], compiler: toolkit.Compiler | None) -> Any:
-        """Return all that the result depends on, bar header files, as JSON values and bytes."""
+        """Return all that the result depends on, bar header files, as JSON values and bytes.
+
+        Without a `compiler`, leave out whatever is particular to this machine.
+        """
 
     @abc.abstractmethod
     def _create(self) -> Native: ...

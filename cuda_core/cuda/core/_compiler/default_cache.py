@@ -91,6 +91,16 @@ def put(key: bytes, record: Any, payload: bytes = b"") -> None:
                 store[key] = data
 
 
+def keep_file(data: bytes) -> str | None:
+    """Store bytes as a plain file among the entries, for another program to read, and return its path."""
+    disk = _stores(directory(), max_size())[1] if is_enabled() else None
+    with contextlib.suppress(OSError):
+        if disk is not None:
+            disk[key := make_key("file", data)] = data
+            return disk._path(key)
+    return None
+
+
 def encode(key: bytes, record: Any, payload: bytes) -> bytes:
     packed = zlib.compress(json.dumps(record).encode(), 1)
     return _PREFIX.pack(_MAGIC, _VERSION, len(packed), _checksum(key, packed + payload)) + packed + payload

@@ -16,12 +16,20 @@ from cuda.core._compiler.std_headers import STD_HEADERS
 _INCLUDE = re.compile(r'include(_next)?[ \t]*(?:\([ \t]*)?([<"])([^<>"\n]{1,4096})[>"]')
 _QUOTED_INCLUDE = re.compile(r'(#[ \t]*include[ \t]*")([^"\n]+)"')
 # Clocks, and headers named by a macro. CCCL's macros are let through, as they only name more of CCCL.
-_UNTRACKABLE = re.compile(
-    r'(?:(?:#|%:)[ \t]*include(?:_next)?\b|__has_include(?:_next)?[ \t]*\()[ \t]*+(?![<"]|_*THRUST_|_X\b)'
-    r"|__(?:TIME|DATE|TIMESTAMP)__"
-)
+# These are separate patterns because a search for one that starts with plain text is many times faster.
+_COMPUTED = r'[ \t]*+(?![<"]|_*THRUST_|_X\b)'
+_UNTRACKABLE = [
+    re.compile(pattern)
+    for pattern in (
+        *(rf"{mark}[ \t]*include(?:_next)?\b{_COMPUTED}" for mark in ("#", "%:")),
+        rf"has_include(?:_next)?[ \t]*\({_COMPUTED}",
+        *("__TIME(?:STAMP)?__", "__DATE__"),
+    )
+]
+_COMMENT_IN_DIRECTIVE = re.compile(r"\*/[ \t]*(?:include|\()")
 # A file this fresh can change again without its timestamps moving.
 _SETTLED_NS = 2_000_000_000
+_MOST_PARSED = 20_000
 
 # A path, its size, times and inode (empty if they prove nothing), and its digest (None if nothing may be there).
 Dependency = tuple[str, Sequence[int], str | None]
@@ -34,7 +42,7 @@ class _Header(NamedTuple):
     repaired: str | None  # The text, if NVRTC cannot read the file as it is.
 
 
-_toolkit_headers: dict[str, _Header | None] = {}
+_parsed: dict[str, _Header] = {}
 _verified: set[tuple[str, str | None]] = set()
 
 
@@ -125,13 +133,15 @@ class Scan:
         return self._folders[folder]
 
     def _read(self, path: str) -> _Header | None:
-        if not path.startswith(self._toolkit_prefixes):
-            header = _read_header(path, is_toolkit=False)
-        elif path in _toolkit_headers:
-            header = _toolkit_headers[path]
-        else:
-            header = _toolkit_headers[path] = _read_header(path, is_toolkit=True)
-        if header is None and not os.path.exists(path):
+        is_toolkit, header = path.startswith(self._toolkit_prefixes), _parsed.get(path)
+        if header and (toolkit_unchanged if is_toolkit else unchanged)([header.dependency]):
+            return header
+        header = _read_header(path, is_toolkit=is_toolkit)
+        if header and not header.repaired:
+            if len(_parsed) >= _MOST_PARSED:
+                _parsed.clear()
+            _parsed[path] = header
+        elif header is None and not os.path.exists(path):
             self._dependencies[path] = (path, (), None)
         return header
 
@@ -185,8 +195,12 @@ def _read_header(path: str, *, is_toolkit: bool) -> _Header | None:
 
 
 def _parse(text: str) -> tuple[list[tuple[str, str, str]], bool]:
-    code = source_text.without_comments(text.replace("\\\n", ""))
-    return _INCLUDE.findall(code), not _UNTRACKABLE.search(code)
+    code = text.replace("\\\n", "")
+    # Removing comments is slow, and only needed where one could hide a directive or pass for one.
+    if not any(pattern.search(code) for pattern in (*_UNTRACKABLE, _COMMENT_IN_DIRECTIVE)):
+        return _INCLUDE.findall(code), True
+    code = source_text.without_comments(code)
+    return _INCLUDE.findall(code), not any(pattern.search(code) for pattern in _UNTRACKABLE)
 
 
 def _relocate(text: str, path: str, exists: Callable[[str], bool]) -> str:

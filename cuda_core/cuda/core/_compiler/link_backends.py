@@ -138,4 +138,4 @@ class DriverLink:
             status, *values = getattr(self._api, function)(*arguments)
         if status:
             raise CUDAError(f"{status.name}: the driver could not link.\n{self.log('error')}".rstrip(), int(status))
-        return values
+        return list(values)

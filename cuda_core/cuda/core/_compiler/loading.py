@@ -12,9 +12,13 @@ if TYPE_CHECKING:
 _INVALID_IMAGE, _NO_BINARY_FOR_GPU, _UNSUPPORTED_PTX_VERSION, _FILE_NOT_FOUND = 200, 209, 222, 301
 
 
+class NeedsLinkingError(CUDAError, RuntimeError):
+    """Code that only a linker can read was to be loaded."""
+
+
 def read_image(code: "ObjectCode") -> bytes:
     if code.code_type not in ("cubin", "ptx", "fatbin"):
-        raise RuntimeError(f'"{code.code_type}" code must be linked first: Linker(code, ...).link("cubin").')
+        raise NeedsLinkingError(f'"{code.code_type}" code must be linked first: Linker(code, ...).link("cubin").')
     try:
         return images.prepare(code._read(), code.code_type)
     except OSError as error:

@@ -1,19 +1,31 @@
 """Compile CUDA C++."""
 
+import functools
 import os
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cuda.core._compiler import includes, kernel_facts, nvrtc_api, pch, ptx, source_text, toolkit, type_probe
+from cuda.core._compiler import (
+    default_cache,
+    includes,
+    kernel_facts,
+    nvrtc_api,
+    pch,
+    ptx,
+    source_text,
+    toolkit,
+    type_probe,
+)
 from cuda.core._compiler.backend import Backend, Native, Result, cached
-from cuda.core._compiler.program_options import nvrtc_flags
+from cuda.core._compiler.program_options import DEFAULT_NAME, nvrtc_flags
 from cuda.core._compiler.std_headers import STD_HEADERS
 from cuda.core._support.enums import CompilerBackendType
 
 # Flags are matched rather than options, because extra_flags can hold any of them.
 _MAKES_PCH = re.compile(r"--?(pch|create-pch)(=|$)")
-_UNCACHEABLE = re.compile(r"--?(time|fdevice-time-trace|pch|create-pch|use-pch|no-cache)(=| |$)")
+_USES_FILES = re.compile(r"--?(time|fdevice-time-trace|pch|create-pch|use-pch)(=| |$)")
+_UNCACHEABLE = re.compile(rf"{_USES_FILES.pattern}|--?no-cache$")
 _RECORDS_FOLDER = re.compile(r"-G$|-lineinfo$|--device-debug$|--generate-line-info$")
 _INCLUDE_PATH = re.compile(r"(?:--include-path|-I)[= ]?(.*)", re.DOTALL)
 _PRE_INCLUDE = re.compile(r"(?:--pre-include|-include)(?:[= ]|$)(.*)", re.DOTALL)
@@ -41,9 +53,7 @@ class _Job(NamedTuple):
         scan.follow(self.name, self.source, self.values(_PRE_INCLUDE), beside_includer=beside)
         return scan
 
-    def describe(self, compiler: toolkit.Compiler | None) -> Any:
-        if compiler is None:
-            return self
+    def describe(self, compiler: toolkit.Compiler) -> Any:
         return self, STD_HEADERS, compiler.include_dirs, self.has(_RECORDS_FOLDER) and os.getcwd()
 
 
@@ -97,7 +107,10 @@ class NvrtcBackend(Backend):
         return CompilerBackendType.NVRTC
 
     def describe(self, target: str, names: Sequence[str], compiler: toolkit.Compiler | None) -> Any:
-        return self._job(target).describe(compiler), target, names
+        job = self._job(target)
+        if compiler is None:
+            return job._replace(source=self.code), target, names
+        return job.describe(compiler), target, names
 
     def is_cacheable(self) -> bool:
         return not self._job().has(_UNCACHEABLE)
@@ -124,16 +137,25 @@ class NvrtcBackend(Backend):
         if target == "ltoir" and not self.options.link_time_optimization and "-dlto" not in flags:
             flags.append("--dlink-time-opt")
         headers = {name: source_text.clean(text, name) for name, text in (self.options.headers or {}).items()}
-        return _Job(os.fsdecode(self.options.name or ""), self.code, flags, headers)
+        return _Job(os.fsdecode(self.options.name or ""), self._source, flags, headers)
+
+    @functools.cached_property
+    def _source(self) -> str:
+        """The code, pointing to a copy on disk if a debugger will want to show it."""
+        if self.options.debug and self.options.name == DEFAULT_NAME and not self.options.no_cache:
+            path = default_cache.keep_file(source_text.encode(self.code))
+            if path and path.isprintable() and not {'"', "\\"} & set(path):
+                return f'#line 1 "{path}"\n{self.code}'
+        return str(self.code)
 
     def _create(self) -> Native:
-        return _Session(self._job()).create(self.code)
+        return _Session(self._job()).create(self._source)
 
     def _build(self, target: str, names: Sequence[str], native: Native | None) -> Result:
         session, run, types = _Session(self._job(target)), None, {}
         if native:
             run = nvrtc_api.Run(native, session.flags, names)
-        elif guesses := type_probe.guess_c_kernels(self.code):
+        elif not session.job.has(_USES_FILES) and (guesses := type_probe.guess_c_kernels(self.code)):
             probe = type_probe.Probe(guesses)
             run = session.run(list(dict.fromkeys([*names, *probe.expressions])), probe.text)
             if type_probe.is_blamed(run.log):

@@ -65,7 +65,9 @@ class ObjectCode:
     def from_ptx(
         module: bytes | str | os.PathLike[str], *, name: str = "", symbol_mapping: dict[str, str] | None = None
     ) -> ObjectCode:
-        """Wrap PTX given as bytes or a file's path."""
+        """Wrap PTX given as bytes, as text of several lines, or as a file's path."""
+        if isinstance(module, str) and "\n" in module and ".version" in module:
+            module = module.encode("utf-8", "surrogateescape")
         return ObjectCode._create(module, "ptx", name, symbol_mapping)
 
     @staticmethod

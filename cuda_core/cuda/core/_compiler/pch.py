@@ -21,6 +21,8 @@ _WORTHWHILE_S = 0.15
 _MOST_FILES = 3  # Each takes 100 to 300 MB.
 _MOST_REMEMBERED = 256
 _MIN_FREE_BYTES = 2 << 30
+# NVRTC warns that #line rules out precompiling, even where it follows the precompiled part.
+_QUIET = ("--pch-messages=false", "--diag-suppress=20283")
 _DIRECTIVE = re.compile(r"\s*+#[ \t]*(\w*)(?:\\\n|.)*\n")
 
 # Only the main thread changes these two.
@@ -79,7 +81,7 @@ def _end_of_includes(code: str) -> int:
 
 def _use(key: bytes, source: str, attempt: Attempt) -> Run | None:
     _files.move_to_end(key)
-    run = attempt(source, [f"--use-pch=/proc/self/fd/{_files[key]}", "--pch-messages=false"])
+    run = attempt(source, [f"--use-pch=/proc/self/fd/{_files[key]}", *_QUIET])
     if "precompiled header" not in run.log:
         return run
     os.close(_files.pop(key))
@@ -94,7 +96,7 @@ def _create(key: bytes, source: str, attempt: Attempt) -> Run | None:
         if shutil.disk_usage(folder).free < _MIN_FREE_BYTES:
             return None
         path = os.path.join(folder, "headers.pch")
-        flags = [f"--create-pch={path}", "--pch-messages=false"]
+        flags = [f"--create-pch={path}", *_QUIET]
         run = attempt(source, flags)
         if run.grow_pch_heap():
             _evict(0)

@@ -10,12 +10,12 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Self
+from typing import Self, TypeAlias
 
 from cuda.core._compiler.object_code import ObjectCode
 
 Key = bytes | str
-Value = bytes | bytearray | memoryview | ObjectCode
+Value: TypeAlias = bytes | bytearray | memoryview | ObjectCode
 
 _ABANDONED_AFTER_S = 3600
 
@@ -154,13 +154,14 @@ class FileStreamProgramCache(ProgramCacheResource):
                 file.flush()
                 self._make_durable(file.fileno())
             _mark_used(staged)
+            replaced = _size_of(path)
             os.replace(staged, path)
         except BaseException:
             _remove(staged)
             raise
         if self._limit != float("inf"):
             with self._lock:
-                self._evict(len(data))
+                self._evict(len(data), replaced)
 
     def __delitem__(self, key: Key) -> None:
         try:
@@ -194,9 +195,9 @@ class FileStreamProgramCache(ProgramCacheResource):
             if time.time() - status.st_mtime > _ABANDONED_AFTER_S:
                 _remove(path)
 
-    def _evict(self, written: int) -> None:
+    def _evict(self, written: int, replaced: int = 0) -> None:
         # Listing the folder at every write would make filling it quadratic, so one listing serves many writes.
-        self._size += written
+        self._size += written - replaced
         self._unsurveyed += written
         if self._unsurveyed * 8 >= self._limit or (self._size > self._limit and not self._victims):
             files = list(self._files())
@@ -228,6 +229,13 @@ def _mark_used(path: str) -> None:
     # Most file systems are mounted so that reading does not do this.
     with contextlib.suppress(OSError):
         os.utime(path, ns=(time.time_ns(), os.stat(path).st_mtime_ns))
+
+
+def _size_of(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return 0
 
 
 def _remove(path: str) -> None:

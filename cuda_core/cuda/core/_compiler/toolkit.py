@@ -1,27 +1,15 @@
-"""Find the compiler libraries, and the headers that belong to NVRTC."""
+"""Find and identify the compiler libraries."""
 
-import atexit
 import contextlib
 import functools
 import importlib
 import os
-import re
 import sys
 from typing import Any, NamedTuple
 
 from cuda.core._compiler import default_cache
 
-_VERSION_QUERIES = {
-    "nvrtc": lambda api: api.nvrtcVersion()[1:],
-    "nvJitLink": lambda api: api.version(),
-    "nvvm": lambda api: api.version(),
-}
 _SEARCH_VARIABLES = ("CONDA_PREFIX", "LD_LIBRARY_PATH", "CUDA_PATH", "CUDA_HOME")
-
-# One header from each package: the runtime, CCCL and the compiler's own.
-_RUNTIME, _CCCL, _CRT = "cuda_runtime_api.h", "cuda/std/version", "crt/mma.h"
-# Where headers lie above the library's folder: in a toolkit or CUDA 13 wheels, in conda, in CUDA 12 wheels, in Debian.
-_LAYOUTS = ("include", "targets/*/include", "../cuda_*/include", "../include")
 
 
 class Compiler(NamedTuple):
@@ -52,25 +40,49 @@ def identify(library: str) -> Compiler:
     return _known.get(library) or load(library)
 
 
-@functools.cache
 def load(library: str) -> Compiler:
+    # Headers that were unpacked into the cache folder go when someone deletes it.
+    if not all(map(os.path.isdir, _load(library).include_dirs)):
+        _load.cache_clear()
+    return _load(library)
+
+
+@functools.cache
+def _load(library: str) -> Compiler:
+    from cuda.core._compiler import toolkit_headers
+
     key = _search_key(library)
     try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
-        path = os.path.realpath(load_nvidia_dynamic_lib(library).abs_path or "")
+        path = os.path.realpath(_open(library))
         api = importlib.import_module(f"cuda.bindings.{library.lower()}")
-        version = tuple(_VERSION_QUERIES[library](api))  # type: ignore[no-untyped-call]
+        version = tuple(api.nvrtcVersion()[1:] if library == "nvrtc" else api.version())
     except (ImportError, RuntimeError) as error:
         raise RuntimeError(
             f"lib{library} is not available: install this package's cu13 extra (cu12 for a CUDA 12 driver), "
             "or a CUDA toolkit with CUDA_HOME pointing to it."
         ) from error
-    include_dirs = _find_headers(path, version, api) if library == "nvrtc" else ()
+    include_dirs = toolkit_headers.find(path, version, api) if library == "nvrtc" else ()
     compiler = _known[library] = Compiler(path, _stamp(path), version, include_dirs)
     if default_cache.is_enabled():
         default_cache.put(key, compiler)
     return compiler
+
+
+def _open(library: str) -> str:
+    import ctypes
+
+    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+    from cuda.core._compiler.toolkit_headers import SYSTEM_TOOLKIT
+
+    try:
+        return str(load_nvidia_dynamic_lib(library).abs_path)
+    except DynamicLibNotFoundError:
+        # cuda-pathfinder passes over a toolkit that no variable or loader path names, but accepts what is loaded.
+        for folder in ("lib64", "nvvm/lib64"):
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(f"{SYSTEM_TOOLKIT}/{folder}/lib{library}.so")
+        return str(load_nvidia_dynamic_lib(library).abs_path)
 
 
 def _stamp(path: str) -> tuple[int, ...]:
@@ -90,55 +102,3 @@ def _search_key(library: str) -> bytes:
     with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as maps:
         loaded = sorted({line[line.index("/") :] for line in maps if f"/lib{library}.so" in line})
     return default_cache.make_key("search", library, sys.prefix, variables, loaded, {p: _stamp(p) for p in places})
-
-
-def _find_headers(library: str, version: tuple[int, ...], api: Any) -> tuple[str, ...]:
-    """Gather the three header packages, from installations of NVRTC's own version before any other."""
-    from glob import escape, glob
-
-    from cuda.pathfinder import find_nvidia_header_directory
-
-    roots = [os.path.dirname(os.path.dirname(library))]
-    with contextlib.suppress(RuntimeError):
-        roots += [os.path.dirname(folder) for folder in [find_nvidia_header_directory("cudart")] if folder]
-    roots += filter(None, map(os.environ.get, ("CUDA_PATH", "CUDA_HOME")))
-    roots += [f"/usr/local/cuda-{version[0]}.{version[1]}", "/usr/local/cuda"]
-
-    matching: list[str] = []
-    others: list[str] = []
-    for root in roots:
-        folders = [os.path.realpath(path) for layout in _LAYOUTS for path in sorted(glob(f"{escape(root)}/{layout}"))]
-        found = next(filter(None, map(_header_version, folders)), version if root is roots[0] else ())
-        if found[:1] == version[:1]:
-            (matching if found == version else others).extend(p for f in folders for p in (f, f"{f}/cccl"))
-
-    chosen = _choose(matching)
-    if None in chosen:
-        chosen = _choose(_unpack_bundled_headers(api, library, version) + matching + others)
-    return tuple(dict.fromkeys(filter(None, chosen)))
-
-
-def _choose(folders: list[str]) -> list[str | None]:
-    return [next((f for f in folders if os.path.isfile(f"{f}/{name}")), None) for name in (_RUNTIME, _CCCL, _CRT)]
-
-
-def _header_version(folder: str) -> tuple[int, ...]:
-    with contextlib.suppress(OSError), open(f"{folder}/{_RUNTIME}", "rb") as file:
-        if match := re.search(rb"define\s+CUDART_VERSION\s+(\d+)", file.read()):
-            return int(match[1]) // 1000, int(match[1]) % 1000 // 10
-    return ()
-
-
-def _unpack_bundled_headers(api: Any, library: str, version: tuple[int, ...]) -> list[str]:
-    if version < (13, 3) or not hasattr(api, "nvrtcInstallBundledHeaders"):
-        return []
-    root = os.path.join(default_cache.directory(), "headers")
-    if not (default_cache.is_enabled() and default_cache.private_folder(root) and os.access(root, os.W_OK)):
-        import shutil
-        import tempfile
-
-        root, owner = tempfile.mkdtemp(prefix="cuda-core-headers-"), os.getpid()
-        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(root, ignore_errors=True))
-    folder = os.path.join(root, f"{version[0]}.{version[1]}-{os.path.getsize(library)}")
-    failed = api.nvrtcInstallBundledHeaders(os.fsencode(folder), 0)[0]
-    return [] if failed else [folder, f"{folder}/cccl"]

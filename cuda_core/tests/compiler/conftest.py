@@ -1,0 +1,30 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _ptx_may_be_newer_than_the_driver():
+    import warnings
+
+    warnings.filterwarnings("ignore", ".*driver", RuntimeWarning)
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """An empty default cache."""
+    monkeypatch.setenv("CUDA_CORE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiles(cache_folder, monkeypatch):
+    """The flags of each call that reaches NVRTC."""
+    from cuda.bindings import nvrtc
+
+    calls, real = [], nvrtc.nvrtcCompileProgram
+
+    def spy(program, count, flags):
+        calls.append([flag.decode() for flag in flags])
+        return real(program, count, flags)
+
+    monkeypatch.setattr(nvrtc, "nvrtcCompileProgram", spy)
+    return calls

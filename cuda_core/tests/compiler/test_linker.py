@@ -1,0 +1,109 @@
+import pickle
+import shutil
+import subprocess
+
+import pytest
+from cuda.bindings import nvjitlink
+
+from compiler.samples import ARCH, CALLEE, CALLER, SCALE, link, program
+from cuda.core import Linker, LinkerOptions, ObjectCode
+
+
+def relocatable(source, target, names=()):
+    option = "link_time_optimization" if target == "ltoir" else "relocatable_device_code"
+    return program(source, **{option: True}).compile(target, names)
+
+
+@pytest.mark.parametrize("target", ["ptx", "cubin", "ltoir"])
+def test_parts_link_into_a_cubin(target):
+    parts = relocatable(CALLER, target), relocatable(CALLEE, target)
+    code = link(*parts, name="whole", link_time_optimization=target == "ltoir")
+    assert (code.code[:4], code.code_type, code.name) == (b"\x7fELF", "cubin", "whole")
+    assert b"apply_c" in code.code
+
+
+def test_lto_inlines_across_parts():
+    parts = relocatable(CALLER, "ltoir"), relocatable(CALLEE, "ltoir")
+    text = link(*parts, target="ptx", link_time_optimization=True, ptx=True).code
+    assert b".entry apply_c" in text
+    assert b"call" not in text
+
+
+@pytest.mark.extension
+def test_names_and_types_survive_lto_and_pickling():
+    parts = relocatable(CALLER, "ltoir", ["apply<float>"]), relocatable(CALLEE, "ltoir")
+    code = pickle.loads(pickle.dumps(link(*parts, link_time_optimization=True)))
+    assert code.kernel_names == ["apply<float>", "apply_c"]
+    assert str(code._signature("apply_c", (8, 4), False)) == "apply_c(float*, float)"
+
+
+def test_an_unresolved_external_is_a_link_error_that_names_it():
+    linker = Linker(relocatable(CALLER, "ptx"), options=LinkerOptions(arch=ARCH))
+    with pytest.raises(nvjitlink.nvJitLinkError, match="_Z5twicef"):
+        linker.link("cubin")
+    assert "_Z5twicef" in linker.get_error_log()
+
+
+def test_logs_of_a_finished_link_outlive_close():
+    linker = Linker(relocatable(SCALE, "ptx"), options={"arch": ARCH, "verbose": True, "no_cache": True})
+    assert linker.handle
+    linker.link("cubin")
+    linker.close()
+    assert (linker.is_closed, linker.handle, linker.get_error_log()) == (True, 0, "")
+    assert "scale" in linker.get_info_log()
+    with pytest.raises(RuntimeError, match="closed"):
+        linker.link("cubin")
+
+
+def test_bad_requests_are_refused():
+    code = relocatable(SCALE, "ptx")
+    with pytest.raises(ValueError, match="one ObjectCode"):
+        Linker()
+    with pytest.raises(TypeError, match="ObjectCode"):
+        Linker(code.code)
+    for target, options in [("elf", {}), ("ltoir", {}), ("ltoir", {"link_time_optimization": True})]:
+        with pytest.raises(ValueError, match=r"(?i)elf|ltoir"):
+            link(code, target=target, **options)
+    with pytest.raises(nvjitlink.nvJitLinkError):
+        link(code, target="ptx")
+    with pytest.raises(nvjitlink.nvJitLinkError, match=r"missing\.cubin"):
+        link(ObjectCode.from_cubin("missing.cubin"))
+
+
+@pytest.mark.extension
+def test_a_truncated_input_never_reaches_the_linker():
+    with pytest.raises(nvjitlink.nvJitLinkError, match="truncated"):
+        link(ObjectCode.from_cubin(relocatable(SCALE, "cubin").code[:-100]))
+
+
+def test_links_can_be_finished_later():
+    if nvjitlink.version() < (13, 3):
+        pytest.skip("needs nvJitLink 13.3")
+    partial = link(relocatable(CALLER, "cubin"), incremental=True)
+    assert b"apply_c" in link(partial, relocatable(CALLEE, "cubin")).code
+    joined = link(
+        relocatable(CALLER, "ltoir"), relocatable(CALLEE, "ltoir"), target="ltoir", link_time_optimization=True
+    )
+    assert b"apply_c" in link(joined, link_time_optimization=True).code
+
+
+def test_fatbins_objects_and_libraries_link(tmp_path):
+    nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc") or pytest.skip("needs nvcc")
+    (tmp_path / "twice.cu").write_text(CALLEE)
+    for command in ([nvcc, f"-arch={ARCH}", "-dc", "--keep", "twice.cu"], ["ar", "rc", "twice.a", "twice.o"]):
+        subprocess.run(command, cwd=tmp_path, check=True)
+    for loader, name in [("fatbin", "twice.fatbin"), ("object", "twice.o"), ("library", "twice.a")]:
+        for module in (str(tmp_path / name), (tmp_path / name).read_bytes()):
+            part = getattr(ObjectCode, f"from_{loader}")(module)
+            assert part.code_type == loader
+            assert b"_Z5twicef" in link(relocatable(CALLER, "cubin"), part).code
+
+
+@pytest.mark.extension
+def test_the_drivers_linker_refuses_options_that_it_lacks(monkeypatch):
+    code = relocatable(SCALE, "ptx")
+    assert Linker.which_backend() == "nvJitLink"
+    monkeypatch.setattr("cuda.core._compiler.link_backends.has_nvjitlink", lambda: False)
+    assert Linker.which_backend() == "driver"
+    with pytest.raises(ValueError, match="link_time_optimization needs nvJitLink"):
+        link(code, link_time_optimization=True)

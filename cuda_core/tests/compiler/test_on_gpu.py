@@ -1,0 +1,150 @@
+"""What the compiler makes, run with its values checked. No test here names an include path."""
+
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from compiler.samples import CALLEE, CALLER, SCALE, nvvm_kernel
+from cuda.core import LaunchConfig, Linker, ObjectCode, Program, launch
+from support import read, write
+
+pytestmark = [pytest.mark.gpu, pytest.mark.extension]
+
+HAND_WRITTEN = """
+.version {version}
+.target sm_75
+.address_size 64
+{declaration}
+.visible .entry put(.param .u64 out, .param .f32 value) {{
+    .reg .u64 %address;
+    .reg .f32 %value;
+    ld.param.u64 %address, [out];
+    ld.param.f32 %value, [value];
+    {call}
+    st.f32 [%address], %value;
+    ret;
+}}
+"""
+
+
+def hand_written(version="7.0", declaration="", call=""):
+    return HAND_WRITTEN.format(version=version, declaration=declaration, call=call).encode()
+
+
+@pytest.fixture
+def run(device, stream):
+    """Launch one block with a copy of `data` as the first argument, and return what that then holds."""
+
+    def run(kernel, data, *arguments, block=1, **config):
+        buffer = device.allocate(data.nbytes, stream=stream)
+        write(buffer, data.tobytes(), stream)
+        launch(stream, LaunchConfig(grid=1, block=block, **config), kernel, buffer, *arguments)
+        return np.frombuffer(read(buffer, stream), data.dtype)
+
+    return run
+
+
+def test_a_cub_block_reduction_in_half_precision(run):
+    source = """
+        #include <cuda_fp16.h>
+        #include <cub/block/block_reduce.cuh>
+        __global__ void total(__half* x, __half offset) {
+            using Reduce = cub::BlockReduce<__half, 128>;
+            __shared__ Reduce::TempStorage storage;
+            __half sum = Reduce(storage).Sum(x[threadIdx.x]);
+            if (threadIdx.x == 0) x[0] = sum + offset;
+        }
+    """
+    data = (np.arange(128) % 8).astype("f2")
+    assert run(Program(source).compile().get_kernel("total"), data, 1.5, block=128)[0] == 449.5
+
+
+def test_a_template_linked_by_lto_is_fetched_by_its_name(run):
+    parts = Program(CALLER).compile("ltoir", ["apply<float>"]), Program(CALLEE).compile("ltoir")
+    code = pickle.loads(pickle.dumps(Linker(*parts, options={"link_time_optimization": True}).link("cubin")))
+    for name in ("apply<float>", "apply", "apply_c"):
+        assert run(code.get_kernel(name), np.zeros(1, "f4"), 2.5)[0] == 5
+
+
+def test_an_nvvm_kernel_calls_libdevice(run):
+    code = Program(nvvm_kernel("__nv_exp2f"), "nvvm", {"use_libdevice": True}).compile()
+    assert run(code.get_kernel("apply"), np.zeros(1, "f4"), 3.0)[0] == pytest.approx(8)
+
+
+def test_a_constant_table_is_filled_and_a_counter_read(run, stream):
+    source = """
+        namespace tables { __constant__ float weights[4]; }
+        __device__ int calls;
+        __global__ void weigh(float* x) { x[threadIdx.x] *= tables::weights[threadIdx.x]; atomicAdd(&calls, 1); }
+    """
+    code = Program(source).compile()
+    write(code.get_global("tables::weights"), np.array([1, 2, 3, 4], "f4").tobytes(), stream)
+    assert list(run(code.get_kernel("weigh"), np.full(4, 10, "f4"), block=4)) == [10, 20, 30, 40]
+    assert np.frombuffer(read(code.get_global("calls"), stream), "i4")[0] == 4
+    # A cache hit has variables of its own.
+    assert np.frombuffer(read(Program(source).compile().get_global("calls"), stream), "i4")[0] == 0
+
+
+def test_200_kb_of_dynamic_shared_memory(run, device):
+    source = """
+        __global__ void reverse(int* x, int n) {
+            extern __shared__ int tile[];
+            for (int i = threadIdx.x; i < n; i += blockDim.x) tile[i] = x[i];
+            __syncthreads();
+            for (int i = threadIdx.x; i < n; i += blockDim.x) x[i] = tile[n - 1 - i];
+        }
+    """
+    data = np.arange(200 * 256, dtype="i4")
+    if device.properties.max_shared_memory_per_block_optin < data.nbytes:
+        pytest.skip("the device has less shared memory")
+    result = run(Program(source).compile().get_kernel("reverse"), data, len(data), block=256, shmem_size=data.nbytes)
+    np.testing.assert_array_equal(result, data[::-1])
+
+
+@pytest.mark.parametrize(
+    "declaration",
+    [
+        "__global__ void put(float* out, float value)",
+        'extern "C" __global__ void put(float* out, float value)',
+        'extern "C" __global__ void put(float* out, __half value)',
+        '#define KERNEL extern "C" __global__ void\nKERNEL put(float* out, float value)',
+        '#define KERNEL extern "C" __global__ void\nKERNEL put(float* out, __half value)',
+    ],
+)
+def test_a_python_float_arrives_by_value(declaration, run):
+    kernel = Program(f"#include <cuda_fp16.h>\n{declaration} {{ *out = value; }}").compile().get_kernel("put")
+    assert run(kernel, np.zeros(1, "f4"), 2.5)[0] == 2.5
+
+
+@pytest.mark.parametrize("saved", [lambda t: t, lambda t: t + b"\0", lambda t: f"// é{t.decode()}".encode("utf-16")])
+def test_ptx_loads_however_it_was_saved(saved, run):
+    assert run(ObjectCode.from_ptx(saved(hand_written())).get_kernel("put"), np.zeros(1, "f4"), 2.5)[0] == 2.5
+
+
+def test_code_that_the_driver_refuses_says_what_to_do(device):
+    from cuda.core import CUDAError
+
+    with pytest.raises(CUDAError, match=r"PTX 99\.0, too new for this driver \(CUDA \d+\.\d\)"):
+        ObjectCode.from_ptx(hand_written("99.0")).get_kernel("put")
+    with pytest.raises(CUDAError, match=r"(?s)elsewhere_f.*link the parts"):
+        text = hand_written(declaration=".extern .func elsewhere_f();", call="call elsewhere_f, ();")
+        ObjectCode.from_ptx(text).get_kernel("put")
+    with pytest.raises(CUDAError, match="another architecture"):
+        Program(SCALE, options={"arch": "sm_80" if device.arch < "8" else "sm_75"}).compile().get_kernel("scale")
+
+
+def test_the_drivers_linker_stands_in_for_nvjitlink(run, monkeypatch):
+    from cuda.core import CUDAError
+
+    monkeypatch.setattr("cuda.core._compiler.link_backends.has_nvjitlink", lambda: False)
+    caller, callee = (Program(text, options={"relocatable_device_code": True}).compile() for text in (CALLER, CALLEE))
+    # A new thread has no context of its own.
+    with ThreadPoolExecutor(1) as pool:
+        linked = pool.submit(lambda: Linker(caller, callee, options={"lineinfo": True}).link("cubin")).result()
+    assert run(linked.get_kernel("apply_c"), np.zeros(1, "f4"), 2.5)[0] == 5
+    assembled = Program(hand_written().decode(), "ptx", {"max_register_count": 32}).compile()
+    assert run(assembled.get_kernel("put"), np.zeros(1, "f4"), 2.5)[0] == 2.5
+    with pytest.raises(CUDAError, match="_Z5twicef"):
+        Linker(caller).link("cubin")
