@@ -59,7 +59,7 @@ cdef int pack_arguments(Kernel kernel, PyObject** values, size_t count, Submissi
         takes = f"{kernel.plan.size()} argument{'' if kernel.plan.size() == 1 else 's'}"
         raise TypeError(f"{kernel.describe()} takes {takes}, but {count} {'was' if count == 1 else 'were'} given.")
     packed.reserve(count, kernel.plan_bytes)
-    argument.kernel, argument.work = <PyObject*>kernel, work
+    argument.kernel, argument.work, argument.ordered = <PyObject*>kernel, work, <PyObject*>NULL
     for index in range(count):
         value = <object>values[index]
         argument.index, argument.parameter = index, &kernel.plan[index]

@@ -10,6 +10,7 @@ cdef struct Argument:  # One argument on its way to its parameter.
     size_t index
     PyObject* kernel
     Submission* work  # Without a stream for a graph node.
+    PyObject* ordered  # The packer that last ordered the work with its library's stream, so need not ask again.
 
 
 cdef class Packer:

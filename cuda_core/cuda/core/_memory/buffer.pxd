@@ -1,6 +1,6 @@
 cimport cuda_h as cu
 
-from cuda.core._driver.handles cimport MemoryBox, MemoryRef, Slot
+from cuda.core._driver.handles cimport MemoryBox, MemoryRef, Slot, Submission
 from cuda.core._execution.handle cimport Handle
 
 
@@ -21,3 +21,7 @@ cdef struct Span:
     cu.CUdeviceptr address
     size_t size
     bint is_pageable  # The caller may touch it as soon as the copy returns.
+
+
+cdef class SpanReader:
+    cdef Span read(self, object array, Submission* work, bint is_written) except *

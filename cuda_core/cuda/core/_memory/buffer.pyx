@@ -26,6 +26,9 @@ from cuda.core._memory.resource cimport MemoryResource
 import warnings
 
 from cuda.core._driver.errors import CUDAWarning
+from cuda.core._support.lazy import LazyModule
+
+_exchange = LazyModule("cuda.core._memory.exchange")
 
 
 cdef class Buffer(Handle):
@@ -158,6 +161,21 @@ cdef class Buffer(Handle):
         part.address, part.nbytes, part.keeper = self.address + <size_t>start, max(stop - start, 0), self.keeper
         return part
 
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """Share the bytes as int8. `stream` waits for the work queued on them, unless it is -1; None means 1."""
+        return _exchange.dlpack(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """DLPack's number for the kind of memory, and the device's."""
+        return _exchange.dlpack_device(self)
+
     def __getbuffer__(self, Py_buffer* view, int flags):
         cdef MemoryRef box = self.pin()
         if not self.is_host_accessible:
@@ -281,6 +299,13 @@ cdef str why_unreachable(Buffer buffer, MemoryBox* box, int device, bint is_capt
     )
 
 
+cdef class SpanReader:
+    """The way to other libraries' arrays, whose readers are loaded only when one is met."""
+
+    cdef Span read(self, object array, Submission* work, bint is_written) except *:
+        raise TypeError(f"Expected a Buffer or an array, not {type(array).__name__}")
+
+
 cdef Span span_of(object end, Submission& work, bint is_written) except *:
     """One end of a copy, which `work` then keeps alive."""
     cdef MemoryRef box
@@ -294,7 +319,7 @@ cdef Span span_of(object end, Submission& work, bint is_written) except *:
         return span
     host = host_span(end, is_written)
     if host is None:
-        raise TypeError(f"Expected a Buffer or an array, not {type(end).__name__}")
+        return (<SpanReader>_exchange.ARRAY_SPANS).read(end, &work, is_written)
     work.keep(new PythonBox(host))
     return Span(<cu.CUdeviceptr>host.view.buf, host.view.len, True)
 
