@@ -60,7 +60,10 @@ cdef class KernelOccupancy:
         cdef size_t shared_bytes = 0, callback = 0
         cdef int grid, block
         if hasattr(dynamic_shared_memory_needed, "getPtr"):
-            callback = (<size_t*><size_t>dynamic_shared_memory_needed.getPtr())[0]
+            # Programs give cuda-bindings the function either as the object's value or as its `_ptr`.
+            callback = dynamic_shared_memory_needed.getPtr()
+            if 0 <= callback - id(dynamic_shared_memory_needed) < dynamic_shared_memory_needed.__sizeof__():
+                callback = int(dynamic_shared_memory_needed)
         elif hasattr(dynamic_shared_memory_needed, "__index__"):
             shared_bytes = dynamic_shared_memory_needed
         else:

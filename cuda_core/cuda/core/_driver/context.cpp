@@ -11,6 +11,8 @@ std::atomic<int> primaries_end{0};
 auto& green_contexts = *new std::unordered_map<CUcontext, ContextBox*>;
 SpinLock registry_lock;
 
+thread_local std::vector<ContextRef> chosen_contexts;  // By device.
+
 std::atomic<int> all_captures{0};
 std::atomic<int> device_captures[max_devices];
 
@@ -87,8 +89,14 @@ CUresult current_context(ContextRef& context) {
 }
 
 CUresult device_context(int device, ContextRef& context) {
-    CUDA_CORE_TRY(current_context(context));
-    return context && context->device == device ? CUDA_SUCCESS : primary_context(device, context);
+    if (size_t(device) >= chosen_contexts.size() || !chosen_contexts[device]) return primary_context(device, context);
+    context = chosen_contexts[device];
+    return CUDA_SUCCESS;
+}
+
+void choose_context(const ContextRef& context) {
+    if (size_t(context->device) >= chosen_contexts.size()) chosen_contexts.resize(context->device + 1);
+    chosen_contexts[context->device] = context;
 }
 
 void ContextScope::leave() {

@@ -28,8 +28,9 @@ CUresult find_context(CUcontext handle, ContextRef& context);
 // The calling thread's context, or empty. It is never cached: other libraries push and pop it.
 CUresult current_context(ContextRef& context);
 
-// The current context if it is on `device`, and otherwise that device's primary context.
+// The context in which a device's methods work on this thread: the one last chosen for it, or else its primary context.
 CUresult device_context(int device, ContextRef& context);
+void choose_context(const ContextRef& context);
 
 // Makes a context current until the end of the scope.
 class ContextScope {

@@ -64,6 +64,7 @@ cdef extern from "_driver/context.hpp" namespace "cuda_core" nogil:
     cu.CUresult find_context(cu.CUcontext, ContextRef&)
     cu.CUresult current_context(ContextRef&)
     cu.CUresult device_context(int device, ContextRef&)
+    void choose_context(ContextRef&)
     void note_capture(int device, int change)
     bool any_capture()
     bool any_capture(int device)

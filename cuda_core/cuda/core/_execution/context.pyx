@@ -66,7 +66,7 @@ cdef Context wrap_context(ContextRef box):
 
 
 cdef ContextRef context_on(int device, const char* operation) except *:
-    """The current context if it is on `device`, and otherwise that device's primary context."""
+    """The context that `set_current` last chose for `device` on this thread, or else its primary context."""
     cdef ContextRef context
     check(device_context(device, context), operation)
     return context

@@ -9,6 +9,7 @@ from cuda.core._driver.handles cimport (
     EventRef,
     RelaxedCapture,
     any_capture,
+    choose_context,
     create_event,
     current_context,
     drain_all,
@@ -131,7 +132,7 @@ class Device:
 
     @property
     def context(self) -> Context:
-        """The current context if it is on this device, and otherwise the device's primary context."""
+        """Where this device's methods work: the context that `set_current` chose on this thread, or the primary one."""
         cdef Context context = wrap_context(context_on(self._id, "Device.context"))
         current = getattr(this_thread, "context", None)
         return current if current == context else context
@@ -154,7 +155,7 @@ class Device:
         else:
             raise TypeError(f"ctx must be a Context or None, not {type(ctx).__name__}")
         check(driver.cuCtxSetCurrent(target.get().handle), "Device.set_current")
-        # A green context must outlive its time as the current one.
+        choose_context(target)
         this_thread.context = wrap_context(target) if ctx is None else ctx
         return None if previous.get() == NULL else wrap_context(previous)
 

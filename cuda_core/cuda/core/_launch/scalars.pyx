@@ -23,6 +23,12 @@ cdef inline bint is_opaque(Kind kind) noexcept:
     return kind == UNKNOWN or kind == RECORD
 
 
+cdef object wrong_float(Argument* argument, str what):
+    size = argument.parameter.size
+    typed = f"np.float{8 * size}(x)" if size in (2, 4, 8) else "a structure"
+    return mismatch(argument, what, f"Pass a typed value of {size} bytes, such as {typed}.")
+
+
 cdef int pack_float(double value, Argument* argument) except -1:
     cdef Kind kind = argument.parameter.kind
     cdef float single = <float>value
@@ -36,11 +42,8 @@ cdef int pack_float(double value, Argument* argument) except -1:
         memcpy(argument.destination, &value, 8)
     elif is_opaque(kind) and learn_types(argument):
         return pack_float(value, argument)
-    elif kind == RECORD and argument.parameter.size == 8:
-        raise mismatch(argument, f"the float {value}", "Pass np.float64(x) for its bits, or a structure.")
     elif is_opaque(kind):
-        typed = {2: "np.float16(x)", 4: "np.float32(x)"}.get(argument.parameter.size, "a structure")
-        raise mismatch(argument, f"the float {value}", f"Pass a typed value of that size, such as {typed}.")
+        raise wrong_float(argument, f"the float {value}")
     else:
         raise mismatch(argument, f"the float {value}", "" if kind == POINTER else "Round it with int().")
     return 0
@@ -126,7 +129,7 @@ cdef class TypedNumber(Packer):
         if self.kind == INTEGER or self.kind == BOOL:
             return pack_int(ord(number) if isinstance(number, bytes) else int(number), argument)
         if is_opaque(kind):
-            return copy_value(value, argument)
+            raise wrong_float(argument, f"a {type(value).__name__}")
         return pack_float(float(number), argument)
 
 
@@ -139,9 +142,10 @@ cdef class Record(Packer):
         self.may_be_address = may_be_address
 
     cdef int pack(self, object value, Argument* argument) except -1:
-        if not self.may_be_address and not is_opaque(argument.parameter.kind):
-            if argument.parameter.kind == WORD:
-                learn_types(argument)
+        if is_float(argument.parameter.kind) and hasattr(value, "_type_"):
+            raise mismatch(argument, f"a {type(value).__name__}", "Check the order of the arguments.")
+        if not self.may_be_address and argument.parameter.kind in (WORD, POINTER):
+            learn_types(argument)
             if argument.parameter.kind == POINTER:
                 raise mismatch(argument, f"a {type(value).__name__} in host memory", "Copy it to the device.")
         return copy_value(value, argument)

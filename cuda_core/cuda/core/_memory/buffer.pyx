@@ -137,7 +137,9 @@ cdef class Buffer(Handle):
             if width not in (1, 2, 4):
                 raise ValueError(f"The fill pattern must have 1, 2 or 4 bytes, not {width}.")
             if self.nbytes % width or self.address % width:
-                raise ValueError(f"The buffer's size and address must be multiples of the pattern's {width} bytes.")
+                raise ValueError(
+                    f"A pattern of {width} bytes must divide both the buffer's size, {self.nbytes}, and its address."
+                )
             memcpy(&pattern, span.view.buf, width)
         check(work.begin(as_stream(stream)), "Buffer.fill")
         work.use(self.pin())
