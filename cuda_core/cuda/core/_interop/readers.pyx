@@ -12,6 +12,7 @@ from libc.stdint cimport int64_t, intptr_t, uintptr_t
 cimport cuda_h as cu
 from cuda_h cimport driver
 
+from cuda.core._driver.handles cimport Placement, locate
 from cuda.core._driver.runtime cimport check
 from cuda.core._interop.array cimport LEGACY_STREAM, UNORDERED, Array
 from cuda.core._interop.dlpack cimport (
@@ -23,6 +24,7 @@ from cuda.core._interop.layout cimport StridedLayout, in_c_order, layout_from_c,
 
 import sys
 
+from cuda.core._driver.errors import CUDAError
 from cuda.core._interop import dtypes
 from cuda.core._support.lazy import numpy
 
@@ -280,20 +282,26 @@ cdef int read_interface(obj, interface, Array out) except -1:
         out.set_dtype(dtypes.interface_dtype(interface))
     out.layout = StridedLayout(interface["shape"], interface.get("strides"), out.numpy_dtype.itemsize, True)
     address, out.read_only = interface["data"]
-    out.address, out.owner = 0 if address is None else int(address), obj
+    out.address = 0 if address is None else int(address)
+    out.owner = obj, interface  # A NumPy scalar's memory belongs to the dictionary.
     return check_address(out)
 
 
 cdef uintptr_t read_cuda_interface(obj, Array out) except? 0:
-    cdef int ordinal = 0
+    cdef Placement placement
+    cdef int current = 0
     interface = obj.__cuda_array_interface__
     read_interface(obj, interface, out)
     if out.layout.volume:
-        check(driver.cuPointerGetAttribute(&ordinal, cu.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, out.address),
-              "Finding the device of a __cuda_array_interface__ pointer")
-    elif driver.cuCtxGetDevice(&ordinal) != cu.CUDA_SUCCESS:  # An empty array is nowhere: any device will do.
-        ordinal = 0
-    out.device = DLDevice(DEVICE_CUDA, ordinal)
+        check(locate(out.address, placement), "Reading __cuda_array_interface__")
+        if not placement.is_known:
+            raise CUDAError(
+                f"The __cuda_array_interface__ of {type(obj).__name__} points to {out.address:#x}, which is not CUDA "
+                "memory (CUDA_ERROR_INVALID_VALUE). Has it been freed?", <int>cu.CUDA_ERROR_INVALID_VALUE)
+        kind = DEVICE_CUDA_MANAGED if placement.is_managed else DEVICE_CUDA_HOST if placement.is_host else DEVICE_CUDA
+        out.device = DLDevice(kind, max(placement.device, 0))
+    else:  # An empty array is nowhere, so any device will do.
+        out.device = DLDevice(DEVICE_CUDA, current if driver.cuCtxGetDevice(&current) == cu.CUDA_SUCCESS else 0)
     stream = interface.get("stream")
     if stream is not None and int(stream) < 0:
         raise BufferError(f"The stream in __cuda_array_interface__ must be None or a stream's address, not {stream}.")

@@ -1,0 +1,376 @@
+"""StridedMemoryView."""
+
+from cython.operator cimport dereference
+from libc.stdint cimport intptr_t, uintptr_t
+
+from cuda.core._driver.handles cimport StreamRef, any_capture
+from cuda.core._driver.runtime cimport as_address, check
+from cuda.core._execution.stream cimport as_stream
+from cuda.core._interop.array cimport LEGACY_STREAM, UNORDERED, Array
+from cuda.core._interop.dlpack cimport DEVICE_CPU, DLDevice
+from cuda.core._interop.layout cimport make_layout
+from cuda.core._interop.readers cimport Reader, read_cuda_interface, read_host_interface, reader_for
+from cuda.core._memory.buffer cimport Buffer
+from cuda.core._memory.exchange cimport stream_on
+
+import warnings
+
+from cuda.core._interop.dtypes import as_dtype
+from cuda.core._interop.exchange_api import CAPSULE
+from cuda.core._support.lazy import LazyModule, numpy
+
+_transfer = LazyModule("cuda.core._views.transfer")
+_tensor_map = LazyModule("cuda.core._views.tensor_map")
+
+
+cdef class StridedMemoryView(MemoryArray):
+    """An array in host or device memory: an address, a shape, strides and a dtype.
+
+    Get one from `Device.to_device`, `Device.empty` or a `from_*` method. It keeps its memory alive, slices with `[]`,
+    can be a kernel argument, and is accepted by libraries that read DLPack or `__cuda_array_interface__`.
+
+    `stream_ptr` is the stream on which you will use the view, as an address or a stream. It is made to wait for the
+    work that the array's library has queued. Pass -1 for no ordering.
+    """
+
+    __dlpack_c_exchange_api__ = CAPSULE
+    __c_dlpack_exchange_api__ = CAPSULE  # The name in drafts of DLPack 1.2, which some consumers still look for.
+
+    def __cinit__(self):
+        self.layout, self.device = EMPTY, DLDevice(DEVICE_CPU, 0)
+
+    def __init__(self, obj: object | None = None, stream_ptr: int | None = None) -> None:
+        if self.layout is not EMPTY:
+            raise TypeError("A StridedMemoryView is immutable: make a new one.")
+        if obj is not None:
+            self.read_any(obj, consumer_of(stream_ptr), False)
+        warnings.warn(
+            "Calling StridedMemoryView is deprecated: use from_any_interface or another from_* method.",
+            DeprecationWarning,
+        )
+
+    @classmethod
+    def from_any_interface(cls, obj: object, stream_ptr: int | None = None) -> StridedMemoryView:
+        """A view through DLPack if possible, else `__cuda_array_interface__`, else `__array_interface__`."""
+        cdef StridedMemoryView view = blank(cls)
+        view.read_any(obj, consumer_of(stream_ptr), False)
+        return view
+
+    @classmethod
+    def from_dlpack(cls, obj: object, stream_ptr: int | None = None) -> StridedMemoryView:
+        """A view of an array that supports DLPack."""
+        cdef StridedMemoryView view = blank(cls)
+        view.read_any(obj, consumer_of(stream_ptr), True)
+        return view
+
+    @classmethod
+    def from_cuda_array_interface(cls, obj: object, stream_ptr: int | None = None) -> StridedMemoryView:
+        """A view of an array that has `__cuda_array_interface__`, version 3."""
+        cdef StridedMemoryView view = blank(cls)
+        cdef intptr_t stream = consumer_of(stream_ptr)
+        view.follow(obj, read_cuda_interface(obj, view), stream)
+        return view
+
+    @classmethod
+    def from_array_interface(cls, obj: object) -> StridedMemoryView:
+        """A view of a host array that has `__array_interface__`, version 3."""
+        cdef StridedMemoryView view = blank(cls)
+        read_host_interface(obj, view)
+        view.exporting_obj = obj
+        return view
+
+    @classmethod
+    def from_buffer(
+        cls,
+        Buffer buffer not None,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...] | None = None,
+        *,
+        itemsize: int | None = None,
+        dtype: numpy.dtype | None = None,
+        is_readonly: bool = False,
+    ) -> StridedMemoryView:
+        """A view of a buffer's memory, which then outlives `buffer.close()`. No streams are ordered.
+
+        `strides` counts elements. Give `dtype`, or `itemsize` for elements without a type.
+        """
+        if dtype is None and itemsize is None:
+            raise ValueError("from_buffer needs dtype or itemsize, to know how large an element is.")
+        dtype = None if dtype is None else as_dtype(dtype)
+        cdef StridedMemoryView view = of_buffer(blank(cls), buffer)
+        view.set_dtype(dtype)
+        view.read_only = is_readonly
+        view.relay(StridedLayout(shape, strides, dtype.itemsize if itemsize is None else itemsize))
+        return check_itemsize(view, None if dtype is None else dtype.itemsize)
+
+    cdef int read_any(self, obj, intptr_t stream, bint only_dlpack) except -1:
+        cdef Reader reader
+        if not isinstance(obj, (StridedMemoryView, Buffer)):
+            reader = reader_for(obj)
+            return self.follow(
+                obj, reader.read_dlpack(obj, self, stream) if only_dlpack else reader.read(obj, self, stream), stream)
+        if isinstance(obj, Buffer):
+            of_buffer(self, obj)
+        else:
+            self.share(obj)
+        self.buffer_device = self.bounds = None
+        self.layout = make_layout(self.layout.shape, self.layout.steps(), self.layout.itemsize, False)
+        self.exporting_obj = obj
+        return 0 if stream == UNORDERED else self.publish(stream)
+
+    cdef int follow(self, obj, uintptr_t producer, intptr_t stream) except -1:
+        self.exporting_obj, self.is_ordered = obj, stream != UNORDERED
+        return order(producer, stream, self)
+
+    cdef int publish(self, uintptr_t stream) except -1:
+        # The producer's stream is asked for again because the one that we saw may have been destroyed.
+        cdef Array latest
+        if self.is_ordered and self.device.kind != DEVICE_CPU and not any_capture():
+            latest, source = Array.__new__(Array), self.exporting_obj
+            while isinstance(source, StridedMemoryView):
+                source = (<StridedMemoryView>source).exporting_obj
+            order(reader_for(source).read(source, latest, stream), stream, latest)
+        return MemoryArray.publish(self, stream)
+
+    cdef int share(self, StridedMemoryView other) except -1:
+        self.address, self.layout, self.device = other.address, other.layout, other.device
+        self.element, self.numpy_dtype, self.read_only = other.element, other.numpy_dtype, other.read_only
+        self.owner, self.anchor, self.exporting_obj = other.owner, other.anchored(), other.exporting_obj
+        self.bounds, self.buffer_device = other.bounds or other.span(), other.buffer_device
+        self.is_ordered = other.is_ordered
+        return 0
+
+    cdef tuple span(self):
+        """The address of the lowest byte of any element, and of the byte after the highest."""
+        base = <object>self.address - self.layout.slice_offset * self.layout.itemsize
+        size = <object>self.layout.itemsize
+        return base + self.layout.min_offset * size, base + (self.layout.max_offset * size + size)
+
+    cdef int relay(self, StridedLayout layout) except -1:
+        """Put another layout over the same memory, on a view that nobody has seen yet."""
+        # Unsigned arithmetic wraps, so the bounds are checked on Python's integers.
+        base = <object>self.address - self.layout.slice_offset * self.layout.itemsize
+        low = base + layout.min_offset * layout.itemsize
+        high = base + (<object>layout.max_offset + 1) * layout.itemsize
+        if layout.volume and (low < self.bounds[0] or high > self.bounds[1]):
+            raise ValueError(
+                f"{layout!r} covers bytes {low - base} to {high - base}, but the memory has only bytes "
+                f"{self.bounds[0] - base} to {self.bounds[1] - base}.")
+        self.address, self.layout = (base + layout.slice_offset * layout.itemsize) % 2**64, layout
+        return 0
+
+    def view(self, StridedLayout layout = None, dtype: numpy.dtype | None = None) -> StridedMemoryView:
+        """The same memory under another layout, another dtype or both. Their itemsizes must agree."""
+        if layout is None and dtype is None:
+            return self
+        cdef StridedMemoryView view = blank(StridedMemoryView)
+        view.share(self)
+        if layout is not None:
+            view.relay(layout)
+        if dtype is not None:
+            view.set_dtype(as_dtype(dtype))
+            return check_itemsize(view, view.numpy_dtype.itemsize)
+        return check_itemsize(view, self.layout.itemsize if self.element or self.numpy_dtype is not None else None)
+
+    def __getitem__(self, key: object) -> StridedMemoryView:
+        return self.view(self.layout.sliced(key))
+
+    def _like(self, Buffer buffer not None, StridedLayout layout not None) -> StridedMemoryView:
+        """A view of `buffer` with this one's element type, which NumPy may have no name for."""
+        cdef StridedMemoryView view = of_buffer(blank(StridedMemoryView), buffer)
+        view.element, view.numpy_dtype = self.element, self.numpy_dtype
+        view.relay(layout)
+        return view
+
+    def copy_from(
+        self,
+        other: object,
+        stream: Stream | GraphBuilder | None,
+        allocator: MemoryResource | None = None,
+        blocking: bool | None = None,
+    ) -> None:
+        """Copy a view or any array of the same dtype into this one, broadcasting it as NumPy does.
+
+        The two may have any strides, may be on the host or a device, and may overlap.
+
+        Args:
+            stream: None means the default stream.
+            allocator: Where to get device memory if the copy needs a temporary.
+            blocking: Whether to wait for the copy. The default is to wait only if one side is host memory.
+        """
+        _transfer.copy(self, other, stream, allocator, blocking, b"StridedMemoryView.copy_from")
+
+    def copy_to(
+        self,
+        other: object,
+        stream: Stream | GraphBuilder | None = None,
+        allocator: MemoryResource | None = None,
+        blocking: bool | None = None,
+    ) -> None:
+        """Copy this view into another view or any array. See `copy_from`."""
+        _transfer.copy(other, self, stream, allocator, blocking, b"StridedMemoryView.copy_to")
+
+    def to_numpy(self, *, stream: Stream | None) -> numpy.ndarray:
+        """A C-order NumPy copy, made after the work queued on `stream`. The call waits for it."""
+        if self.get_dtype() is None:
+            raise TypeError("This view has no dtype. Give it one with view(dtype=...).")
+        result = numpy.empty(self.layout.shape, self.get_dtype())
+        _transfer.copy(result, self, stream, None, True, b"StridedMemoryView.to_numpy")
+        return result
+
+    def as_tensor_map(
+        self,
+        box_dim: tuple[int, ...] | None = None,
+        *,
+        options: TensorMapDescriptorOptions | None = None,
+        element_strides: tuple[int, ...] | None = None,
+        data_type: object = None,
+        interleave: object = None,
+        swizzle: object = None,
+        l2_promotion: object = None,
+        oob_fill: object = None,
+    ) -> TensorMapDescriptor:
+        """A descriptor for tiled TMA copies of this array. Give `options`, or `box_dim` and the other keywords."""
+        return _tensor_map.as_tensor_map(
+            self, box_dim, options=options, element_strides=element_strides, data_type=data_type,
+            interleave=interleave, swizzle=swizzle, l2_promotion=l2_promotion, oob_fill=oob_fill)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """Share the memory. Unless it is -1, `stream` waits for the work queued on the view; None is the legacy one."""
+        return self.to_capsule(stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """DLPack's number for the kind of memory, and the device's."""
+        return self.device.kind, self.device.id
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, object]:
+        """The array as version 3 describes it. Work queued on the view is made visible on the stream that it names."""
+        if self.device.kind == DEVICE_CPU:
+            raise AttributeError("A view of host memory has no __cuda_array_interface__.")
+        dtype = self.get_dtype()
+        if dtype is None:
+            dtype = numpy.dtype(f"V{self.layout.itemsize}")
+        self.publish(LEGACY_STREAM)
+        return {
+            "version": 3,
+            "shape": self.layout.shape,
+            "strides": None if self.layout.is_contiguous_c else self.layout.strides_in_bytes,
+            "typestr": dtype.str,
+            "descr": dtype.descr,
+            "data": (self.address if self.layout.volume else 0, self.read_only),
+            "stream": None if any_capture() else LEGACY_STREAM,  # A consumer would synchronise, and end the capture.
+        }
+
+    @property
+    def ptr(self) -> int:
+        """The address of the element at index 0 on every axis."""
+        return self.address
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The extent of each axis."""
+        return self.layout.shape
+
+    @property
+    def strides(self) -> tuple[int, ...] | None:
+        """The step along each axis in elements, not bytes. It may be None for C order."""
+        return self.layout.strides
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self.layout.volume
+
+    @property
+    def dtype(self) -> numpy.dtype | None:
+        """The elements' type, if they have one. bfloat16 and float8 raise NotImplementedError without ml_dtypes."""
+        return self.get_dtype()
+
+    @property
+    def device_id(self) -> int:
+        """The device that holds the memory, or -1 for none."""
+        if self.buffer_device is not None:
+            return self.buffer_device
+        return -1 if self.device.kind == DEVICE_CPU else self.device.id
+
+    @property
+    def is_device_accessible(self) -> bool:
+        """Whether kernels can use the memory."""
+        return self.device.kind != DEVICE_CPU
+
+    @property
+    def readonly(self) -> bool:
+        """Whether the memory must not be written."""
+        return self.read_only
+
+    @property
+    def _layout(self) -> StridedLayout:
+        """The layout, to derive others from for `view`. numba-cuda reads it on every launch."""
+        return self.layout
+
+    def __repr__(self) -> str:
+        try:
+            dtype = type_name(self.get_dtype())
+        except NotImplementedError:
+            dtype = self.type_name()
+        fields = {
+            "ptr": self.ptr, "shape": self.shape, "strides": self.strides, "itemsize": self.layout.itemsize,
+            "dtype": dtype, "device_id": self.device_id, "is_device_accessible": self.is_device_accessible,
+            "readonly": self.readonly, "exporting_obj": type_name(self.exporting_obj),
+        }
+        return "StridedMemoryView(" + f",\n{'':18}".join([f"{name}={value}" for name, value in fields.items()]) + ")"
+
+
+cdef StridedLayout EMPTY = StridedLayout((0,), None, 1)
+
+
+cdef inline StridedMemoryView blank(cls):
+    return StridedMemoryView.__new__(StridedMemoryView) if cls is StridedMemoryView else cls.__new__(cls)
+
+
+cdef StridedMemoryView of_buffer(StridedMemoryView view, Buffer buffer):
+    view.read_buffer(buffer)
+    view.exporting_obj, view.buffer_device, view.bounds = buffer, buffer.device_id, view.span()
+    return view
+
+
+cdef StridedMemoryView check_itemsize(StridedMemoryView view, itemsize):
+    if itemsize is not None and itemsize != view.layout.itemsize:
+        raise ValueError(
+            f"A {view.type_name()} element has {itemsize} bytes, but the layout's have {view.layout.itemsize}. "
+            "StridedLayout.repacked changes a layout's itemsize.")
+    return view
+
+
+cdef intptr_t consumer_of(stream_ptr) except 0:
+    if type(stream_ptr) is not int:
+        if stream_ptr is None:
+            raise BufferError("stream_ptr is needed: pass the stream that will use the array, or -1 for no ordering.")
+        if hasattr(stream_ptr, "__cuda_stream__"):
+            return <intptr_t>as_stream(stream_ptr).get().handle
+        stream_ptr = stream_ptr.__index__() if hasattr(stream_ptr, "__index__") else as_address(stream_ptr, "stream_ptr")
+    cdef intptr_t stream = stream_ptr
+    if stream < UNORDERED:
+        raise ValueError(f"stream_ptr must be a stream's address, or -1 for no ordering, not {stream}.")
+    return stream or LEGACY_STREAM
+
+
+cdef inline int order(uintptr_t producer, intptr_t stream, Array array) except -1:
+    if not producer or stream == UNORDERED or producer == <uintptr_t>stream or not array.layout.volume:
+        return 0
+    cdef StreamRef first = stream_on(producer, array.device), then = stream_on(stream, array.device)
+    if then.get().is_capturing() and not first.get().is_capturing():
+        return 0  # A capture cannot depend on work outside it.
+    return check(then.get().wait(dereference(first.get())), "Ordering an array's stream")
+
+
+cdef str type_name(obj):
+    return f"{type(obj).__module__}.{type(obj).__name__}".removeprefix("builtins.")
