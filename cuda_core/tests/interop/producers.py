@@ -127,7 +127,13 @@ def exchange_type():
 
 class CudaInterface:
     def __init__(self, address, shape=(4,), typestr="<f4", *, readonly=False, **more):
-        self.__cuda_array_interface__ = dict(version=3, shape=shape, typestr=typestr, data=(address, readonly)) | more
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "shape": shape,
+            "typestr": typestr,
+            "data": (address, readonly),
+            **more,
+        }
 
 
 def stand_in(library, monkeypatch):

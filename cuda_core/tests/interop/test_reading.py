@@ -202,6 +202,13 @@ def test_a_view_waits_for_its_producer_unless_told_not_to(route, device, stream,
     assert (view.ptr, view.shape, view.dtype, view.device_id) == (buffer.handle, (4,), np.float32, 0)
 
 
+def test_a_view_of_a_single_capsule_can_be_passed_on(stream):
+    capsule = Producer(ADDRESS, (2,), device=(CUDA, 0)).__dlpack__()
+    wrapper = type("Wrapper", (), {"__dlpack__": lambda *_, **__: capsule, "__dlpack_device__": lambda _: (CUDA, 0)})()
+    view = StridedMemoryView.from_dlpack(wrapper, int(stream.handle))
+    assert "dltensor" in repr(view.__dlpack__())
+
+
 def test_viewing_fresh_arrays_keeps_none_of_them():
     for read in (view_of, StridedMemoryView.from_array_interface):
         array = np.zeros(4)

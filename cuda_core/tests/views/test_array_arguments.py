@@ -165,6 +165,7 @@ def test_a_loop_that_never_synchronises_lets_its_arrays_go(run, memory, fake):
         assert len(producer.loans) <= 2
 
 
+@pytest.mark.gpu
 def test_a_captured_launch_keeps_its_arrays(library, run, memory, device, stream):
     array = library.make(memory.handle)
     run("floats", array)

@@ -105,7 +105,7 @@ def test_ordering_holds_and_the_race_shows_without_it(name, on_side_stream, slow
     library, streams = load(name), []
 
     def is_ordered(wrap, theirs):
-        """Both sides add one to `x`'s copy in `y` only if the second waits for the first."""
+        """One side sets `x` to ones and the other adds `x` to `y`, which gives ones only in that order."""
         streams.append(stream := device.create_stream())
         ones, x, y = library.array(ONES), library.array(0 * ONES), library.array(0 * ONES)
         # Loading a kernel waits for the device, so each one runs once beforehand.

@@ -76,7 +76,8 @@ cdef bint check_pair(StridedMemoryView dst, StridedMemoryView src, str operation
     if not agree:
         raise TypeError(
             f"{operation}: the source has {src.layout.itemsize}-byte {src.type_name()} elements and the destination "
-            f"{dst.layout.itemsize}-byte {dst.type_name()} ones. A copy does not convert; view(dtype=...) reinterprets.")
+            f"{dst.layout.itemsize}-byte {dst.type_name()} ones. A copy does not convert. "
+            "Convert first, or reinterpret with view(dtype=...).")
     if dst.read_only:
         raise ValueError(f"{operation}: the destination is read-only.")
     if src.layout.shape != dst.layout.shape:
@@ -101,7 +102,9 @@ def span(StridedMemoryView view not None) -> tuple[int, int]:
     return view.span()
 
 
-def copy_box(StridedMemoryView dst not None, StridedMemoryView src not None, walk: Walk, box: Box, stream: object) -> None:
+def copy_box(
+    StridedMemoryView dst not None, StridedMemoryView src not None, walk: Walk, box: Box, stream: object
+) -> None:
     """Queue the driver's copy for `box`, which is `walk` in the driver's terms."""
     cdef Submission work
     cdef cu.CUDA_MEMCPY3D plan

@@ -123,13 +123,18 @@ cdef class StridedMemoryView(MemoryArray):
         return order(producer, stream, self)
 
     cdef int publish(self, uintptr_t stream) except -1:
-        # The producer's stream is asked for again because the one that we saw may have been destroyed.
-        cdef Array latest
+        # The producer is asked again, because the stream that it named before may have been destroyed.
+        cdef uintptr_t producer
         if self.is_ordered and self.device.kind != DEVICE_CPU and not any_capture():
-            latest, source = Array.__new__(Array), self.exporting_obj
+            source = self.exporting_obj
             while isinstance(source, StridedMemoryView):
                 source = (<StridedMemoryView>source).exporting_obj
-            order(reader_for(source).read(source, latest, stream), stream, latest)
+            reader = reader_for(source)
+            try:
+                producer = reader.current_stream(self.device) or reader.read(source, Array.__new__(Array), stream)
+            except BufferError:  # A wrapper around one capsule can be read once, and has no work of its own.
+                producer = 0
+            order(producer, stream, self)
         return MemoryArray.publish(self, stream)
 
     cdef int share(self, StridedMemoryView other) except -1:
@@ -356,7 +361,7 @@ cdef intptr_t consumer_of(stream_ptr) except 0:
             raise BufferError("stream_ptr is needed: pass the stream that will use the array, or -1 for no ordering.")
         if hasattr(stream_ptr, "__cuda_stream__"):
             return <intptr_t>as_stream(stream_ptr).get().handle
-        stream_ptr = stream_ptr.__index__() if hasattr(stream_ptr, "__index__") else as_address(stream_ptr, "stream_ptr")
+        stream_ptr = int(stream_ptr) if hasattr(stream_ptr, "__index__") else as_address(stream_ptr, "stream_ptr")
     cdef intptr_t stream = stream_ptr
     if stream < UNORDERED:
         raise ValueError(f"stream_ptr must be a stream's address, or -1 for no ordering, not {stream}.")
