@@ -210,3 +210,13 @@ def test_more_than_two_billion_elements(device, stream):
     view[:, ::-1].copy_from(row, stream)
     for at in (0, 2**20, -2, -1):
         np.testing.assert_array_equal(view[at].to_numpy(stream=stream), row[::-1])
+
+
+def test_the_kernel_is_launched_with_its_plan_and_both_addresses(device, stream, fake, monkeypatch):
+    monkeypatch.undo()
+    src, dst = device.empty((128, 256), "f4", stream=stream), device.empty((256, 128), "f4", stream=stream)
+    dst.copy_from(src.view(src._layout.permuted((1, 0))), stream)
+    launch = fake.last_launch
+    assert (launch.kernel, launch.grid, launch.block) == ("strided_copy", (8, 1, 1), (256, 1, 1))
+    assert launch.arguments[1:] == [struct.pack("P", view.ptr) for view in (dst, src)]
+    assert [axis[2:] for axis in struct.iter_unpack("QQqq", launch.arguments[0][24:])] == [(4, 1024), (512, 4)]

@@ -290,3 +290,20 @@ def test_cupy_records_and_managed_memory(saxpy, device, stream):
     managed.fill(1)
     launch(stream, CONFIG, saxpy, 1.0, cupy.array(ONES), managed, 1024)
     assert managed.sum() == 2048
+
+
+@with_streams
+def test_viewing_fresh_arrays_in_a_loop_holds_no_memory(name, saxpy, stream):
+    load(name)
+    module = pytest.importorskip(name)
+    in_use = module.cuda.memory_allocated if name == "torch" else module.get_default_memory_pool().used_bytes
+    gc.collect()
+    stream.sync()
+    before = in_use()
+    for _ in range(20):
+        array = module.zeros(1 << 24, device="cuda") if name == "torch" else module.zeros(1 << 24, "f4")
+        view = StridedMemoryView.from_any_interface(array, stream)
+        launch(stream, CONFIG, saxpy, 1.0, view, view[1024:], 1024)
+        del array, view
+        stream.sync()
+        assert in_use() <= before
