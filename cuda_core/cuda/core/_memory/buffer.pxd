@@ -22,6 +22,8 @@ cdef struct Span:
     size_t size
     bint is_pageable  # The caller may touch it as soon as the copy returns.
 
+cdef Span span_of(object end, Submission& work, bint is_written) except *
+
 
 cdef class SpanReader:
     cdef Span read(self, object array, Submission* work, bint is_written) except *

@@ -28,7 +28,9 @@ import warnings
 from cuda.core._driver.errors import CUDAWarning
 from cuda.core._support.lazy import LazyModule
 
+_copies = LazyModule("cuda.core._memory.copies")
 _exchange = LazyModule("cuda.core._memory.exchange")
+_ipc = LazyModule("cuda.core._memory.ipc")
 
 
 cdef class Buffer(Handle):
@@ -85,6 +87,14 @@ cdef class Buffer(Handle):
         buffer.keeper = owner
         return buffer
 
+    @classmethod
+    def from_ipc_descriptor(cls, mr: MemoryResource, ipc_descriptor: IPCBufferDescriptor, *, stream: Stream) -> Buffer:
+        """Map a buffer that another process has shared. It is unmapped after the work on `stream`.
+
+        `mr` is this process's mapping of the buffer's pool, or a `VirtualMemoryResource` for virtual memory.
+        """
+        return _ipc.import_buffer(mr, ipc_descriptor, stream)
+
     def close(self, stream: Stream | GraphBuilder | None = None) -> None:
         """Give up the memory. It is freed in stream order, on `stream` if given and else where it was allocated."""
         if stream is not None and not self.closed:
@@ -98,14 +108,28 @@ cdef class Buffer(Handle):
         """Choose the stream on which the memory will be freed."""
         self.pin().get().move_home(bound_stream(stream, "Buffer.set_deallocation_stream"))
 
-    def copy_from(self, src: object, *, stream: Stream | GraphBuilder, blocking: bool | None = None) -> None:
+    def copy_from(
+        self,
+        src: object,
+        *,
+        stream: Stream | GraphBuilder,
+        options: CopyOptions | None = None,
+        blocking: bool | None = None,
+    ) -> None:
         """Copy a buffer, or a contiguous host or device array, of the same size in bytes into this buffer.
 
         A copy from pageable host memory has finished when the call returns, unless `blocking` is False.
         """
-        copy(self, src, stream, blocking, "Buffer.copy_from")
+        copy(self, src, stream, options, blocking, "Buffer.copy_from")
 
-    def copy_to(self, dst: Any = None, *, stream: Stream | GraphBuilder, blocking: bool | None = None) -> Any:
+    def copy_to(
+        self,
+        dst: Any = None,
+        *,
+        stream: Stream | GraphBuilder,
+        options: CopyOptions | None = None,
+        blocking: bool | None = None,
+    ) -> Any:
         """Copy this buffer into `dst` and return it: a buffer, or a contiguous host or device array, of the same size.
 
         Without `dst`, a new buffer comes from this one's memory resource. A copy to pageable host memory has finished
@@ -116,7 +140,7 @@ cdef class Buffer(Handle):
             if self.resource is None:
                 raise ValueError("This buffer has no memory resource to allocate a copy from: pass dst.")
             dst = self.resource.allocate(self.nbytes, stream=stream)
-        copy(dst, self, stream, blocking, "Buffer.copy_to")
+        copy(dst, self, stream, options, blocking, "Buffer.copy_to")
         return dst
 
     def fill(self, value: int | BufferLike, *, stream: Stream | GraphBuilder) -> None:
@@ -234,6 +258,20 @@ cdef class Buffer(Handle):
             return self.resource.is_managed
         return placement_of(self).is_managed
 
+    @property
+    def is_mapped(self) -> bool:
+        """Whether the memory belongs to another process."""
+        return getattr(self.resource, "is_mapped", False)
+
+    @property
+    def ipc_descriptor(self) -> IPCBufferDescriptor:
+        """A picklable name for a buffer of a shared pool, for `Buffer.from_ipc_descriptor` in another process."""
+        self.pin()
+        return _ipc.describe_buffer(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ipc.receive_buffer, (self.resource, self.ipc_descriptor)
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Buffer):
             return NotImplemented
@@ -245,7 +283,7 @@ cdef class Buffer(Handle):
         return hash((self.address, self.nbytes))
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} ptr={self.handle:#x} size={self.size}>"
+        return f"<Buffer ptr={self.handle:#x} size={self.size}>"
 
 
 cdef Buffer wrap_buffer(type cls, MemoryBox* box, object resource):
@@ -326,7 +364,7 @@ cdef Span span_of(object end, Submission& work, bint is_written) except *:
     return Span(<cu.CUdeviceptr>host.view.buf, host.view.len, True)
 
 
-cdef int copy(object dst, object src, object stream, object blocking, const char* operation) except -1:
+cdef int copy(object dst, object src, object stream, object options, object blocking, const char* operation) except -1:
     cdef Submission work
     check(work.begin(as_stream(stream)), operation)
     cdef Span target = span_of(dst, work, True), source = span_of(src, work, False)
@@ -337,7 +375,11 @@ cdef int copy(object dst, object src, object stream, object blocking, const char
         )
     if blocking and work.is_capturing:
         raise RuntimeError(f"{operation.decode()}: a captured copy runs with its graph, so it cannot be blocking.")
-    if source.size:
+    if options is not None:
+        ends = target.address, source.address, source.size
+        if _copies.copy_one(*ends, options, <size_t>work.handle, work.is_capturing):
+            blocking = True
+    elif source.size:
         check(driver.cuMemcpyAsync(target.address, source.address, source.size, work.handle), operation)
     check(work.finish(), operation)
     if blocking or (blocking is None and (target.is_pageable or source.is_pageable) and not work.is_capturing):
