@@ -15,14 +15,6 @@ EventRef fence(StreamBox& stream, bool use_marker) {
     return nullptr;
 }
 
-bool is_idle(StreamBox& stream) {
-    if (stream.needs_marker()) {
-        EventRef marker = stream.marker();
-        return marker && marker->is_settled();
-    }
-    return !stream.is_capturing() && !relaxed_in(stream.context, [&] { return driver.cuStreamQuery(stream.handle); });
-}
-
 // An event after all the work in `context`. A driver that cannot record one waits for that work instead.
 EventRef fence(const ContextRef& context) {
     EventRef event;
@@ -35,6 +27,14 @@ EventRef fence(const ContextRef& context) {
 }
 
 }  // namespace
+
+bool is_idle(StreamBox& stream) {
+    if (stream.needs_marker()) {
+        EventRef marker = stream.marker();
+        return marker && marker->is_settled();
+    }
+    return !stream.is_capturing() && !relaxed_in(stream.context, [&] { return driver.cuStreamQuery(stream.handle); });
+}
 
 CUresult locate(CUdeviceptr address, Placement& placement) {
     unsigned type = 0, is_managed = 0;
@@ -144,8 +144,12 @@ bool MemoryBox::ready() {
         auto is_busy = [](const StreamRef& stream) { return !stream->needs_marker() && stream->is_capturing(); };
         if ((home_ && home_->is_capturing()) || std::any_of(others_.begin(), others_.end(), is_busy)) return false;
         is_fenced_ = true;
-        for (const StreamRef& stream : others_) fences_.push_back(fence(*stream, stream->needs_marker()));
-        if (home_ && order_ == on_host) fences_.push_back(fence(*home_, false));
+        // A new event takes a moment to complete even on an idle stream, which would put off a release that is due.
+        auto is_over = [&](StreamBox& stream) { return order_ == on_host && !stream.needs_marker() && is_idle(stream); };
+        for (const StreamRef& stream : others_) {
+            if (!is_over(*stream)) fences_.push_back(fence(*stream, stream->needs_marker()));
+        }
+        if (home_ && order_ == on_host && !is_over(*home_)) fences_.push_back(fence(*home_, false));
         if (home_ && order_ == on_stream) {
             for (const EventRef& event : fences_) {
                 if (event && home_->wait(*event)) driver.cuEventSynchronize(event->handle);

@@ -18,6 +18,9 @@ CUresult locate(CUdeviceptr address, Placement& placement);
 // Whether kernels on `device`, whose context must be current, can use an address with that placement.
 bool is_reachable(CUdeviceptr address, const Placement& placement, int device);
 
+// Whether all the work that we have queued on a bound stream is known to be done.
+bool is_idle(StreamBox& stream);
+
 class MemoryBox : public Resource {
 public:
     enum Order {

@@ -105,7 +105,18 @@ void flush_blocks(const StreamBox* stream) {
         flushed.assign(std::make_move_iterator(first), std::make_move_iterator(blocks.end()));
         blocks.erase(first, blocks.end());
     }
+    // The driver trims only what it has seen freed. The program may have synced since it dropped these blocks, so an
+    // idle stream is synced again, which is immediate.
+    std::vector<StreamRef> idle;
+    for (const Block& block : flushed) {
+        auto is_it = [&](const StreamRef& seen) { return seen.get() == block.stream.get(); };
+        if (stream || in_callback() || std::any_of(idle.begin(), idle.end(), is_it)) continue;
+        if (is_idle(*block.stream)) idle.push_back(block.stream);
+    }
     for (Block& block : flushed) evict(std::move(block));
+    for (const StreamRef& home : idle) {
+        relaxed_in(home->context, [&] { return driver.cuStreamSynchronize(home->handle); });
+    }
 }
 
 void reclaim() {
