@@ -4,9 +4,18 @@ from cuda.core._memory.resource cimport MemoryResource
 
 cdef class PoolResource(MemoryResource):
     cdef Slot[PoolBox] slot
+    cdef public type _buffer_type
+    cdef public set _granted  # Of host memory: the devices that have been given access.
+    cdef public object _handle
+    cdef public object _uuid
+    cdef public bint _is_mapped
 
     cdef PoolRef pin(self) except *
 
 
-cdef class DeviceMemoryResource(PoolResource):
-    cdef int device
+cdef class ShareablePool(PoolResource):
+    pass
+
+
+cdef class DeviceMemoryResource(ShareablePool):
+    cdef public int _device

@@ -1,0 +1,211 @@
+"""Managed memory: advice, prefetching and discarding."""
+
+from libcpp.vector cimport vector
+
+cimport cuda_h as cu
+from cuda_h cimport driver
+
+from cuda.core._driver.handles cimport ContextScope, MemoryRef, Placement, RelaxedCapture, Submission, locate
+from cuda.core._driver.runtime cimport check, require_driver
+from cuda.core._execution.context cimport any_context
+from cuda.core._execution.stream cimport as_stream
+from cuda.core._memory.buffer cimport Buffer
+from cuda.core._memory.location cimport as_location
+
+from cuda.core._driver.runtime import driver_version
+from cuda.core._execution.device import Device
+from cuda.core._execution.host import Host
+from cuda.core._memory.batches import batch_of, one_for_each
+from cuda.core._memory.places import DEVICE, HOST, location_at, place_of
+from cuda.core._memory.pool_settings import LiveSet
+
+
+cdef class ManagedBuffer(Buffer):
+    """A buffer whose pages migrate between the host and devices. Advice applies to whole pages."""
+
+    def prefetch(self, location: Device | Host, *, stream: Stream | GraphBuilder) -> None:
+        """Move the pages to `location`, in stream order."""
+        migrate(stream, [self], [place_of(location)], False, "ManagedBuffer.prefetch")
+
+    def discard(self, *, stream: Stream | GraphBuilder) -> None:
+        """Give up the contents, so that they need not be moved. It needs CUDA 13."""
+        migrate(stream, [self], [], True, "ManagedBuffer.discard")
+
+    def discard_prefetch(self, location: Device | Host, *, stream: Stream | GraphBuilder) -> None:
+        """Give up the contents, and make the pages ready at `location`. It needs CUDA 13."""
+        migrate(stream, [self], [place_of(location)], True, "ManagedBuffer.discard_prefetch")
+
+    @property
+    def read_mostly(self) -> bool:
+        """Whether each reader keeps its own copy, which makes writing slow."""
+        return query(self, cu.CU_MEM_RANGE_ATTRIBUTE_READ_MOSTLY, 1)[0] != 0
+
+    @read_mostly.setter
+    def read_mostly(self, value: bool) -> None:
+        advise(self, cu.CU_MEM_ADVISE_SET_READ_MOSTLY if value else cu.CU_MEM_ADVISE_UNSET_READ_MOSTLY, Host())
+
+    @property
+    def preferred_location(self) -> Device | Host | None:
+        """Where the pages should stay, if anywhere."""
+        return query_location(
+            self, cu.CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION_TYPE, cu.CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION_ID
+        )
+
+    @preferred_location.setter
+    def preferred_location(self, value: Device | Host | None) -> None:
+        if value is None:
+            advise(self, cu.CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION, Host())
+        else:
+            advise(self, cu.CU_MEM_ADVISE_SET_PREFERRED_LOCATION, value)
+
+    @property
+    def last_prefetch_location(self) -> Device | Host | None:
+        """Where the latest prefetch was to, if every page agrees. That prefetch may not have finished."""
+        return query_location(
+            self,
+            cu.CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION_TYPE,
+            cu.CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION_ID,
+        )
+
+    @property
+    def accessed_by(self) -> AccessedBySet:
+        """The locations that keep the pages mapped wherever they are, as a set that can be changed."""
+        self.pin()
+        return AccessedBySet(self)
+
+    @accessed_by.setter
+    def accessed_by(self, locations: Iterable[Device | Host]) -> None:
+        members, wanted = self.accessed_by, {accessor(location) for location in locations}
+        members |= wanted
+        members &= wanted
+
+
+class AccessedBySet(LiveSet):
+    """The devices, and possibly `Host()`, that keep a managed buffer's pages mapped."""
+
+    def __init__(self, buffer: ManagedBuffer) -> None:
+        self._buffer = buffer
+
+    def __iter__(self) -> Iterator[Device | Host]:
+        numbers = query(self._buffer, cu.CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY, len(Device.get_all_devices()) + 1)
+        return iter([Host() if number == -1 else Device(number) for number in numbers if number >= -1])
+
+    def __contains__(self, location: object) -> bool:
+        return location in list(self)
+
+    def add(self, location: Device | Host) -> None:
+        """Keep the pages mapped for `location`."""
+        advise(self._buffer, cu.CU_MEM_ADVISE_SET_ACCESSED_BY, accessor(location))
+
+    def discard(self, location: Device | Host) -> None:
+        """Stop keeping the pages mapped for `location`, if they are."""
+        if location in self:
+            advise(self._buffer, cu.CU_MEM_ADVISE_UNSET_ACCESSED_BY, location)
+
+
+def prefetch_batch(
+    stream: Stream | GraphBuilder, buffers: Sequence[Buffer], locations: Device | Host | Sequence[Device | Host]
+) -> None:
+    """Move managed buffers to one location, or each to its own."""
+    batch = batch_of(buffers, "buffers")
+    migrate(stream, batch, places_for(locations, batch), False, "prefetch_batch")
+
+
+def discard_batch(stream: Stream | GraphBuilder, buffers: Sequence[Buffer]) -> None:
+    """Give up the contents of managed buffers. It needs CUDA 13."""
+    migrate(stream, batch_of(buffers, "buffers"), [], True, "discard_batch")
+
+
+def discard_prefetch_batch(
+    stream: Stream | GraphBuilder, buffers: Sequence[Buffer], locations: Device | Host | Sequence[Device | Host]
+) -> None:
+    """Give up the contents of managed buffers, and make their pages ready at `locations`. It needs CUDA 13."""
+    batch = batch_of(buffers, "buffers")
+    migrate(stream, batch, places_for(locations, batch), True, "discard_prefetch_batch")
+
+
+cdef list places_for(object locations, list batch):
+    return [place_of(location) for location in one_for_each(locations, batch, "locations")]
+
+
+cdef object accessor(object location):
+    if place_of(location)[0] not in (DEVICE, HOST):
+        raise ValueError(f"accessed_by holds devices and Host(), not a NUMA node such as {location}.")
+    return location
+
+
+cdef MemoryRef pin_managed(object buffer) except *:
+    cdef Placement placement
+    if not isinstance(buffer, Buffer):
+        raise TypeError(f"Expected a Buffer, not {type(buffer).__name__}")
+    cdef MemoryRef box = (<Buffer>buffer).pin()
+    check(locate((<Buffer>buffer).address, placement), "Locating a buffer")
+    if (<Buffer>buffer).nbytes and not placement.is_managed:
+        raise ValueError(f"{buffer} is not managed memory: allocate it from a ManagedMemoryResource.")
+    return box
+
+
+cdef int advise(Buffer buffer, cu.CUmem_advise advice, object location) except -1:
+    cdef MemoryRef _pinned = pin_managed(buffer)
+    cdef cu.CUmemLocation target = as_location(place_of(location))
+    cdef ContextScope scope
+    cdef RelaxedCapture relaxed
+    check(scope.enter(any_context("Advising on managed memory")), "Advising on managed memory")
+    relaxed.enter()
+    if buffer.nbytes:
+        check(driver.cuMemAdvise(buffer.address, buffer.nbytes, advice, target), "Advising on managed memory")
+    return 0
+
+
+cdef list query(Buffer buffer, cu.CUmem_range_attribute attribute, size_t count):
+    cdef MemoryRef _pinned = pin_managed(buffer)
+    cdef vector[int] values
+    cdef ContextScope scope
+    cdef const char* operation = "Reading managed memory's advice"
+    values.assign(count, -2 if attribute == cu.CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY else 0)  # What means "none".
+    check(scope.enter(any_context(operation)), operation)
+    if buffer.nbytes:
+        check(driver.cuMemRangeGetAttribute(values.data(), 4 * count, attribute, buffer.address, buffer.nbytes), operation)
+    return values
+
+
+cdef object query_location(Buffer buffer, cu.CUmem_range_attribute kind, cu.CUmem_range_attribute number):
+    return location_at(query(buffer, kind, 1)[0], query(buffer, number, 1)[0])
+
+
+cdef int migrate(object stream, list buffers, list places, bint discards, const char* operation) except -1:
+    """Discard the buffers, prefetch them to `places`, or both."""
+    cdef vector[cu.CUdeviceptr] addresses
+    cdef vector[size_t] sizes, indices
+    cdef vector[cu.CUmemLocation] targets
+    cdef Submission work
+    cdef size_t i
+    cdef cu.CUresult status = cu.CUDA_SUCCESS
+    if discards:
+        require_driver(13000, operation.decode())
+    check(work.begin(as_stream(stream)), operation)
+    for i, buffer in enumerate(buffers):
+        work.use(pin_managed(buffer))
+        if (<Buffer>buffer).nbytes:
+            indices.push_back(sizes.size())
+            addresses.push_back((<Buffer>buffer).address)
+            sizes.push_back((<Buffer>buffer).nbytes)
+            if places:
+                targets.push_back(as_location(places[i]))
+    cdef size_t count = sizes.size()
+    # The driver's batches refuse the legacy stream. As a discard only gives leave to lose data, it can be left out.
+    if not count or <size_t>work.handle == 1 or driver_version() < 13000 or (count == 1 and not discards):
+        for i in range(targets.size()):
+            check(driver.cuMemPrefetchAsync(addresses[i], sizes[i], targets[i], 0, work.handle), operation)
+    elif not places:
+        status = driver.cuMemDiscardBatchAsync(addresses.data(), sizes.data(), count, 0, work.handle)
+    elif discards:
+        status = driver.cuMemDiscardAndPrefetchBatchAsync(
+            addresses.data(), sizes.data(), count, targets.data(), indices.data(), count, 0, work.handle
+        )
+    else:
+        status = driver.cuMemPrefetchBatchAsync(
+            addresses.data(), sizes.data(), count, targets.data(), indices.data(), count, 0, work.handle
+        )
+    check(status, operation)
+    return check(work.finish(), operation)
