@@ -27,3 +27,6 @@ cdef Span span_of(object end, Submission& work, bint is_written) except *
 
 cdef class SpanReader:
     cdef Span read(self, object array, Submission* work, bint is_written) except *
+
+
+cdef Span span_of(object end, Submission& work, bint is_written) except *
