@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from compiler.samples import CALLEE, CALLER, SCALE, nvvm_kernel
+from cuda import core
 from cuda.core import LaunchConfig, Linker, ObjectCode, Program, launch
 from support import read, write
 
@@ -123,21 +124,24 @@ def test_ptx_loads_however_it_was_saved(saved, run):
     assert run(ObjectCode.from_ptx(saved(hand_written())).get_kernel("put"), np.zeros(1, "f4"), 2.5)[0] == 2.5
 
 
-def test_code_that_the_driver_refuses_says_what_to_do(device):
-    from cuda.core import CUDAError
-
-    with pytest.raises(CUDAError, match=r"PTX 99\.0, too new for this driver \(CUDA \d+\.\d\)"):
+def test_ptx_newer_than_the_driver_names_both_versions(device):
+    with pytest.raises(core.CUDAError, match=r"PTX 99\.0, too new for this driver \(CUDA \d+\.\d\)"):
         ObjectCode.from_ptx(hand_written("99.0")).get_kernel("put")
-    with pytest.raises(CUDAError, match=r"(?s)elsewhere_f.*link the parts"):
-        text = hand_written(declaration=".extern .func elsewhere_f();", call="call elsewhere_f, ();")
+
+
+def test_ptx_with_an_unresolved_external_is_a_link_error(device):
+    text = hand_written(declaration=".extern .func elsewhere_f();", call="call elsewhere_f, ();")
+    with pytest.raises(core.CUDAError, match=r"(?s)elsewhere_f.*link the parts"):
         ObjectCode.from_ptx(text).get_kernel("put")
-    with pytest.raises(CUDAError, match="another architecture"):
-        Program(SCALE, options={"arch": "sm_80" if device.arch < "8" else "sm_75"}).compile().get_kernel("scale")
+
+
+def test_a_cubin_for_another_architecture_says_so(device):
+    code = Program(SCALE, options={"arch": "sm_80" if device.arch == "75" else "sm_75"}).compile()
+    with pytest.raises(core.CUDAError, match="another architecture"):
+        code.get_kernel("scale")
 
 
 def test_the_drivers_linker_stands_in_for_nvjitlink(run, monkeypatch):
-    from cuda.core import CUDAError
-
     monkeypatch.setattr("cuda.core._compiler.link_backends.has_nvjitlink", lambda: False)
     caller, callee = (Program(text, options={"relocatable_device_code": True}).compile() for text in (CALLER, CALLEE))
     # A new thread has no context of its own.
@@ -146,5 +150,5 @@ def test_the_drivers_linker_stands_in_for_nvjitlink(run, monkeypatch):
     assert run(linked.get_kernel("apply_c"), np.zeros(1, "f4"), 2.5)[0] == 5
     assembled = Program(hand_written().decode(), "ptx", {"max_register_count": 32}).compile()
     assert run(assembled.get_kernel("put"), np.zeros(1, "f4"), 2.5)[0] == 2.5
-    with pytest.raises(CUDAError, match="_Z5twicef"):
+    with pytest.raises(core.CUDAError, match="_Z5twicef"):
         Linker(caller).link("cubin")

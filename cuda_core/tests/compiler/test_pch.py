@@ -50,6 +50,12 @@ def test_an_edited_header_is_not_taken_from_the_precompiled_one(pch, compiles, t
 
 
 @pytest.mark.extension
+def test_a_header_that_reads_the_programs_name_is_not_precompiled(pch):
+    headers = {"base.h": "enum { BASE = sizeof(__BASE_FILE__) };"}
+    assert [stored_value(edit(0, headers=headers, name=name)) for name in ("a", "ab", "abc")] == [2, 3, 4]
+
+
+@pytest.mark.extension
 def test_an_error_keeps_its_line_and_the_precompiled_header(pch, compiles):
     for body in ("", "// again"):
         program(f"#include <cuda_fp16.h>\n{body}\n{SCALE}").compile()

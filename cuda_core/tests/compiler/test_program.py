@@ -101,6 +101,14 @@ def test_the_handle_shows_the_compile_even_when_it_is_cached(read_first):
 
 
 @pytest.mark.extension
+def test_a_program_compiles_again_for_other_name_expressions():
+    source = program(TEMPLATE)
+    assert int(source.handle)
+    for name in ("fill<int>", "fill<float>"):
+        assert source.compile("cubin", [name]).kernel_names == [name]
+
+
+@pytest.mark.extension
 def test_eight_threads_are_inside_the_compiler_at_once(cache_folder, monkeypatch):
     barrier, real = threading.Barrier(8), nvrtc.nvrtcCompileProgram
     monkeypatch.setattr(nvrtc, "nvrtcCompileProgram", lambda *arguments: (barrier.wait(60), real(*arguments))[1])
@@ -209,7 +217,8 @@ def test_nvvm_reads_bitcode(tmp_path):
     from cuda.core._compiler import toolkit
     from cuda.core._compiler.nvvm import _read_libdevice
 
-    # libdevice is the bitcode that every installation has.
+    if nvrtc.nvrtcVersion()[1] < 13:
+        pytest.skip("CUDA 12 takes libdevice, the only bitcode at hand, only as a lazy module")
     path = tmp_path / "library.bc"
     path.write_bytes(_read_libdevice(toolkit.load("nvvm")))
     assert Program.from_file(path, options={"arch": ARCH}).backend == "NVVM"

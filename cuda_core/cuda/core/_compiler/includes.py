@@ -15,7 +15,8 @@ from cuda.core._compiler.std_headers import STD_HEADERS
 
 _INCLUDE = re.compile(r'include(_next)?[ \t]*(?:\([ \t]*)?([<"])([^<>"\n]{1,4096})[>"]')
 _QUOTED_INCLUDE = re.compile(r'(#[ \t]*include[ \t]*")([^"\n]+)"')
-# Clocks, and headers named by a macro. CCCL's macros are let through, as they only name more of CCCL.
+# Clocks, the main file's name (a precompiled header would freeze it), and headers named by a macro.
+# CCCL's macros are let through, as they only name more of CCCL.
 # These are separate patterns because a search for one that starts with plain text is many times faster.
 _COMPUTED = r'[ \t]*+(?![<"]|_*THRUST_|_X\b)'
 _UNTRACKABLE = [
@@ -23,7 +24,7 @@ _UNTRACKABLE = [
     for pattern in (
         *(rf"{mark}[ \t]*include(?:_next)?\b{_COMPUTED}" for mark in ("#", "%:")),
         rf"has_include(?:_next)?[ \t]*\({_COMPUTED}",
-        *("__TIME(?:STAMP)?__", "__DATE__"),
+        *("__TIME(?:STAMP)?__", "__DATE__", "__BASE_FILE__"),
     )
 ]
 _COMMENT_IN_DIRECTIVE = re.compile(r"\*/[ \t]*(?:include|\()")

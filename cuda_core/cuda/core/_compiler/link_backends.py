@@ -1,5 +1,6 @@
 """One link in progress, in nvJitLink or, where that is missing, in the driver."""
 
+import ctypes
 import functools
 import warnings
 from typing import Any
@@ -85,22 +86,26 @@ class DriverLink:
         from cuda.core._execution.device import Device
 
         self._api: Any = driver
-        self._logs = logs = {"info": bytearray(_LOG_BYTES), "error": bytearray(_LOG_BYTES)}
+        self._logs = logs = {kind: ctypes.create_string_buffer(_LOG_BYTES) for kind in ("info", "error")}
         settings = self._settings(options)
         self._device, self._cubin = Device(), b""
-        keys = [getattr(driver.CUjit_option, name) for name in settings]
-        state = self._call("cuLinkCreate", len(keys), keys, list(settings.values()))[0]
-        # The driver writes to the logs until the link is destroyed.
-        self.native = Native(state, lambda state: (driver.cuLinkDestroy(state), logs))
+        # The driver writes to the logs and to the option values until the link is destroyed. cuda-bindings would
+        # pass it a temporary copy of the values.
+        keys = (ctypes.c_int * len(settings))(*(int(getattr(driver.CUjit_option, name)) for name in settings))
+        values, state = (ctypes.c_void_p * len(settings))(*settings.values()), ctypes.c_void_p()
+        with self._device:
+            status = ctypes.CDLL("libcuda.so.1").cuLinkCreate_v2(len(settings), keys, values, ctypes.byref(state))
+        self._check(driver.CUresult(status))
+        self.native = Native(driver.CUlinkState(state.value), lambda it: (driver.cuLinkDestroy(it), logs, keys, values))
 
-    def _settings(self, options: LinkerOptions) -> dict[str, Any]:
+    def _settings(self, options: LinkerOptions) -> dict[str, int]:
         arch = options.arch or current_arch()
         target = getattr(self._api.CUjit_target, f"CU_TARGET_COMPUTE_{arch.partition('_')[2].upper()}", None)
         if target is None:
             raise ValueError(f"The driver's linker does not know the architecture {arch!r}.")
-        settings = {"CU_JIT_TARGET": target}
+        settings = {"CU_JIT_TARGET": int(target)}
         for kind, log in self._logs.items():
-            settings[f"CU_JIT_{kind.upper()}_LOG_BUFFER"] = log
+            settings[f"CU_JIT_{kind.upper()}_LOG_BUFFER"] = ctypes.addressof(log)
             settings[f"CU_JIT_{kind.upper()}_LOG_BUFFER_SIZE_BYTES"] = len(log)
         for field, value in given(options):
             if field.name in _DRIVER_OPTIONS:
@@ -121,8 +126,6 @@ class DriverLink:
         return CUDAError(f"CUDA_ERROR_INVALID_IMAGE: {reason}", int(self._api.CUresult.CUDA_ERROR_INVALID_IMAGE))
 
     def finish(self, target: str) -> bytes:
-        import ctypes
-
         if target != "cubin":
             raise ValueError(f'The driver\'s linker makes only "cubin": {target!r} needs nvJitLink.')
         if not self._cubin:
@@ -131,11 +134,14 @@ class DriverLink:
         return self._cubin
 
     def log(self, kind: str) -> str:
-        return source_text.from_c_string(self._logs[kind].partition(b"\0")[0])
+        return source_text.from_c_string(self._logs[kind].value)
 
     def _call(self, function: str, *arguments: Any) -> list[Any]:
         with self._device:
             status, *values = getattr(self._api, function)(*arguments)
+        self._check(status)
+        return list(values)
+
+    def _check(self, status: Any) -> None:
         if status:
             raise CUDAError(f"{status.name}: the driver could not link.\n{self.log('error')}".rstrip(), int(status))
-        return list(values)

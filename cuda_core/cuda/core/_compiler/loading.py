@@ -43,7 +43,7 @@ def explained(error: CUDAError, code: "ObjectCode") -> CUDAError:
     """Add the way out to a load error. The driver may put off loading until a kernel is asked for."""
     from cuda.core._driver.runtime import driver_version
 
-    if error.code == _UNSUPPORTED_PTX_VERSION:
+    if error.code == _UNSUPPORTED_PTX_VERSION or "Unsupported .version" in str(error):
         major, minor = divmod(driver_version() // 10, 100)
         advice = (
             f"It is PTX {ptx.version(code._image()) or 'code'}, too new for this driver (CUDA {major}.{minor}). "

@@ -101,6 +101,7 @@ class _Session:
 class NvrtcBackend(Backend):
     code_type = "c++"
     targets = ("cubin", "ptx", "ltoir")
+    _handle_is_spent = False
 
     @property
     def kind(self) -> CompilerBackendType:
@@ -153,7 +154,9 @@ class NvrtcBackend(Backend):
 
     def _build(self, target: str, names: Sequence[str], native: Native | None) -> Result:
         session, run, types = _Session(self._job(target)), None, {}
-        if native:
+        # NVRTC takes no name expressions for a handle that it has compiled.
+        if native and not (names and self._handle_is_spent):
+            self._handle_is_spent = True
             run = nvrtc_api.Run(native, session.flags, names)
         elif not session.job.has(_USES_FILES) and (guesses := type_probe.guess_c_kernels(self.code)):
             probe = type_probe.Probe(guesses)

@@ -30,8 +30,8 @@ class ObjectCode:
         code: bytes | str | os.PathLike[str],
         code_type: str,
         name: str | None = "",
-        symbol_mapping: dict | None = None,
-        facts: object = None,
+        symbol_mapping: dict[Any, Any] | None = None,
+        facts: Facts | None = None,
     ) -> ObjectCode:
         if isinstance(code, (str, os.PathLike)):
             code = os.fsdecode(code)
@@ -44,10 +44,10 @@ class ObjectCode:
         self.__setstate__((PICKLE_FORMAT, code, code_type, name or "", dict(symbol_mapping or {}), facts))
         return self
 
-    def __getstate__(self) -> tuple:
+    def __getstate__(self) -> tuple[Any, ...]:
         return PICKLE_FORMAT, self._code, self._code_type, self._name, self._symbol_mapping, self._facts
 
-    def __setstate__(self, state: tuple) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         if state[0] != PICKLE_FORMAT:
             raise ValueError(f"This ObjectCode was pickled in format {state[0]}, which needs a newer cuda.core.")
         _, self._code, self._code_type, self._name, self._symbol_mapping, self._facts = state
@@ -169,7 +169,7 @@ class ObjectCode:
         return buffer
 
     def __repr__(self) -> str:
-        handle = 0 if self._library is None else int(self._library.handle)
+        handle = 0 if self._library is None else self._library.address
         return f"<ObjectCode handle={handle:#x} code_type={self._code_type!r}>"
 
     def _read(self) -> bytes:
@@ -185,7 +185,7 @@ class ObjectCode:
             self._prepared = loading.read_image(self)
         return self._prepared
 
-    def _load(self) -> object:
+    def _load(self) -> Library:
         if self._library is None:
             from cuda.core._compiler import loading
 
@@ -212,7 +212,7 @@ class ObjectCode:
     def _lowered(self) -> dict[str, str]:
         return {_as_text(name): _as_text(symbol) for name, symbol in self._symbol_mapping.items()}
 
-    def _kernel_facts(self) -> object:
+    def _kernel_facts(self) -> Facts:
         if self._facts is None:
             from cuda.core._compiler import ptx
 

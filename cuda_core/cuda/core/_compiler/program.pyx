@@ -16,7 +16,7 @@ class Program:
         self,
         code: str | bytes | bytearray,
         code_type: SourceCodeType | str = "c++",
-        options: ProgramOptions | dict | None = None,
+        options: ProgramOptions | dict[str, Any] | None = None,
     ) -> None:
         from cuda.core._compiler import frontend
 
@@ -28,7 +28,7 @@ class Program:
         cls,
         path: str | os.PathLike[str],
         code_type: SourceCodeType | str | None = None,
-        options: ProgramOptions | dict | None = None,
+        options: ProgramOptions | dict[str, Any] | None = None,
     ) -> Program:
         """Read a program in any common encoding. Headers are also looked for beside it.
 
@@ -85,7 +85,7 @@ class Program:
         """What became of the precompiled header that `pch` or `create_pch` asked of the last compile, if any."""
         return self._backend.pch_status
 
-    def __reduce__(self) -> tuple:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("A Program cannot be pickled. Pickle the ObjectCode that it compiles to.")
 
     def __repr__(self) -> str:
