@@ -13,7 +13,7 @@ cdef extern from "_driver/resource.hpp" namespace "cuda_core" nogil:
         void unlock()
 
     cdef cppclass Resource:
-        pass
+        void make_immortal()
 
     cdef cppclass Ref[Box]:
         Ref()
@@ -123,6 +123,7 @@ cdef extern from "_driver/memory.hpp" namespace "cuda_core" nogil:
         atomic[int] reachable_from
         ResourceRef owner
         cu.CUresult lend(StreamBox& consumer)
+        void lend_to(ContextRef)
         StreamRef home()
         void move_home(StreamRef)
 

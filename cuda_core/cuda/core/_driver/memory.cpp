@@ -126,9 +126,7 @@ CUresult MemoryBox::lend(StreamBox& consumer) {
         note_use(consumer);
     } else if (!own || !own->same_as(consumer)) {
         // We neither see the consumer's work nor know how long its stream lives, so only its context can be fenced.
-        ContextRef context = consumer.context;
-        std::lock_guard guard(lock_);
-        std::swap(lent_in_, context);
+        lend_to(consumer.context);
     }
     return CUDA_SUCCESS;
 }

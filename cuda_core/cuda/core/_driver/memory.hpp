@@ -43,6 +43,12 @@ public:
     // another library then queues there.
     CUresult lend(StreamBox& consumer);
 
+    // Keeps the memory for work anywhere in `context`, for when we cannot see what uses it.
+    void lend_to(ContextRef context) {
+        std::lock_guard guard(lock_);
+        std::swap(lent_in_, context);
+    }
+
     StreamRef home();
     void move_home(StreamRef stream);
 
