@@ -23,8 +23,9 @@ void set_address(CUtensorMap* map, void* address) {
     map->opaque[0] = (uintptr_t)address;
 }
 
-#define TENSOR \
-    CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address, const cuuint64_t *shape, const cuuint64_t *strides
+#define TENSOR                                                                                          \
+    CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address, const cuuint64_t *shape, \
+        const cuuint64_t *strides
 #define LAYOUT const cuuint32_t *steps, CUtensorMapInterleave interleave
 #define ACCESS CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill
 #define ENCODE() encode(map, type, rank, address, shape, strides, steps, interleave, swizzle, promotion, fill)

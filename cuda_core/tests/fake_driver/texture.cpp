@@ -20,8 +20,9 @@ struct Surface : Texture {
 };
 
 size_t row_bytes(const CUDA_ARRAY3D_DESCRIPTOR& shape) {
-    int size = shape.Format == CU_AD_FORMAT_FLOAT ? 4 : shape.Format == CU_AD_FORMAT_HALF ? 2 : 1 << (shape.Format % 7 - 1);
-    return shape.Width * shape.NumChannels * size;
+    const std::map<int, size_t> sizes{{1, 1}, {2, 2}, {3, 4}, {8, 1}, {9, 2}, {10, 4}, {16, 2}, {32, 4}};
+    require(sizes.count(shape.Format));
+    return shape.Width * shape.NumChannels * sizes.at(shape.Format);
 }
 
 void check_alive(const CUDA_RESOURCE_DESC& resource) {
