@@ -63,7 +63,9 @@ class HeadlessGL:
     def read_buffer(self, name, count):
         values = np.empty(count, "f4")
         self.gl("glBindBuffer", ARRAY_BUFFER, name)
-        self.gl("glGetBufferSubData", ARRAY_BUFFER, c_ssize_t(0), c_ssize_t(values.nbytes), c_void_p(values.ctypes.data))
+        self.gl(
+            "glGetBufferSubData", ARRAY_BUFFER, c_ssize_t(0), c_ssize_t(values.nbytes), c_void_p(values.ctypes.data)
+        )
         return values
 
     def create_image(self, values):

@@ -1,0 +1,47 @@
+cimport cuda_h as cu
+
+from cuda.core._driver.handles cimport ContextRef, MemoryBox, MemoryRef, Slot
+from cuda.core._execution.handle cimport Handle
+
+
+cdef extern from "texture/boxes.hpp" namespace "cuda_core" nogil:
+    cdef enum OpaqueKind "cuda_core::OpaqueBox::Kind":
+        ARRAY "cuda_core::OpaqueBox::array"
+        MIPMAP "cuda_core::OpaqueBox::mipmap"
+        TEXTURE "cuda_core::OpaqueBox::texture"
+        SURFACE "cuda_core::OpaqueBox::surface"
+
+    cdef cppclass OpaqueBox(MemoryBox):
+        OpaqueBox(OpaqueKind, size_t handle, ContextRef, MemoryRef parent)
+        ContextRef context
+        MemoryRef parent
+
+
+cdef class Opaque(Handle):
+    cdef Slot[MemoryBox] slot  # A level shares its mipmap's box, so `address` is the object's own handle.
+    cdef int device_id
+
+    cdef MemoryRef pin(self) except *
+    cdef void hold(self, MemoryBox* box, size_t handle, int device_id) noexcept
+
+
+cdef class Elements(Opaque):
+    cdef readonly tuple shape
+    """Width, then height and depth if any, in elements."""
+    cdef readonly object format
+    """The `ArrayFormatType` of a channel."""
+    cdef readonly int num_channels
+    """Channels to an element."""
+    cdef readonly bint is_surface_load_store
+    """Whether a `SurfaceObject` can use it."""
+
+    cdef int describe(self, cu.CUDA_ARRAY3D_DESCRIPTOR* layout) except -1
+
+
+cdef class OpaqueArray(Elements):
+    cdef int borrow(self, MemoryBox* owner, cu.CUarray handle, int device_id) except -1
+
+
+cdef class MipmappedArray(Elements):
+    cdef readonly int num_levels
+    """How many levels there are."""
