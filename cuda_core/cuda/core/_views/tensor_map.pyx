@@ -1,0 +1,258 @@
+"""Descriptors for the Tensor Memory Accelerator (TMA)."""
+
+cimport cython
+from libc.stdint cimport uint32_t, uint64_t
+from libc.string cimport memcpy
+from libcpp.vector cimport vector
+
+cimport cuda_h as cu
+from cuda_h cimport driver
+
+from cuda.core._driver.handles cimport ContextScope, Placement, is_reachable, locate
+from cuda.core._driver.runtime cimport check
+from cuda.core._execution.context cimport context_on
+from cuda.core._interop.dlpack cimport DEVICE_CPU, DEVICE_CUDA
+from cuda.core._interop.readers cimport Reader, reader_for
+from cuda.core._launch.arguments cimport register_packer
+from cuda.core._launch.packer cimport Argument, Packer, pack_bytes, role_of
+from cuda.core._memory.buffer cimport Buffer
+from cuda.core._views.view cimport StridedMemoryView
+
+from dataclasses import replace
+
+from cuda.core._driver.errors import CUDAError
+from cuda.core._execution.device import Device
+from cuda.core._support.enums import TensorMapIm2ColWideMode
+from cuda.core._support.options import as_options
+from cuda.core._support.values import as_member
+from cuda.core._views.tensor_map_rules import CORNER_BITS, Tensor, TensorMapDescriptorOptions
+
+
+@cython.final
+cdef class Target:
+    """An array, and a descriptor's bytes for it. They are replaced as one, so that a launch never mixes two."""
+
+    cdef char[128] encoded  # The driver wants more alignment than a Python object has, so it works on copies.
+    cdef StridedMemoryView view
+    cdef Reader library  # For another library's array, whose stream launches follow. Otherwise None.
+    cdef int device_id
+
+    def __init__(self, array: object) -> None:
+        self.view = array if isinstance(array, StridedMemoryView) else StridedMemoryView.from_any_interface(array, -1)
+        self.library = None if isinstance(array, (StridedMemoryView, Buffer)) else reader_for(array)
+        if self.view.device.kind == DEVICE_CPU:
+            raise ValueError("A tensor map needs device-accessible memory: copy the array with Device.to_device().")
+        self.device_id = self.view.device.id if self.view.device.kind == DEVICE_CUDA else Device().device_id
+
+
+cdef class TensorMapDescriptor:
+    """Tells the TMA unit of compute capability 9.0 and later how to copy boxes of an array to and from shared memory.
+
+    Pass it for a `const __grid_constant__ CUtensorMap` parameter. It keeps its array alive. Every tuple given here is
+    in the order of the array's shape, whereas the coordinates in a kernel start with the last axis.
+    """
+
+    cdef Target target
+    cdef object tensor
+    cdef str kind
+    cdef object __weakref__
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise RuntimeError(
+            "TensorMapDescriptor objects are not constructed directly: use from_tiled() or a view's as_tensor_map()."
+        )
+
+    @classmethod
+    def from_tiled(
+        cls,
+        array: object,
+        box_dim: tuple[int, ...] | None = None,
+        *,
+        options: TensorMapDescriptorOptions | dict[str, Any] | None = None,
+        **fields: Any,
+    ) -> TensorMapDescriptor:
+        """For copies of rectangular boxes. Give `options`, or `box_dim` and its other fields as keywords."""
+        fields = {name: value for name, value in dict(fields, box_dim=box_dim).items() if value is not None}
+        if options is not None and fields:
+            raise TypeError(f"Give either options or {', '.join(fields)}, not both.")
+        cdef Encoder job = Encoder(array, replace(as_options(TensorMapDescriptorOptions, options or fields)), 1)
+        box_dim = job.tensor.per_axis("box_dim", job.tensor.options.box_dim)
+        job.tensor.check_row("The last axis of box_dim", box_dim[-1])
+        cdef vector[uint32_t] box = box_dim[::-1]
+        cdef ContextScope scope
+        cdef cu.CUtensorMap encoded
+        job.enter(scope, "A tensor map", 9)
+        check(driver.cuTensorMapEncodeTiled(
+            &encoded, job.data_type, job.shape.size(), job.address, job.shape.data(), job.strides.data(), box.data(),
+            job.steps.data(), job.interleave, job.swizzle, job.promotion, job.fill), "TensorMapDescriptor.from_tiled")
+        return job.finish(cls, "tiled", &encoded)
+
+    @classmethod
+    def from_im2col(
+        cls,
+        array: object,
+        pixel_box_lower_corner: tuple[int, ...],
+        pixel_box_upper_corner: tuple[int, ...],
+        channels_per_pixel: int,
+        pixels_per_column: int,
+        **fields: Any,
+    ) -> TensorMapDescriptor:
+        """For gathering the pixels under one tap of a convolution, from an NWC, NHWC or NDHWC array.
+
+        Args:
+            pixel_box_lower_corner: Where the walk starts on each spatial axis, relative to the first pixel.
+            pixel_box_upper_corner: Where it ends, relative to the last pixel.
+            channels_per_pixel: The channels that one copy moves, up to 256.
+            pixels_per_column: The pixels that one copy moves, up to 1024.
+            fields: Those of `TensorMapDescriptorOptions`, except `box_dim`.
+        """
+        cdef Encoder job = Encoder(array, TensorMapDescriptorOptions((), **fields), 3)
+        rank = job.tensor.rank
+        corners = job.tensor.corners(pixel_box_lower_corner, pixel_box_upper_corner, rank - 2, CORNER_BITS[rank])
+        cdef vector[int] lower = corners[0][::-1], upper = corners[1][::-1]
+        cdef uint32_t channels, pixels
+        channels, pixels = job.tensor.column(channels_per_pixel, pixels_per_column)
+        cdef ContextScope scope
+        cdef cu.CUtensorMap encoded
+        job.enter(scope, "A tensor map", 9)
+        check(driver.cuTensorMapEncodeIm2col(
+            &encoded, job.data_type, job.shape.size(), job.address, job.shape.data(), job.strides.data(), lower.data(),
+            upper.data(), channels, pixels, job.steps.data(), job.interleave, job.swizzle, job.promotion, job.fill),
+            "TensorMapDescriptor.from_im2col")
+        return job.finish(cls, "im2col", &encoded)
+
+    @classmethod
+    def from_im2col_wide(
+        cls,
+        array: object,
+        pixel_box_lower_corner_width: int,
+        pixel_box_upper_corner_width: int,
+        channels_per_pixel: int,
+        pixels_per_column: int,
+        *,
+        mode: TensorMapIm2ColWideMode | str = "w",
+        swizzle: TensorMapSwizzle | str = "swizzle_128b",
+        **fields: Any,
+    ) -> TensorMapDescriptor:
+        """As `from_im2col`, but walking along the W axis only. It needs compute capability 10.0.
+
+        `swizzle` is 64 or 128 bytes. Mode W128 always moves 128 pixels, whatever `pixels_per_column` is.
+        """
+        cdef Encoder job = Encoder(array, TensorMapDescriptorOptions((), swizzle=swizzle, **fields), 3)
+        cdef cu.CUtensorMapIm2ColWideMode width = as_member("mode", TensorMapIm2ColWideMode, mode, TypeError)
+        if job.swizzle not in (cu.CU_TENSOR_MAP_SWIZZLE_64B, cu.CU_TENSOR_MAP_SWIZZLE_128B):
+            raise ValueError(f"im2col-wide needs SWIZZLE_64B or SWIZZLE_128B, not {job.tensor.options.swizzle.name}.")
+        cdef int lower, upper
+        cdef uint32_t channels, pixels
+        (lower,), (upper,) = job.tensor.corners([pixel_box_lower_corner_width], [pixel_box_upper_corner_width], 1, 16)
+        channels, pixels = job.tensor.column(channels_per_pixel, pixels_per_column, 0 if width else 1)
+        cdef ContextScope scope
+        cdef cu.CUtensorMap encoded
+        job.enter(scope, "An im2col-wide tensor map", 10)
+        check(driver.cuTensorMapEncodeIm2colWide(
+            &encoded, job.data_type, job.shape.size(), job.address, job.shape.data(), job.strides.data(), lower, upper,
+            channels, pixels, job.steps.data(), job.interleave, width, job.swizzle, job.promotion, job.fill),
+            "TensorMapDescriptor.from_im2col_wide")
+        return job.finish(cls, "im2col_wide", &encoded)
+
+    cdef Target current(self):
+        with cython.critical_section(self):
+            return self.target
+
+    def replace_address(self, tensor: object) -> None:
+        """Point at another array, to be read with the same shape and strides. Queued launches keep the old one."""
+        cdef Target old = self.current(), target = Target(tensor)
+        cdef ContextScope scope
+        cdef cu.CUtensorMap encoded
+        if target.device_id != old.device_id:
+            raise ValueError(f"The array is on device {target.device_id}, but the map is for device {old.device_id}.")
+        self.tensor.check_address(target.view.address)
+        has = (target.view.bounds or target.view.span())[1] - target.view.address
+        if has < self.tensor.size_bytes:
+            raise ValueError(f"The tensor map spans {self.tensor.size_bytes} bytes, but the array has only {has}.")
+        memcpy(&encoded, old.encoded, sizeof(encoded))
+        check(scope.enter(context_on(old.device_id, "replace_address")), "replace_address")
+        check(driver.cuTensorMapReplaceAddress(&encoded, <void*>target.view.address), "replace_address")
+        memcpy(target.encoded, &encoded, sizeof(encoded))
+        with cython.critical_section(self):
+            self.target = target
+
+    @property
+    def device(self) -> Device:
+        """The device that it was made for."""
+        return Device(self.current().device_id)
+
+    def __bytes__(self) -> bytes:
+        """The 128 bytes of the `CUtensorMap`, for a kernel that reads it from memory. They keep nothing alive."""
+        cdef Target target = self.current()
+        return target.encoded[:sizeof(target.encoded)]
+
+    def __repr__(self) -> str:
+        return (
+            f"TensorMapDescriptor({self.kind}, rank={self.tensor.rank}, dtype={self.tensor.data_type.name}, "
+            f"swizzle={self.tensor.options.swizzle.name})"
+        )
+
+
+@cython.final
+cdef class Encoder:
+    """The arguments that the driver's three encoders share, with the last axis first."""
+
+    cdef Target target
+    cdef object tensor
+    cdef void* address
+    cdef vector[uint64_t] shape, strides
+    cdef vector[uint32_t] steps
+    cdef cu.CUtensorMapDataType data_type
+    cdef cu.CUtensorMapInterleave interleave
+    cdef cu.CUtensorMapSwizzle swizzle
+    cdef cu.CUtensorMapL2promotion promotion
+    cdef cu.CUtensorMapFloatOOBfill fill
+
+    def __init__(self, array: object, options: TensorMapDescriptorOptions, least_rank: int) -> None:
+        self.target = Target(array)
+        self.tensor = tensor = Tensor(self.target.view, self.target.view.layout.itemsize, options, least_rank)
+        self.address, self.data_type = <void*>self.target.view.address, tensor.data_type
+        self.shape, self.steps = tensor.shape[::-1], tensor.element_strides[::-1]
+        self.strides = (*tensor.byte_strides[::-1], 0)  # The driver refuses a null pointer even for rank 1.
+        self.interleave, self.swizzle = options.interleave, options.swizzle
+        self.promotion, self.fill = options.l2_promotion, options.oob_fill
+
+    cdef int enter(self, ContextScope& scope, str feature, int major) except -1:
+        device = Device(self.target.device_id)
+        if device.compute_capability[0] < major:
+            raise CUDAError(
+                f"{feature} needs compute capability {major}.0 or later, but device {device.device_id} is "
+                f"sm_{device.arch} (CUDA_ERROR_NOT_SUPPORTED).",
+                <int>cu.CUDA_ERROR_NOT_SUPPORTED,
+            )
+        return check(scope.enter(context_on(self.target.device_id, "Making a tensor map")), "Making a tensor map")
+
+    cdef TensorMapDescriptor finish(self, type cls, str kind, cu.CUtensorMap* encoded):
+        cdef TensorMapDescriptor descriptor = cls.__new__(cls)
+        memcpy(self.target.encoded, encoded, sizeof(self.target.encoded))
+        descriptor.target, descriptor.tensor, descriptor.kind = self.target, self.tensor, kind
+        return descriptor
+
+
+cdef class TensorMapPacker(Packer):
+    cdef int pack(self, object value, Argument* argument) except -1:
+        cdef Target target = (<TensorMapDescriptor>value).current()
+        cdef int device = argument.work.context.device
+        cdef Placement placement
+        pack_bytes(argument, target.encoded, sizeof(target.encoded), "a TensorMapDescriptor")
+        if target.device_id != device:
+            check(locate(target.view.address, placement), "launch")
+            if not is_reachable(target.view.address, placement, device):
+                raise ValueError(
+                    f"{role_of(argument)} is a tensor map of an array on device {target.device_id}, "
+                    f"which device {device} cannot reach."
+                )
+        if target.library is not None and (stream := target.library.current_stream(target.view.device)):
+            check(argument.work.order_with(<cu.CUstream><size_t>stream, target.device_id), "launch")
+        argument.work.use(target.view.pin())
+        return 0
+
+
+register_packer(TensorMapDescriptor, TensorMapPacker())
+as_tensor_map = TensorMapDescriptor.from_tiled
