@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 from cuda.bindings.driver import CUdeviceptr
 
+from cuda.core._execution.green import SMResource, WorkqueueResource
 from cuda.core._support.enums import (
     AddressModeType,
     ArrayFormatType,
@@ -33,6 +34,7 @@ from cuda.core._support.enums import (
 from cuda.core._support.protocols import IsStreamType
 
 DevicePointerType: TypeAlias = CUdeviceptr | int | None
+DeviceResourcesType: TypeAlias = Sequence[SMResource | WorkqueueResource]
 ProcessStateType: TypeAlias = Literal["running", "locked", "checkpointed", "failed"]
 
 __all__ = [
@@ -40,6 +42,7 @@ __all__ = [
     "ArrayFormatType",
     "CompilerBackendType",
     "DevicePointerType",
+    "DeviceResourcesType",
     "FilterModeType",
     "GraphConditionalType",
     "GraphMemoryType",
