@@ -109,8 +109,8 @@ FAKE_ENTRY(cuMemPrefetchAsync, 12020, CUdeviceptr address, size_t size, CUmemLoc
     prefetch(address, size, location, stream);
 }
 
-FAKE_ENTRY(cuMemPrefetchBatchAsync, 13000, CUdeviceptr* addresses, size_t* sizes, size_t count, CUmemLocation* locations,
-           size_t* starts, size_t length, unsigned long long, CUstream stream) {
+FAKE_ENTRY(cuMemPrefetchBatchAsync, 13000, CUdeviceptr* addresses, size_t* sizes, size_t count,
+           CUmemLocation* locations, size_t* starts, size_t length, unsigned long long, CUstream stream) {
     check_batch(count, stream);
     auto each = expanded(count, locations, starts, length);
     for (size_t i = 0; i < count; i++) prefetch(addresses[i], sizes[i], each[i], stream);

@@ -42,7 +42,7 @@ bool is_on_device(const CUmemAllocationProp& props) { return props.location.type
 
 void check_props(const CUmemAllocationProp* props) {
     require(props && props->type == CU_MEM_ALLOCATION_TYPE_PINNED);
-    require(props->location.type >= CU_MEM_LOCATION_TYPE_DEVICE && props->location.type <= CU_MEM_LOCATION_TYPE_HOST_NUMA);
+    require(props->location.type && props->location.type <= CU_MEM_LOCATION_TYPE_HOST_NUMA);
     require(!props->requestedHandleTypes || props->location.type != CU_MEM_LOCATION_TYPE_HOST);
     if (is_on_device(*props)) check_device(props->location.id);
 }
@@ -82,7 +82,7 @@ FAKE_ENTRY(cuMemAddressReserve, 10020, CUdeviceptr* out, size_t size, size_t ali
 
 FAKE_ENTRY(cuMemAddressFree, 10020, CUdeviceptr address, size_t size) {
     auto found = reserved.find(address);
-    if (found == reserved.end() || found->second->size != size) violation(CUDA_ERROR_INVALID_VALUE, "not a reservation");
+    if (found == reserved.end() || found->second->size != size) violation(CUDA_ERROR_INVALID_VALUE, "not reserved");
     if (mappings.lower_bound(address) != mappings.lower_bound(address + size)) {
         violation(CUDA_ERROR_INVALID_VALUE, "the addresses are still mapped");
     }
@@ -107,7 +107,8 @@ FAKE_ENTRY(cuMemCreate, 10020, CUmemGenericAllocationHandle* out, size_t size, c
 
 FAKE_ENTRY(cuMemRelease, 10020, CUmemGenericAllocationHandle handle) { destroy(*find<Physical>(handle)); }
 
-FAKE_ENTRY(cuMemGetAllocationPropertiesFromHandle, 10020, CUmemAllocationProp* out, CUmemGenericAllocationHandle handle) {
+FAKE_ENTRY(cuMemGetAllocationPropertiesFromHandle, 10020, CUmemAllocationProp* out,
+           CUmemGenericAllocationHandle handle) {
     put(out, find<Physical>(handle)->props);
 }
 

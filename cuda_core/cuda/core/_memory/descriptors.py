@@ -90,6 +90,7 @@ def _receive(sent: Any, uuid: UUID | None) -> IPCAllocationHandle:
         ) from error
 
 
+# A pickler copies this table when it is made, so whatever can be sent must import this module beforehand.
 reduction.ForkingPickler.register(IPCAllocationHandle, _send)
 
 

@@ -22,7 +22,8 @@ def with_retry(attempt: Callable[[], T], size: int, device_id: int, on_host: boo
         try:
             return attempt()
         except CUDAOutOfMemoryError:
-            relieve(device_id)
+            if on_host or size <= device_memory(device_id)[1]:  # Otherwise, waiting for the GPU cannot help.
+                relieve(device_id)
         try:
             return attempt()
         except CUDAOutOfMemoryError:

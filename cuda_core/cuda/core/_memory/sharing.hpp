@@ -1,4 +1,5 @@
-// The pool allocations that this process has exported or imported, by their export data. Only sharing.pyx includes this.
+// The pool allocations that this process has exported or imported, by their export data.
+// It holds state, so only sharing.pyx may include it.
 #pragma once
 
 #include <cstring>

@@ -8,21 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._execution.device import Device
-from cuda.core._memory import mapping, places
+from cuda.core._memory import descriptors, ipc, mapping, places
 from cuda.core._memory.buffer import Buffer
 from cuda.core._memory.mapping import Mapping, Physical, Reservation, VirtualMemoryBuffer
 from cuda.core._memory.options import VirtualMemoryResourceOptions
 from cuda.core._memory.pressure import with_retry
 from cuda.core._memory.resource import MemoryResource
 from cuda.core._support import enums
-from cuda.core._support.lazy import LazyModule
 from cuda.core._support.options import as_options
 
 if TYPE_CHECKING:
-    from cuda.core._memory import descriptors, ipc
     from cuda.core._support.protocols import IsStreamType
-else:
-    descriptors, ipc = LazyModule("cuda.core._memory.descriptors"), LazyModule("cuda.core._memory.ipc")
 
 Access = dict[places.Place, str]
 

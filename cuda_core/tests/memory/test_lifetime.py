@@ -1,0 +1,144 @@
+"""A dropped buffer is not reused while anything can still touch it, and nothing is left behind."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cuda.core import (
+    Buffer,
+    DeviceMemoryResource,
+    LaunchConfig,
+    LegacyPinnedMemoryResource,
+    ManagedMemoryResource,
+    PinnedMemoryResource,
+    VirtualMemoryResource,
+    launch,
+)
+from support import busy, compile_kernel, read, run_script
+
+pytestmark = pytest.mark.extension
+
+SIZE, STALE, FRESH = 1024, 0xEE, 7
+SCRIBBLE = 'extern "C" __global__ void scribble(unsigned char* x) { x[threadIdx.x] = 0xEE; }'
+CONFIG = LaunchConfig(grid=1, block=SIZE)
+
+# Each test has a control, in which the user gets only the address. That shows that the test can see an overwrite.
+with_control = pytest.mark.parametrize("is_protected", [True, False], ids=["protected", "control"])
+
+
+@pytest.fixture(params=["cached blocks", "own pool"])
+def pool(request, device):
+    return device.memory_resource if request.param == "cached blocks" else DeviceMemoryResource(0, {})
+
+
+def handed_over(buffer, is_protected):
+    return buffer if is_protected else Buffer.from_handle(buffer.handle, buffer.size)
+
+
+def successor(pool, stream):
+    buffer = pool.allocate(SIZE, stream=stream)
+    buffer.fill(FRESH, stream=stream)
+    return buffer
+
+
+@pytest.mark.gpu
+@with_control
+@pytest.mark.parametrize("work", ["launch", "fill", "copy", "slice"])
+def test_work_on_another_stream_does_not_overwrite_a_new_buffer(device, stream, pool, work, is_protected):
+    other, kernel = device.create_stream(), compile_kernel(SCRIBBLE, "scribble")
+    stale = device.allocate(SIZE, stream=other)
+    launch(other, CONFIG, kernel, stale)
+    old = successor(pool, stream)
+    old.copy_from(device.allocate(SIZE, stream=stream), stream=stream)  # Loading its kernel later would wait.
+    device.sync()
+    queue = {
+        "launch": lambda buffer: launch(other, CONFIG, kernel, buffer),
+        "fill": lambda buffer: buffer.fill(STALE, stream=other),
+        "copy": lambda buffer: buffer.copy_from(stale, stream=other),
+        "slice": lambda buffer: launch(other, CONFIG, kernel, buffer[:SIZE]),
+    }[work]
+    with busy(other):
+        queue(handed_over(old, is_protected))
+        old.close()
+        new = successor(pool, stream)
+        deadline = time.monotonic() + (0.2 if is_protected else 5)
+        while not stream.is_done and time.monotonic() < deadline:
+            time.sleep(0.005)
+    device.sync()
+    assert set(read(new, stream)) == {FRESH if is_protected else STALE}
+
+
+@pytest.mark.gpu
+@with_control
+def test_a_graph_does_not_overwrite_a_new_buffer(device, stream, pool, is_protected):
+    kernel, old = compile_kernel(SCRIBBLE, "scribble"), successor(pool, stream)
+    builder = device.create_graph_builder().begin_building()
+    launch(builder, CONFIG, kernel, handed_over(old, is_protected))
+    graph = builder.end_building().complete()
+    old.close()
+    new = successor(pool, stream)
+    graph.launch(stream)
+    assert set(read(new, stream)) == {FRESH if is_protected else STALE}
+
+
+@pytest.mark.gpu
+@with_control
+def test_cupy_does_not_overwrite_a_new_buffer(device, stream, pool, is_protected):
+    cupy = pytest.importorskip("cupy")
+    old = successor(pool, stream)
+    stream.sync()
+    array = cupy.from_dlpack(handed_over(old, is_protected))
+    old.close()
+    new = successor(pool, stream)
+    stream.sync()
+    array.set(np.full(SIZE, STALE, np.uint8).view(array.dtype))
+    device.sync()
+    assert set(read(new, stream)) == {FRESH if is_protected else STALE}
+
+
+@pytest.mark.fake
+@with_control
+@pytest.mark.parametrize(
+    "resource",
+    [lambda: DeviceMemoryResource(0, {}), PinnedMemoryResource, ManagedMemoryResource],
+    ids=["device", "pinned", "managed"],
+)
+def test_a_pool_frees_after_every_stream(device, stream, fake, resource, is_protected):
+    buffer, other = resource().allocate(SIZE, stream=stream), device.create_stream()
+    with fake.held(other):
+        handed_over(buffer, is_protected).fill(STALE, stream=other)
+        buffer.close()
+    other.sync()
+    assert ["freed before it ran" in text for text in fake.take_violations()] == ([] if is_protected else [True])
+
+
+@pytest.mark.fake
+@pytest.mark.parametrize("resource", [LegacyPinnedMemoryResource, lambda: VirtualMemoryResource(0)])
+def test_memory_that_is_freed_at_once_waits_for_every_stream(device, stream, fake, resource):
+    buffer, other = resource().allocate(SIZE, stream=stream), device.create_stream()
+    address = buffer.handle
+    with fake.held(other):
+        buffer.fill(STALE, stream=other)
+        buffer.close()
+        stream.sync()
+        assert Buffer.from_handle(address, SIZE).is_device_accessible
+    other.sync()
+    assert not Buffer.from_handle(address, SIZE).is_device_accessible
+
+
+@pytest.mark.fake
+def test_one_stream_pays_for_no_events(device, stream, fake):
+    fake.clear_calls()
+    for size in (SIZE, 1 << 20):
+        with device.allocate(size, stream=stream) as first, device.allocate(size, stream=stream) as second:
+            first.fill(1, stream=stream)
+            second.copy_from(first, stream=stream)
+    assert "cuMemFreeAsync" in fake.calls()
+    assert not [name for name in fake.calls() if "Event" in name or "Synchronize" in name or "Query" in name]
+
+
+@pytest.mark.parametrize("scenario", ["allocations", "imports"])
+def test_memory_and_descriptors_return_to_where_they_began(scenario):
+    assert run_script(Path(__file__).with_name("scenarios.py"), f"many_{scenario}").stderr == ""
