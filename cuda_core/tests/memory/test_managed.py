@@ -33,7 +33,9 @@ def test_a_pool_has_its_preferred_location(device, options, location):
     assert ManagedMemoryResource(options).preferred_location == location
 
 
-@pytest.mark.parametrize(("kind", "number"), [(None, -2), ("device", None), ("host", 0), ("host_numa", -1), ("moon", 0)])
+@pytest.mark.parametrize(
+    ("kind", "number"), [(None, -2), ("device", None), ("host", 0), ("host_numa", -1), ("moon", 0)]
+)
 def test_a_contradictory_location_is_refused(device, kind, number):
     with pytest.raises(ValueError):
         ManagedMemoryResource({"preferred_location_type": kind, "preferred_location": number})

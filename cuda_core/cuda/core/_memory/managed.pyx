@@ -159,13 +159,14 @@ cdef int advise(Buffer buffer, cu.CUmem_advise advice, object location) except -
 
 cdef list query(Buffer buffer, cu.CUmem_range_attribute attribute, size_t count):
     cdef MemoryRef _pinned = pin_managed(buffer)
+    cdef size_t size = buffer.nbytes
     cdef vector[int] values
     cdef ContextScope scope
     cdef const char* operation = "Reading managed memory's advice"
     values.assign(count, -2 if attribute == cu.CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY else 0)  # What means "none".
     check(scope.enter(any_context(operation)), operation)
-    if buffer.nbytes:
-        check(driver.cuMemRangeGetAttribute(values.data(), 4 * count, attribute, buffer.address, buffer.nbytes), operation)
+    if size:
+        check(driver.cuMemRangeGetAttribute(values.data(), 4 * count, attribute, buffer.address, size), operation)
     return values
 
 
