@@ -202,6 +202,13 @@ def test_a_view_waits_for_its_producer_unless_told_not_to(route, device, stream,
     assert (view.ptr, view.shape, view.dtype, view.device_id) == (buffer.handle, (4,), np.float32, 0)
 
 
+@extension
+def test_every_constructor_takes_a_torch_tensor(monkeypatch):
+    tensor = stand_in("torch", monkeypatch).make(ADDRESS)
+    assert StridedMemoryView.from_cuda_array_interface(tensor, -1).ptr == ADDRESS
+    assert StridedMemoryView.from_array_interface(tensor).exporting_obj is tensor
+
+
 def test_a_view_of_a_single_capsule_can_be_passed_on(stream):
     capsule = Producer(ADDRESS, (2,), device=(CUDA, 0)).__dlpack__()
     wrapper = type("Wrapper", (), {"__dlpack__": lambda *_, **__: capsule, "__dlpack_device__": lambda _: (CUDA, 0)})()

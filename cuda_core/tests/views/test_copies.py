@@ -96,11 +96,11 @@ def test_any_two_layouts_copy_as_in_numpy(dst_place, src_place, is_small, stream
 @pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8", "c16"])
 def test_transposes(dtype, stream, launches):
     rng = np.random.default_rng(3)
-    for shape in ((1, 264, 520), (3, 33, 67), (1, 4, 2100), (2, 1100, 3)):
+    for shape in ((1, 264, 520), (3, 33, 67), (2, 131, 67), (1, 4, 2100), (2, 1100, 3)):
         dst, src = (np.frombuffer(rng.bytes(np.prod(shape) * np.dtype(dtype).itemsize), dtype).copy() for _ in "ab")
         turned = src.reshape(shape[0], shape[2], shape[1]).swapaxes(1, 2)
         check_copy(dst, dst.reshape(shape), src, turned, "device", "device", stream)
-    assert len(launches) == 4
+    assert len(launches) == 5
 
 
 @pytest.mark.parametrize("places", [("device", "device"), ("device", "host"), ("host", "device"), ("pinned", "host")])
@@ -110,6 +110,12 @@ def test_wide_rows_need_no_kernel(places, stream, launches):
         target = dst.reshape(4, 5, 301)[key]
         check_copy(dst, target, src, src.reshape(3, 7, 257)[:, :5][key], *places, stream)
     assert not launches
+
+
+def test_large_copies_of_wide_rows_within_a_device_use_the_kernel(stream, launches):
+    dst, src = np.zeros(600 * 512, "u4"), np.arange(600 * 600, dtype="u4")
+    check_copy(dst, dst.reshape(600, 512), src, src.reshape(600, 600)[:, :512], "device", "device", stream)
+    assert len(launches) == 1
 
 
 @pytest.mark.parametrize("place", PLACES)

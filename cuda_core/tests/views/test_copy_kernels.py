@@ -50,7 +50,7 @@ def transposes():
     """Whole, ragged, skinny and batched transposes at every word size."""
     rng = np.random.default_rng(1)
     for dtype in ("u1", "u2", "u4", "u8", "V16"):
-        for shape in ((1, 136, 260), (3, 33, 67), (1, 4, 2100), (2, 1100, 3)):
+        for shape in ((1, 136, 260), (3, 33, 67), (2, 131, 67), (1, 4, 2100), (2, 1100, 3)):
             memory = np.frombuffer(bytearray(rng.bytes(np.prod(shape) * np.dtype(dtype).itemsize)), dtype)
             yield memory, memory.reshape(shape), memory.copy()[::-1].copy().reshape(shape[::-1]).T
             yield memory, memory.reshape(shape), memory[::-1].copy().reshape(shape[0], shape[2], -1).swapaxes(1, 2)

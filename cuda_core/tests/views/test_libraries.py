@@ -254,6 +254,7 @@ def test_torch_special_cases(saxpy, device, stream):
     import torch
 
     y = torch.zeros(1024, device="cuda")
+    assert StridedMemoryView.from_cuda_array_interface(y, stream.handle).ptr == y.data_ptr()
     launch(stream, CONFIG, saxpy, 1.0, torch.ones(1024).pin_memory(), y, 1024)
     launch(stream, CONFIG, saxpy, 1.0, torch.nn.Parameter(torch.ones(1024, device="cuda")), y, 1024)
     assert y.sum() == 2048

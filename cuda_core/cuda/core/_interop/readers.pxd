@@ -22,6 +22,7 @@ cdef class Reader:
 
 
 cdef Reader reader_for(obj)
+cdef bint is_torch(obj) except -1
 cdef bint is_array(obj) except -1
 cdef uintptr_t read_cuda_interface(obj, Array out) except? 0
 cdef int read_host_interface(obj, Array out) except -1

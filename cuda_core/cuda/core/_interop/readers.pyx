@@ -67,6 +67,10 @@ cdef bint belongs(type kind, str module, str name) except -1:
     return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
+cdef bint is_torch(obj) except -1:
+    return type(reader_for(obj)) is TorchReader
+
+
 cdef bint is_array(obj) except -1:
     return (
         hasattr(obj, "__dlpack__") or hasattr(obj, "__cuda_array_interface__") or hasattr(obj, "__array_interface__")

@@ -142,6 +142,8 @@ def choose_kernel(walk: Walk, dst_address: int, src_address: int) -> KernelCall:
     # The tile is square unless one axis is too short to fill it, as when colour channels become planes.
     short = min(32, 1 << (max(2, min(x.extent, y.extent)) - 1).bit_length())
     tile_x, tile_y = (short, _TILE_CELLS // short) if x.extent < y.extent else (_TILE_CELLS // short, short)
+    if side == 1 and word <= 4 and min(x.extent, y.extent) >= 64:  # Small cells need more loads in flight.
+        tile_x = tile_y = 64
     blocks = _groups(x.extent, tile_x) * _groups(y.extent, tile_y) * math.prod(axis.extent for axis in batch)
     return _call(_TRANSPOSE, walk, [x, y, *batch], blocks, WORD_BYTES=word, SIDE=side, TILE_X=tile_x, TILE_Y=tile_y)
 

@@ -19,7 +19,7 @@ from cuda.core._views import transfer
 from cuda.core._views.copy_kernels import THREADS, KernelCall, choose_kernel
 from cuda.core._views.copy_plan import Box, Walk, as_box, simplify
 
-# Up to this size the host rearranges an array in about a millisecond, which is not worth compiling a kernel for.
+# Up to this size the host rearranges an array in about a millisecond, and a kernel is not worth compiling.
 _SMALL_BYTES = 1 << 20
 _DLPACK_CUDA = 2
 
@@ -78,6 +78,9 @@ class StridedCopy:
 
     def _by_driver(self, dst: StridedMemoryView, src: StridedMemoryView) -> bool:
         walk, box = _route(dst._layout, src._layout)
+        # Within a device the driver's 2-D and 3-D copies have as little as 0.6 of a kernel's bandwidth (on an H100).
+        if walk.axes and not _is_small(dst) and self._is_here(dst) and self._is_here(src):
+            return False
         if box:
             transfer.copy_box(dst, src, walk, box, self.stream)
         return box is not None
@@ -101,6 +104,9 @@ class StridedCopy:
         staged = self._on_device(src, whole)
         self._by_driver(staged, _rebased(src, layout.min_offset - layout.slice_offset, whole))
         return _rebased(staged, layout.slice_offset - layout.min_offset, layout)
+
+    def _is_here(self, view: StridedMemoryView) -> bool:
+        return view.__dlpack_device__() == (_DLPACK_CUDA, self.device_id)
 
     def _is_elsewhere(self, view: StridedMemoryView) -> bool:
         kind, device_id = view.__dlpack_device__()

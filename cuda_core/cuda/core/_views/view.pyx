@@ -9,7 +9,7 @@ from cuda.core._execution.stream cimport as_stream
 from cuda.core._interop.array cimport LEGACY_STREAM, UNORDERED, Array
 from cuda.core._interop.dlpack cimport DEVICE_CPU, DLDevice
 from cuda.core._interop.layout cimport make_layout
-from cuda.core._interop.readers cimport Reader, read_cuda_interface, read_host_interface, reader_for
+from cuda.core._interop.readers cimport Reader, is_torch, read_cuda_interface, read_host_interface, reader_for
 from cuda.core._memory.buffer cimport Buffer
 from cuda.core._memory.exchange cimport stream_on
 
@@ -65,18 +65,23 @@ cdef class StridedMemoryView(MemoryArray):
 
     @classmethod
     def from_cuda_array_interface(cls, obj: object, stream_ptr: int | None = None) -> StridedMemoryView:
-        """A view of an array that has `__cuda_array_interface__`, version 3."""
+        """A view of an array that has `__cuda_array_interface__`, version 3, or of a torch tensor."""
         cdef StridedMemoryView view = blank(cls)
         cdef intptr_t stream = consumer_of(stream_ptr)
-        view.follow(obj, read_cuda_interface(obj, view), stream)
+        if is_torch(obj):  # Its own interface is of version 2, which names no stream.
+            view.read_any(obj, stream, True)
+        else:
+            view.follow(obj, read_cuda_interface(obj, view), stream)
         return view
 
     @classmethod
     def from_array_interface(cls, obj: object) -> StridedMemoryView:
-        """A view of a host array that has `__array_interface__`, version 3."""
+        """A view of a host array that has `__array_interface__`, version 3, or of a torch tensor."""
         cdef StridedMemoryView view = blank(cls)
-        read_host_interface(obj, view)
-        view.exporting_obj = obj
+        if is_torch(obj):
+            view.read_any(obj, UNORDERED, True)
+        else:
+            view.follow(obj, read_host_interface(obj, view), UNORDERED)
         return view
 
     @classmethod
