@@ -139,6 +139,12 @@ def test_a_context_needs_resources(device, resources, error):
 
 
 @pytest.mark.extension
+def test_a_group_cannot_be_given_twice(device):
+    with pytest.raises(ValueError, match="more than once"):
+        device.create_context(ContextOptions(2 * split(device, count=8)[0]))
+
+
+@pytest.mark.extension
 @pytest.mark.multi_gpu
 def test_another_device_s_resources_are_refused(device):
     with pytest.raises(ValueError, match="device 0 cannot make a context on device 1"):
@@ -202,6 +208,8 @@ def test_bad_work_queue_options_are_refused(options):
 def test_drivers_before_13_1_split_into_pieces_or_name_the_version(version):
     checks = """
 assert (sm.min_partition_size, sm.coscheduled_alignment) == (8, 8)
+for backfill, alignment in ((False, 8), (True, 2)):
+    assert sm.split({"count": 16, "backfill": backfill})[0][0].coscheduled_alignment == alignment
 assert sizes(count=(16, 48)) == [16, 48, 68]
 assert sizes(count=(8, None)) == [8, 8, 116]
 assert sizes(count=10) == [16, 116]

@@ -77,8 +77,8 @@ FAKE_ENTRY(cuDevSmResourceSplitByCount, 12040, CUdevResource* result, unsigned* 
     unsigned step = flags & CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING ? 2 : group_size;
     unsigned size = std::max(step, (least + step - 1) / step * step), possible = input->sm.smCount / size;
     *groups = result ? std::min(*groups, possible) : possible;
-    for (unsigned i = 0; result && i < *groups; i++) result[i] = multiprocessors(device, size, true, step);
-    if (remainder) *remainder = multiprocessors(device, input->sm.smCount - *groups * size, true, 2);
+    for (unsigned i = 0; result && i < *groups; i++) result[i] = multiprocessors(device, size, true, 0);
+    if (remainder) *remainder = multiprocessors(device, input->sm.smCount - *groups * size, true, 0);
 }
 
 #if CUDA_VERSION >= 13010

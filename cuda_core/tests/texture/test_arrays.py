@@ -156,7 +156,12 @@ def test_levels_halve_and_keep_their_chain(device, stream):
     np.testing.assert_array_equal(download(level, stream), noise(level))
 
 
-@pytest.mark.parametrize("levels", [0, pytest.param(5, marks=pytest.mark.extension)])
-def test_the_number_of_levels_must_suit_the_shape(levels):
+def test_a_chain_has_at_least_one_level():
     with pytest.raises(ValueError):
-        MipmappedArrayOptions((8, 8), "float32", 1, levels)
+        MipmappedArrayOptions((8, 8), "float32", 1, 0)
+
+
+@pytest.mark.extension
+def test_a_chain_counts_only_the_levels_that_exist(device):
+    mipmap = device.create_mipmapped_array(MipmappedArrayOptions((9, 3), "float32", 1, 20))
+    assert mipmap.num_levels == 4 and mipmap.get_level(3).shape == (1, 1)

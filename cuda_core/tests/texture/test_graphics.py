@@ -83,6 +83,15 @@ def test_unknown_flags_and_direct_construction_are_refused(device):
         GraphicsResource()
 
 
+@pytest.mark.extension
+@pytest.mark.parametrize(
+    ("flags", "message"), [(("read_only", "write_discard"), "exclude each other"), ("texture_gather", "for images")]
+)
+def test_flags_that_cannot_apply_are_named(device, flags, message):
+    with pytest.raises(ValueError, match=message):
+        GraphicsResource.from_gl_buffer(1, flags=flags)
+
+
 @pytest.mark.fake
 @pytest.mark.parametrize(("flags", "bits"), [(None, 0), ("write_discard", 2), (["read_only", "texture_gather"], 9)])
 def test_flags_reach_the_driver(device, fake, flags, bits):

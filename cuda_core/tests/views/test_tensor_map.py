@@ -8,7 +8,7 @@ import pytest
 
 from cuda.core import Device, LaunchConfig, TensorMapDescriptor, TensorMapDescriptorOptions, launch
 from cuda.core.utils import StridedMemoryView
-from support import compile_kernel, read, run_script, write
+from support import busy, compile_kernel, read, run_script, write
 
 KERNELS = r"""
 struct alignas(128) Map { char bytes[128]; };
@@ -139,9 +139,7 @@ def test_a_replaced_address_is_the_one_loaded_from(device, stream):
 @pytest.mark.gpu
 def test_a_launch_follows_the_stream_of_a_foreign_array(device, stream):
     cupy = pytest.importorskip("cupy")
-    from support import busy
-
-    array, values = cupy.zeros_like(MATRIX), cupy.asarray(MATRIX)
+    array, values = cupy.zeros(MATRIX.shape, "f4"), cupy.asarray(MATRIX)
     tensor_map = TensorMapDescriptor.from_tiled(array, (8, 16))
     kernel, out = compile_kernel(KERNELS, "tiled"), device.allocate(512, stream=stream)
     launch(stream, LaunchConfig(grid=1, block=1), kernel, tensor_map, out, 512, 0, 0)
@@ -234,6 +232,7 @@ def test_an_older_device_is_told_what_it_lacks(major, call, needed):
         ({"shape": (2, 2, 8)}, (1, 1, 8), {"interleave": "interleave_32b"}, "needs swizzle=SWIZZLE_32B"),
         ({}, (8,), {}, "box_dim must have 2 elements"),
         ({}, (257, 8), {}, r"box_dim\[0\] must be from 1 to 256"),
+        ({}, (256, 256), {}, "262144 bytes.*shared memory"),
         ({}, (8, 6), {}, "24 bytes, but must be a multiple of 16"),
         ({}, (8, 32), {"swizzle": "swizzle_64b"}, "128 bytes, which is wider than SWIZZLE_64B"),
         ({}, (8, 8), {"element_strides": (9, 1)}, "from 1 to 8"),
@@ -258,6 +257,7 @@ def test_each_tiled_rule_is_named(view, layout, box, fields, message):
         ((2, 2, 5, 6, 8), ((0, 0, 0), (0, 16, 0), 8, 8), "from -16 to 15"),
         ((2, 5, 6, 8), ((2, 0), (-3, 0), 8, 8), "leave no pixels"),
         ((2, 5, 6, 8), ((0, 0), (0, 0), 260, 8), "channels_per_pixel must be from 1 to 256"),
+        ((2, 5, 6, 8), ((0, 0), (0, 0), 256, 1024), "1048576 bytes.*shared memory"),
         ((2, 5, 6, 8), ((0, 0), (0, 0), 8, 1025), "pixels_per_column must be from 1 to 1024"),
     ],
 )

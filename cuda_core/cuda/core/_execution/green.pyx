@@ -100,11 +100,11 @@ cdef class SMResource(Share):
         cdef vector[cu.CUdevResource] made
         cdef cu.CUdevResource remainder = BLANK
         cdef unsigned int flags = 0, piece, count
-        step = self.coscheduled_alignment or 2
+        step = self.coscheduled_alignment
         for group in groups:
             if group.coscheduled not in (0, 2, step) or group.preferred not in (0, group.coscheduled or step):
                 require_driver(13010, f"Co-scheduling other than 2 or {step} SMs")
-        least = self.min_partition_size or step
+        least = self.min_partition_size
         if all([group.coscheduled == 2 < step or group.backfill for group in groups]):
             flags, step, least = cu.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING, 2, 2
         sizes = [group.size or least for group in groups]
@@ -123,6 +123,7 @@ cdef class SMResource(Share):
         results, count = [], 0
         for share in shares:
             results.append(sm_resource(&made[count], share, self.device_id))
+            (<SMResource>results[-1]).coscheduled_alignment = step
             count += share
         return [*results, sm_resource(&remainder, 1, self.device_id)]
 
@@ -147,13 +148,10 @@ cdef SMResource sm_resource(cu.CUdevResource* parts, size_t count, int device_id
     cdef SMResource resource = SMResource.__new__(SMResource)
     resource.parts.assign(parts, parts + count)
     resource.device_id, resource.sm_count = device_id, parts.sm.smCount * count
-    if driver_version() >= 13000:
-        resource.min_partition_size = parts.sm.minSmPartitionSize
-        resource.coscheduled_alignment = parts.sm.smCoscheduledAlignment
-    else:  # Older drivers leave these to their documentation.
-        major = Device(device_id).compute_capability[0]
-        resource.min_partition_size = 8 if major >= 9 else 4 if major == 8 else 2
-        resource.coscheduled_alignment = 8 if major >= 9 else 2
+    # Drivers before 13.0 leave these two to their documentation, and so does an even split.
+    major = Device(device_id).compute_capability[0]
+    resource.min_partition_size = parts.sm.minSmPartitionSize or (8 if major >= 9 else 4 if major == 8 else 2)
+    resource.coscheduled_alignment = parts.sm.smCoscheduledAlignment or (8 if major >= 9 else 2)
     resource.flags = parts.sm.flags if driver_version() >= 13010 else 0
     return resource
 
@@ -240,7 +238,10 @@ def create_context(int device_id, options: object) -> Context:
     resources = None if options is None else as_options(ContextOptions, options).resources
     if not resources:
         raise ValueError("A green context needs resources: pass ContextOptions([...]) with some of Device.resources.")
-    for resource in resources if isinstance(resources, Sequence) else [resources]:
+    resources = resources if isinstance(resources, Sequence) else [resources]
+    if len(set(map(id, resources))) != len(resources):  # The driver would count its SMs twice.
+        raise ValueError("The same resource is given more than once.")
+    for resource in resources:
         if not isinstance(resource, Share):
             raise TypeError(f"resources must be SMResource or WorkqueueResource objects, not {type(resource).__name__}")
         share = resource

@@ -19,6 +19,7 @@ from cuda.core._memory.buffer cimport Buffer
 from cuda.core._views.view cimport StridedMemoryView
 
 from dataclasses import replace
+from math import prod
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._execution.device import Device
@@ -81,7 +82,8 @@ cdef class TensorMapDescriptor:
         cdef vector[uint32_t] box = box_dim[::-1]
         cdef ContextScope scope
         cdef cu.CUtensorMap encoded
-        job.enter(scope, "A tensor map", 9)
+        moved = [(extent + step - 1) // step for extent, step in zip(box_dim, job.tensor.element_strides)]
+        job.enter(scope, "A tensor map", 9, prod(moved))
         check(driver.cuTensorMapEncodeTiled(
             &encoded, job.data_type, job.shape.size(), job.address, job.shape.data(), job.strides.data(), box.data(),
             job.steps.data(), job.interleave, job.swizzle, job.promotion, job.fill), "TensorMapDescriptor.from_tiled")
@@ -114,7 +116,7 @@ cdef class TensorMapDescriptor:
         channels, pixels = job.tensor.column(channels_per_pixel, pixels_per_column)
         cdef ContextScope scope
         cdef cu.CUtensorMap encoded
-        job.enter(scope, "A tensor map", 9)
+        job.enter(scope, "A tensor map", 9, channels * pixels)
         check(driver.cuTensorMapEncodeIm2col(
             &encoded, job.data_type, job.shape.size(), job.address, job.shape.data(), job.strides.data(), lower.data(),
             upper.data(), channels, pixels, job.steps.data(), job.interleave, job.swizzle, job.promotion, job.fill),
@@ -148,7 +150,7 @@ cdef class TensorMapDescriptor:
         channels, pixels = job.tensor.column(channels_per_pixel, pixels_per_column, 0 if width else 1)
         cdef ContextScope scope
         cdef cu.CUtensorMap encoded
-        job.enter(scope, "An im2col-wide tensor map", 10)
+        job.enter(scope, "An im2col-wide tensor map", 10, channels * (128 if width else pixels))
         check(driver.cuTensorMapEncodeIm2colWide(
             &encoded, job.data_type, job.shape.size(), job.address, job.shape.data(), job.strides.data(), lower, upper,
             channels, pixels, job.steps.data(), job.interleave, width, job.swizzle, job.promotion, job.fill),
@@ -214,11 +216,12 @@ cdef class Encoder:
         self.tensor = tensor = Tensor(self.target.view, self.target.view.layout.itemsize, options, least_rank)
         self.address, self.data_type = <void*>self.target.view.address, tensor.data_type
         self.shape, self.steps = tensor.shape[::-1], tensor.element_strides[::-1]
-        self.strides = (*tensor.byte_strides[::-1], 0)  # The driver refuses a null pointer even for rank 1.
+        self.strides = (*tensor.byte_strides[::-1], 0)  # The extra entry keeps the pointer valid for rank 1.
         self.interleave, self.swizzle = options.interleave, options.swizzle
         self.promotion, self.fill = options.l2_promotion, options.oob_fill
 
-    cdef int enter(self, ContextScope& scope, str feature, int major) except -1:
+    cdef int enter(self, ContextScope& scope, str feature, int major, object elements) except -1:
+        """Check that the device can make copies of so many `elements`, and make its context current."""
         device = Device(self.target.device_id)
         if device.compute_capability[0] < major:
             raise CUDAError(
@@ -226,6 +229,9 @@ cdef class Encoder:
                 f"sm_{device.arch} (CUDA_ERROR_NOT_SUPPORTED).",
                 <int>cu.CUDA_ERROR_NOT_SUPPORTED,
             )
+        size, limit = elements * self.tensor.itemsize, device.properties.max_shared_memory_per_multiprocessor
+        if size > limit:
+            raise ValueError(f"One copy would move {size} bytes, but a multiprocessor has {limit} of shared memory.")
         return check(scope.enter(context_on(self.target.device_id, "Making a tensor map")), "Making a tensor map")
 
     cdef TensorMapDescriptor finish(self, type cls, str kind, cu.CUtensorMap* encoded):

@@ -65,7 +65,7 @@ class Tensor:
         least_rank = 3 if options.interleave else least_rank
         if not least_rank <= self.rank <= 5:
             raise ValueError(f"This kind of tensor map needs rank {least_rank} to 5, but the shape is {self.shape}.")
-        as_integers("shape", self.shape, 1, 2**31)
+        as_integers("shape", self.shape, 1, 2**32)
         self.check_address(view.ptr)
         self.byte_strides = self._byte_strides(view.strides)
         steps = zip(self.shape, (*self.byte_strides, itemsize), strict=True)

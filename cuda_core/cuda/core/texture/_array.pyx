@@ -136,7 +136,7 @@ def create_opaque_array(device_id: int, options: object) -> OpaqueArray:
 def create_mipmapped_array(device_id: int, options: object) -> MipmappedArray:
     options = replace(as_options(MipmappedArrayOptions, options))
     cdef MipmappedArray array = MipmappedArray.__new__(MipmappedArray)
-    array.num_levels = options.num_levels
+    array.num_levels = min(options.num_levels, max(options.shape).bit_length())  # As the driver does, silently.
     return allocate(array, device_id, options, array.num_levels, "Device.create_mipmapped_array")
 
 

@@ -192,7 +192,11 @@ cdef GraphicsResource register(type cls, unsigned int name, object target, objec
     for flag in () if flags is None else (flags,) if isinstance(flags, str) else flags:
         if flag not in FLAGS:
             raise ValueError(f"flags must be among {', '.join(map(repr, FLAGS))}, not {flag!r}.")
+        if target is None and flag in ("surface_load_store", "texture_gather"):
+            raise ValueError(f"The flag {flag!r} is for images, not buffers.")
         bits |= FLAGS[flag]
+    if bits & FLAGS["read_only"] and bits & FLAGS["write_discard"]:
+        raise ValueError("The flags 'read_only' and 'write_discard' exclude each other.")
     cdef ContextRef context = any_context("Registering an OpenGL object")
     cdef GraphicsResource resource = cls.__new__(cls)
     cdef ContextScope scope

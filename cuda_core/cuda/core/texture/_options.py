@@ -42,7 +42,7 @@ class MipmappedArrayOptions:
     """How to allocate a `MipmappedArray`. The fields describe level 0, as in `OpaqueArrayOptions`.
 
     Args:
-        num_levels: At most as many as it takes to halve the longest axis down to 1, level 0 included.
+        num_levels: How many levels, level 0 included. The chain ends early once every axis is down to 1.
     """
 
     shape: tuple[int, ...]
@@ -53,7 +53,7 @@ class MipmappedArrayOptions:
 
     def __post_init__(self) -> None:
         _normalize(self)
-        self.num_levels = as_integer(f"num_levels for {self.shape}", self.num_levels, 1, max(self.shape).bit_length())
+        self.num_levels = as_integer("num_levels", self.num_levels, 1)
 
 
 @dataclass
