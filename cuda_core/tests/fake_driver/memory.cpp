@@ -63,7 +63,8 @@ void pointer_attribute(void* out, CUpointer_attribute which, CUdeviceptr address
         case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: return put((uintptr_t*)out, range.pool ? range.pool->handle : 0);
         case CU_POINTER_ATTRIBUTE_ACCESS_FLAGS: {
             auto context = current_context();
-            bool allowed = found && (on_host || range.device == context->device ||
+            bool is_open = range.managed || (on_host ? !range.pool : range.device == context->device);
+            bool allowed = found && (is_open ||
                                      (range.pool ? range.pool->access[context->device] != 0
                                                  : range.context && context->peers.count(range.context->handle)));
             return put((unsigned*)out, allowed ? CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE : 0);

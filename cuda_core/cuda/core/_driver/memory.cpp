@@ -54,7 +54,12 @@ bool is_reachable(CUdeviceptr address, const Placement& placement, int device) {
         driver.cuDeviceGetAttribute(&is_pageable, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS, device);
         return is_pageable;
     }
-    if (placement.is_host || placement.is_managed || placement.device == device) return true;
+    if (placement.is_managed || (!placement.is_host && placement.device == device)) return true;
+    // Host memory of a pool or a mapping belongs to no context, and is open only to the devices given access.
+    CUcontext owner = nullptr;
+    if (placement.is_host && (driver.cuPointerGetAttribute(&owner, CU_POINTER_ATTRIBUTE_CONTEXT, address) || owner)) {
+        return true;
+    }
     unsigned long long access = 0;
     return !driver.cuPointerGetAttribute(&access, CU_POINTER_ATTRIBUTE_ACCESS_FLAGS, address) && access;
 }

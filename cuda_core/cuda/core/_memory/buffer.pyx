@@ -333,6 +333,8 @@ cdef str why_unreachable(Buffer buffer, MemoryBox* box, int device, bint is_capt
         return None
     if not placement.is_known:
         return "a Buffer of pageable host memory, which the GPU cannot reach. Copy it to the device."
+    if placement.is_host:
+        return f"a Buffer of host memory that its resource has not opened to device {device}. Copy it to the device."
     return (
         f"a Buffer on device {placement.device}, which device {device} cannot reach. "
         "Copy it, or add this device to its resource's peer_accessible_by."
