@@ -90,6 +90,13 @@ def test_byte_offset_is_added_and_null_strides_mean_c_order(version):
     assert np.from_dlpack(view).tolist() == [[2, 3, 4], [5, 6, 7]]
 
 
+def test_similar_layouts_are_not_confused():
+    layouts = [((n, 2), strides, bits) for n in range(1, 40) for strides in (None, (2, 1), (1, n)) for bits in (16, 32)]
+    for shape, strides, bits in layouts * 2:
+        layout = view_of(Producer(ADDRESS, shape, strides, dtype=(2, bits, 1)))._layout
+        assert (layout.shape, layout.strides, layout.itemsize) == (shape, strides, bits // 8)
+
+
 def test_an_empty_array_may_have_a_null_pointer():
     view = view_of(Producer(0, (0, 3)))
     assert (view.ptr, view.shape, view.size) == (0, (0, 3), 0)

@@ -5,7 +5,7 @@ from cpython.long cimport PyLong_FromLongLong
 from cpython.number cimport PyNumber_Index
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from math import gcd, prod
 
@@ -324,16 +324,41 @@ cdef class StridedLayout:
         return max(self.itemsize, gcd(max_itemsize, data_ptr, byte_divisor(self, axis)))
 
 
+# Programs use few shapes, and finding a layout again is faster than making its tuples.
+cdef list recent = [None] * 64
+
+
 cdef StridedLayout layout_from_c(int ndim, const int64_t* shape, const int64_t* strides, int64_t itemsize):
     """A checked layout from another library's arrays. Null strides mean C order."""
-    cdef StridedLayout layout = StridedLayout.__new__(StridedLayout)
+    cdef uint64_t key = itemsize
+    cdef int axis
     if check_ndim(ndim) and not shape:
         raise ValueError(f"The array has {ndim} axes but no shape.")
+    for axis in range(ndim):
+        key = (key + <uint64_t>shape[axis] + (<uint64_t>strides[axis] << 20 if strides else 0)) * 0x9E3779B97F4A7C15ULL
+    cdef StridedLayout layout = <StridedLayout>recent[key >> 58]
+    if layout is not None and layout.itemsize == itemsize:
+        if holds(layout.shape, shape, ndim) and holds(layout.strides, strides, ndim):
+            return layout
+    layout = StridedLayout.__new__(StridedLayout)
     layout.shape, layout.itemsize = as_tuple(shape, ndim), itemsize
     if strides:
         layout.strides = as_tuple(strides, ndim)
     layout.measure(ndim, shape, strides)
+    recent[key >> 58] = layout
     return layout
+
+
+cdef inline bint holds(tuple known, const int64_t* values, int count) except -1:
+    cdef int i
+    if known is None or not values:
+        return known is None and not values
+    if len(known) != count:
+        return False
+    for i in range(count):
+        if <int64_t>known[i] != values[i]:
+            return False
+    return True
 
 
 cdef StridedLayout make_layout(tuple shape, tuple strides, int64_t itemsize, bint divide_strides):
