@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import threading
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from cuda.core import (
     VirtualMemoryResource,
     launch,
 )
-from support import busy, call, compile_kernel, driver, read, run_script, write
+from support import busy, call, compile_kernel, current_context, driver, read, run_script, write
 
 MIB = 1 << 20
 POOLS = {
@@ -139,6 +140,61 @@ def test_a_failure_of_any_driver_call_leaks_nothing(stream, fake, kind):
                 failures += 1
             fake.clear_failures()
     assert failures
+
+
+@pytest.mark.extension
+@pytest.mark.filterwarnings("error")
+@each_resource
+def test_a_thread_with_no_context_allocates_and_frees(stream, kind):
+    resource, contexts = RESOURCES[kind](), []
+    held = [resource.allocate(64, stream=stream)]
+
+    def work():
+        held.append(resource.allocate(64, stream=stream))
+        held.clear()
+        contexts.append(current_context())
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert contexts == [0]
+
+
+@pytest.mark.gpu
+@pytest.mark.extension
+@each_resource
+def test_a_capture_survives_a_resource_that_comes_and_goes(device, stream, kind):
+    target = device.allocate(64, stream=stream)
+    target.fill(0, stream=stream)
+    stream.sync()
+    builder = device.create_graph_builder().begin_building(mode="global")
+    RESOURCES[kind]().allocate(MIB, stream=stream).close()
+    target.fill(6, stream=builder)
+    graph = builder.end_building().complete()
+    graph.launch(stream)
+    assert set(read(target, stream)) == {6}
+
+
+@pytest.mark.extension
+def test_a_host_only_resource_needs_no_driver():
+    script = """
+        import ctypes
+        from cuda.core import Buffer, MemoryResource
+
+        class Heap(MemoryResource):
+            is_device_accessible, is_host_accessible, device_id = False, True, -1
+
+            def allocate(self, size, *, stream=None):
+                self.block = ctypes.create_string_buffer(b"host", size)
+                return Buffer.from_handle(ctypes.addressof(self.block), size, mr=self)
+
+            def deallocate(self, ptr, size, *, stream):
+                print("freed", size)
+
+        with Heap().allocate(4) as buffer:
+            print(bytes(memoryview(buffer)))
+    """
+    assert run_script(script, driver="none").stdout == "b'host'\nfreed 4\n"
 
 
 @each_pool

@@ -5,8 +5,8 @@ import pickle
 
 import pytest
 
-from cuda.core import Buffer, CUDAError, VirtualMemoryBuffer, VirtualMemoryResource
-from support import call, driver, read, spin, write
+from cuda.core import Buffer, CUDAError, LaunchConfig, VirtualMemoryBuffer, VirtualMemoryResource, launch
+from support import call, compile_kernel, driver, read, spin, write
 
 DATA = bytes(range(256))
 MIB = 1 << 20
@@ -128,6 +128,25 @@ def test_host_memory_grows_too(device):
     buffer = resource.allocate(1)
     memoryview(buffer)[:256] = DATA
     assert memoryview(resource.modify_allocation(buffer, buffer.size + 1))[:256] == DATA
+
+
+@pytest.mark.extension
+def test_kernels_get_host_memory_only_if_their_device_is_a_peer(device, stream):
+    kernel = compile_kernel('extern "C" __global__ void touch(char* x) { *x = 1; }', "touch")
+    config, on_host = LaunchConfig(grid=1, block=1), {"location_type": "host", "handle_type": None}
+    launch(stream, config, kernel, VirtualMemoryResource(device, on_host | {"peers": [0]}).allocate(1))
+    with pytest.raises(ValueError, match="not opened to device 0"):
+        launch(stream, config, kernel, VirtualMemoryResource(device, on_host).allocate(1))
+    stream.sync()
+
+
+@pytest.mark.fake
+@pytest.mark.extension
+def test_more_host_memory_than_exists_is_never_asked_of_the_driver(device, fake):
+    resource = VirtualMemoryResource(device, {"location_type": "host", "handle_type": None})
+    with pytest.raises(MemoryError, match="on the host"):
+        resource.allocate(1 << 50)
+    assert "cuMemCreate" not in fake.calls()
 
 
 def test_a_resource_pickles_with_its_options(device):

@@ -80,7 +80,7 @@ cdef class ManagedBuffer(Buffer):
         members &= wanted
 
 
-class AccessedBySet(LiveSet):
+class AccessedBySet(LiveSet[Device | Host]):
     """The devices, and possibly `Host()`, that keep a managed buffer's pages mapped."""
 
     def __init__(self, buffer: ManagedBuffer) -> None:

@@ -149,15 +149,15 @@ cdef class Mapping(Part):
     cdef readonly Physical physical
     cdef readonly dict access
 
-    def __init__(self, Reservation range not None, address: int, Physical physical not None, access: dict[Place, str]):
+    def __init__(self, Reservation span not None, address: int, Physical physical not None, access: dict[Place, str]):
         cdef cu.CUmemAccessDesc grant
         cdef ContextScope scope
         cdef RelaxedCapture relaxed
-        self.enter(range.context.get().device, scope, relaxed)
+        self.enter(span.context.get().device, scope, relaxed)
         self.handle, self.physical, self.access = address, physical, access
         check(driver.cuMemMap(self.handle, physical.size, 0, physical.handle, 0), "Mapping virtual memory of this size")
         self.own(unmap, physical.size)
-        self.box.get().add(range.box.get())
+        self.box.get().add(span.box.get())
         self.box.get().add(physical.box.get())
         for place, mode in access.items():
             grant.location = as_location(place)
@@ -165,7 +165,7 @@ cdef class Mapping(Part):
             check(driver.cuMemSetAccess(self.handle, self.size, &grant, 1), "Giving access to virtual memory")
 
 
-class Mappings(tuple):
+class Mappings(tuple[Mapping, ...]):
     """The owner of a buffer's memory."""
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 from cuda.core._execution.device import Device
 from cuda.core._execution.host import Host
 
-Place = tuple[int, int]  # A CUmemLocationType, and the device or NUMA node.
+Place: TypeAlias = tuple[int, int]  # A CUmemLocationType, and the device or NUMA node.
 NOWHERE, DEVICE, HOST, HOST_NUMA, HOST_NUMA_CURRENT = range(5)
 
 

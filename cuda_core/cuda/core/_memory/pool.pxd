@@ -5,7 +5,7 @@ from cuda.core._memory.resource cimport MemoryResource
 cdef class PoolResource(MemoryResource):
     cdef Slot[PoolBox] slot
     cdef public type _buffer_type
-    cdef public set _granted  # Of host memory: the devices that have been given access.
+    cdef public object _granted  # Of host memory: the set of devices that have been given access.
     cdef public object _handle
     cdef public object _uuid
     cdef public bint _is_mapped

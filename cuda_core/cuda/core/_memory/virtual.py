@@ -57,7 +57,8 @@ class Recipe:
         def attempt() -> Physical:
             return Physical.create(self.device_id, size, self.place, self.handle_type, self.for_rdma)
 
-        return with_retry(attempt, size, self.device_id, self.place[0] != places.DEVICE)
+        physical: Physical = with_retry(attempt, size, self.device_id, self.place[0] != places.DEVICE)
+        return physical
 
     def map(self, pieces: list[tuple[Physical, Access]]) -> list[Mapping]:
         """Map the pieces one after another, at new addresses."""
