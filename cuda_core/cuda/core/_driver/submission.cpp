@@ -51,6 +51,13 @@ CUresult find_capture(CUstream stream, Ref<CaptureKeep>& keep) {
 
 }  // namespace
 
+Ref<Resource> collect_capture(cuuint64_t id) {
+    Ref<CaptureKeep> keep = new CaptureKeep(id);
+    std::lock_guard guard(captures_lock);
+    captures[id] = keep.get();
+    return keep;
+}
+
 CUresult attach(CUgraph graph, Resource* box, CUuserObject* handle) {
     auto destroy = [](void* kept) {
         CallbackScope scope;

@@ -88,6 +88,10 @@ private:
     bool needs_marker_ = false;
 };
 
+// A box that collects all that the capture `id` uses from now on, for the caller to keep. Without one the graph gets a
+// user object instead, which doubles the cost of launching it.
+Ref<Resource> collect_capture(cuuint64_t id);
+
 // Makes `graph` and its clones and executables keep `box`. `handle` receives the user object, which the graph owns.
 CUresult attach(CUgraph graph, Resource* box, CUuserObject* handle);
 
