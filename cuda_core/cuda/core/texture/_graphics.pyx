@@ -145,10 +145,6 @@ cdef class GraphicsResource(Handle):
     def __enter__(self) -> Any:
         return self if self.entry_stream is None else self.map(stream=self.entry_stream)
 
-    def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> bool:
-        self.close()
-        return False
-
     def __repr__(self) -> str:
         state = " closed" if self.closed else " mapped" if self.is_mapped else ""
         return f"<GraphicsResource handle={self.handle:#x}{state}>"
