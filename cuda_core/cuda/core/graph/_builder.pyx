@@ -1,0 +1,320 @@
+"""Building a graph by capturing a stream."""
+
+from libcpp.vector cimport vector
+
+cimport cuda_h as cu
+from cuda_h cimport driver
+
+from cuda.core._driver.handles cimport ContextScope, EventRef, Ref, Slot, StreamRef, drain_all
+from cuda.core._driver.runtime cimport check, driver_error
+from cuda.core._execution.stream cimport Stream, StreamHolder, bound_stream, new_stream
+from cuda.core.graph._store cimport Operation, Record, Store, root_store
+from cuda.core.graph.boxes cimport Capture, CaptureState
+
+from cuda.core._driver.errors import CUDAError
+from cuda.core._execution.callbacks import host_launch
+from cuda.core._support.lazy import LazyModule
+from cuda.core.graph._executable import finished_store, instantiate
+
+_definition = LazyModule("cuda.core.graph._definition")
+_operations = LazyModule("cuda.core.graph._operations")
+
+cdef dict MODES = {
+    "global": cu.CU_STREAM_CAPTURE_MODE_GLOBAL,
+    "thread_local": cu.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+    "relaxed": cu.CU_STREAM_CAPTURE_MODE_RELAXED,
+}
+
+cdef enum Role:
+    PRIMARY
+    BODY
+    FORK
+
+
+cdef class GraphBuilder(StreamHolder):
+    """Records the work given to its stream as a graph, instead of running it. It can be passed as a stream.
+
+    The graph keeps the buffers, arrays, kernels and callbacks that `cuda.core` calls give it.
+
+    `with builder.begin_building():` ends the capture after the block, and abandons it on an exception. A `with` block
+    that starts while the builder is not building closes it afterwards.
+    """
+
+    cdef Stream own_stream  # None once closed.
+    cdef bint owns_stream
+    cdef Role role
+    cdef Slot[Capture] capture  # A fork shares its origin's.
+    cdef Store store
+    cdef list blocks  # For each open `with` block, whether it ends the capture.
+    cdef object __weakref__
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise NotImplementedError(
+            "GraphBuilder objects are not constructed directly: use create_graph_builder() of a Device or a Stream."
+        )
+
+    cdef Stream held_stream(self):
+        stream = self.own_stream
+        if stream is None:
+            raise RuntimeError("This GraphBuilder has been closed, and cannot be used any more.")
+        return stream
+
+    cdef Ref[Capture] building(self, str method) except *:
+        self.held_stream()
+        cdef Ref[Capture] capture = self.capture.pin()
+        if capture.get() == NULL or not capture.get().is_open.load():
+            state = "has not begun: call begin_building() first" if capture.get() == NULL else "has ended"
+            raise RuntimeError(f"GraphBuilder.{method} works only while building, which {state}.")
+        return capture
+
+    cdef Store built(self):
+        store = self.store
+        self.held_stream()
+        if self.role == FORK:
+            raise RuntimeError("A builder from split() has no graph of its own: use the builder that it came from.")
+        if store is None or self.is_building:
+            raise RuntimeError("This GraphBuilder has not finished building: call begin_building() and end_building().")
+        store.pin()
+        return store
+
+    def _finished_store(self) -> Store:
+        if self.own_stream is not None and (self.store is None or self.is_building):
+            raise ValueError("That GraphBuilder has not finished building: call begin_building() and end_building().")
+        return self.built()
+
+    def begin_building(self, mode: str = "relaxed") -> GraphBuilder:
+        """Start to capture, and return this builder.
+
+        Args:
+            mode: Which threads may not make calls that are unsafe during a capture, such as `cudaMalloc`: all of them
+                ("global"), this one ("thread_local") or none ("relaxed"). The first two must end on this thread.
+        """
+        cdef StreamRef stream = bound_stream(self.held_stream(), "begin_building")
+        cdef Ref[Capture] capture
+        if not self.capture.empty():
+            raise RuntimeError("This GraphBuilder has begun before. A builder captures once: create another.")
+        if mode not in MODES:
+            raise ValueError(f"mode must be 'global', 'thread_local' or 'relaxed', not {mode!r}")
+        if stream.get().is_capturing():
+            raise RuntimeError("This builder's stream is capturing another graph: end that first.")
+        capture.reset(new Capture(stream, MODES[mode]))
+        if self.role == BODY:
+            with self.store.tree.lock:
+                check(capture.get().begin(self.store.tree.box.get(), self.store.pin()), "begin_building")
+        else:
+            check(capture.get().begin(NULL, NULL), "begin_building")
+            self.store = root_store(capture.get().graph.get(), stream.get().context)
+        self.store.hold(capture.get().uses.get())
+        self.capture.reset(capture.get())
+        return self
+
+    def end_building(self) -> GraphBuilder:
+        """End the capture, and return this builder.
+
+        Raises:
+            CUDAError: The capture was invalidated, or a split was not joined. There is then no graph.
+        """
+        self.building("end_building")
+        if self.role == FORK:
+            raise RuntimeError("A builder from split() does not end: pass it to GraphBuilder.join().")
+        self.end(False, True)
+        return self
+
+    cdef int end(self, bint abandon, bint is_checked) except -1:
+        cdef Ref[Capture] capture = self.capture.pin()
+        store = self.store
+        if capture.get() == NULL or store is None or self.role == FORK or not capture.get().is_open.load():
+            return 0
+        if not capture.get().can_end_here():
+            raise CUDAError(
+                "Only the thread that began this capture can end it (CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD).",
+                <int>cu.CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD,
+            )
+        with store.tree.lock:
+            status = capture.get().end(abandon)
+        drain_all()
+        if status == cu.CUDA_SUCCESS or not is_checked:
+            return 0
+        error = driver_error(status, "Ending the capture")
+        if status == cu.CUDA_ERROR_STREAM_CAPTURE_UNJOINED:
+            error.add_note("Work on a builder from split() was not joined: call GraphBuilder.join() before ending.")
+        elif capture.get().graph.get().has_lost_streams.load():
+            error.add_note(
+                "The capture of a conditional's body failed too. Ending every capture would crash the driver, so one "
+                "stays open, and the device can no longer be synchronised as a whole."
+            )
+        raise error
+
+    def complete(self, options: GraphCompleteOptions | None = None) -> Graph:
+        """Make an executable graph of what was captured."""
+        return instantiate(self.built(), options)
+
+    def close(self) -> None:
+        """Let go of the builder, ending any capture. Graphs and definitions that came from it stay usable."""
+        try:
+            self.end(False, True)
+        finally:
+            stream, self.own_stream, self.store = self.own_stream, None, None
+            self.capture.reset()
+            if self.owns_stream and stream is not None:
+                stream.close()
+
+    def __enter__(self) -> Self:
+        self.blocks.append(self.is_building and self.role != FORK)
+        return self
+
+    def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> None:
+        ends_capture = self.blocks.pop()
+        if ends_capture or exc_type is not None:
+            self.end(exc_type is not None, exc_type is None)
+        if not ends_capture:
+            self.close()
+
+    def split(self, count: int) -> tuple[GraphBuilder, ...]:
+        """This builder and `count - 1` new ones, whose work may run side by side after the work so far."""
+        cdef GraphBuilder fork
+        cdef EventRef event
+        if count < 2:
+            raise ValueError(f"A split makes at least 2 builders, not {count}.")
+        cdef Ref[Capture] capture = self.building("split")
+        cdef StreamRef origin = bound_stream(self, "split")
+        builders = [self]
+        check(origin.get().record(event), "split")
+        for _ in range(count - 1):
+            fork = new_builder(new_stream(origin.get().context, None), True, FORK, self.store)
+            check(fork.own_stream.pin().get().wait(event.get()[0]), "split")
+            fork.capture.reset(capture.get())
+            capture.get().add_fork(fork.own_stream.pin())
+            builders.append(fork)
+        return tuple(builders)
+
+    @staticmethod
+    def join(*graph_builders: GraphBuilder) -> GraphBuilder:
+        """One builder whose work comes after that of all these. The others are closed.
+
+        It is the builder that began the capture if that is among them, and otherwise the first.
+        """
+        cdef GraphBuilder builder, target
+        cdef StreamRef joined, other
+        if not all([isinstance(given, GraphBuilder) for given in graph_builders]):
+            raise TypeError("GraphBuilder.join takes only GraphBuilder objects.")
+        if len(graph_builders) < 2:
+            raise ValueError(f"GraphBuilder.join takes at least 2 builders, not {len(graph_builders)}.")
+        target = min(graph_builders, key=lambda given: given.is_join_required)
+        cdef Ref[Capture] capture = target.building("join")
+        for builder in graph_builders:
+            if builder.building("join").get() != capture.get():
+                raise ValueError("Only builders that were split from the same builder can be joined.")
+        joined = bound_stream(target, "join")
+        for builder in dict.fromkeys(graph_builders):
+            if builder is not target:
+                other = bound_stream(builder, "join")
+                check(joined.get().wait(other.get()[0]), "join")
+                capture.get().remove_fork(other)
+                builder.close()
+        return target
+
+    def create_condition(self, default_value: int | None = None) -> GraphCondition:
+        """A condition for one conditional node. With `default_value`, each launch starts by setting it to that."""
+        self.building("create_condition")
+        return self.store.create_condition(default_value)
+
+    def if_then(self, condition: GraphCondition) -> GraphBuilder:
+        """A builder for work that runs if the condition is not zero."""
+        return self.branch("if_then", condition, "if", 1)[0]
+
+    def if_else(self, condition: GraphCondition) -> tuple[GraphBuilder, GraphBuilder]:
+        """Builders for work that runs if the condition is not zero, and if it is. It needs CUDA 12.8."""
+        return self.branch("if_else", condition, "if", 2)
+
+    def switch(self, condition: GraphCondition, count: int) -> tuple[GraphBuilder, ...]:
+        """`count` builders. The one that the condition indexes runs, if there is one. It needs CUDA 12.8."""
+        return self.branch("switch", condition, "switch", count)
+
+    def while_loop(self, condition: GraphCondition) -> GraphBuilder:
+        """A builder for work that repeats for as long as the condition is not zero."""
+        return self.branch("while_loop", condition, "while", 1)[0]
+
+    cdef tuple branch(self, str method, object condition, str kind, object count):
+        self.building(method)
+        record = self.append(_operations.conditional_operation(self.store, condition, kind, count))
+        return tuple([new_builder(new_stream(record.context, None), True, BODY, body) for body in record.bodies])
+
+    def embed(self, child: GraphBuilder | GraphDefinition) -> None:
+        """Add a copy of a finished graph as one step of this one."""
+        cdef Store source = finished_store(child, "child")
+        if not self.is_building:
+            raise ValueError("GraphBuilder.embed works only while building: call begin_building() first.")
+        with source.tree.lock:
+            self.append(_operations.child_operation(self.store, None, source))
+
+    cdef Record append(self, Operation operation):
+        """Add a node as if it had been captured."""
+        cdef StreamRef stream = bound_stream(self, "Adding a node")
+        cdef CaptureState state
+        cdef ContextScope scope
+        cdef vector[cu.CUgraphNode] after
+        cdef unsigned flags = cu.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+        store = self.store
+        check(scope.enter(stream.get().context), "Adding a node")
+        with store.tree.lock:
+            check(state.read(stream.get()[0]), "Adding a node")
+            after.assign(state.tips, state.tips + state.count)
+            record = store.insert(operation, after.data(), after.size())
+            check(
+                driver.cuStreamUpdateCaptureDependencies(stream.get().handle, &record.node, NULL, 1, flags),
+                "Adding a node",
+            )
+        return record
+
+    def callback(self, fn: Callable[..., object], *, user_data: int | BufferLike | None = None) -> None:
+        """Add a host function, as `host_launch` takes it, to run at this point of each launch."""
+        self.building("callback")
+        if self.store.graph != self.store.tree.box.get().handle:  # The driver's refusal could invalidate the capture.
+            raise RuntimeError("The body of a conditional runs on the device, so it cannot hold a host callback.")
+        host_launch(self.held_stream(), fn, user_data=user_data)
+
+    def debug_dot_print(self, path: str, options: GraphDebugPrintOptions | None = None) -> None:
+        """Write the finished graph to a Graphviz file."""
+        self.built().print_dot(path, options)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return self.held_stream().__cuda_stream__()
+
+    @property
+    def stream(self) -> Stream:
+        """The stream that is captured. Other libraries' work on it is captured too."""
+        return self.held_stream()
+
+    @property
+    def graph_definition(self) -> GraphDefinition:
+        """The graph itself, to inspect or extend. A conditional's body has one before it begins, too."""
+        return _definition.definition_of(self.built())
+
+    @property
+    def is_building(self) -> bool:
+        """Whether the capture has begun and not ended."""
+        self.held_stream()
+        cdef Ref[Capture] capture = self.capture.pin()
+        return capture.get() != NULL and capture.get().is_open.load()
+
+    @property
+    def is_join_required(self) -> bool:
+        """Whether this builder came from `split`, and so must be joined."""
+        return self.role == FORK
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the builder has been closed or joined into another."""
+        return self.own_stream is None
+
+
+cdef GraphBuilder new_builder(Stream stream, bint owns_stream, Role role, Store store):
+    cdef GraphBuilder builder = GraphBuilder.__new__(GraphBuilder)
+    builder.own_stream, builder.owns_stream, builder.role, builder.store = stream, owns_stream, role, store
+    builder.blocks = []
+    return builder
+
+
+def builder_on(Stream stream, bint owns_stream) -> GraphBuilder:
+    return new_builder(stream, owns_stream, PRIMARY, None)

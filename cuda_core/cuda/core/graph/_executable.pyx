@@ -1,0 +1,286 @@
+"""Executable graphs."""
+
+from libc.string cimport memset
+from libcpp.utility cimport move
+
+cimport cuda_h as cu
+from cuda_h cimport driver
+
+from cuda.core._driver.handles cimport (
+    ON_HOST,
+    ContextRef,
+    ContextScope,
+    MemoryBox,
+    MemoryRef,
+    PythonBox,
+    Ref,
+    RelaxedCapture,
+    Slot,
+    StreamRef,
+    Submission,
+    drain,
+    drain_all,
+)
+from cuda.core._driver.runtime cimport binding, check, driver_error, require_driver
+from cuda.core._execution.context cimport any_context
+from cuda.core._execution.handle cimport Handle
+from cuda.core._execution.stream cimport as_stream
+from cuda.core._launch.arguments cimport register_packer
+from cuda.core._launch.packer cimport Argument, Packer, pack_address
+from cuda.core.graph._store cimport Operation, Record, Store
+from cuda.core.graph.boxes cimport ExecBox
+
+import threading
+import weakref
+
+from cuda.core._driver.errors import CUDAError
+from cuda.core._support.lazy import LazyModule
+from cuda.core._support.options import as_options
+
+_nodes = LazyModule("cuda.core.graph._executable_nodes")
+_options = LazyModule("cuda.core.graph._options")
+
+cdef dict WHY_NOT_INSTANTIATED = {
+    cu.CUDA_GRAPH_INSTANTIATE_INVALID_STRUCTURE: "Its edges form a cycle, or a node is where it is not allowed.",
+    cu.CUDA_GRAPH_INSTANTIATE_NODE_OPERATION_NOT_SUPPORTED: (
+        "A conditional's body, or a graph for device launch, may only run kernels, copies and memsets."
+    ),
+    cu.CUDA_GRAPH_INSTANTIATE_MULTIPLE_CTXS_NOT_SUPPORTED: "Its nodes must all be in one context.",
+    cu.CUDA_GRAPH_INSTANTIATE_CONDITIONAL_HANDLE_UNUSED: "A condition was created but steers no conditional node.",
+}
+cdef dict WHY_NOT_UPDATED = {
+    cu.CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED: "TOPOLOGY_CHANGED: the nodes and edges differ",
+    cu.CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED: "NODE_TYPE_CHANGED: a node is of another kind",
+    cu.CU_GRAPH_EXEC_UPDATE_ERROR_FUNCTION_CHANGED: "FUNCTION_CHANGED: a kernel differs",
+    cu.CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED: "PARAMETERS_CHANGED: a fixed parameter differs",
+    cu.CU_GRAPH_EXEC_UPDATE_ERROR_NOT_SUPPORTED: "NOT_SUPPORTED: a node cannot be updated",
+    cu.CU_GRAPH_EXEC_UPDATE_ERROR_UNSUPPORTED_FUNCTION_CHANGE: "UNSUPPORTED_FUNCTION_CHANGE: a kernel differs too much",
+    cu.CU_GRAPH_EXEC_UPDATE_ERROR_ATTRIBUTES_CHANGED: "ATTRIBUTES_CHANGED: a kernel's launch attributes differ",
+}
+
+
+class InstantiationError(CUDAError, RuntimeError):
+    """The driver found that a graph cannot be made executable."""
+
+
+class Era(list):
+    """What must outlast the launches made between two updates. Its ticket owns it."""
+
+
+cdef class Graph(Handle):
+    """A graph that is ready to launch. It keeps whatever its nodes use for as long as it can still run.
+
+    As a kernel argument it is a `cudaGraphExec_t`, for launching it from the device.
+    """
+
+    _made_by = "GraphBuilder.complete() or GraphDefinition.instantiate()"
+
+    cdef Slot[ExecBox] slot
+    cdef dict uses
+    cdef object lock
+    cdef object era, last_era  # Weak references: to the present era, and to the latest before it that had a launch.
+    cdef bint is_launched  # In the present era.
+    cdef bint is_exposed  # Whether it can be launched without our knowing.
+
+    cdef Ref[ExecBox] pin(self) except *:
+        cdef Ref[ExecBox] box = self.slot.pin()
+        if box.get() == NULL:
+            raise self.closed_error()
+        return box
+
+    def launch(self, stream: Stream) -> None:
+        """Queue the graph on `stream`. It also runs after any earlier launch of itself."""
+        cdef Ref[ExecBox] box = self.pin()
+        cdef Submission work
+        self.submit(box.get(), work, stream, "Graph.launch")
+        check(driver.cuGraphLaunch(box.get().handle, work.handle), "Graph.launch")
+        work.stream.get().note_launch()
+        check(work.finish(), "Graph.launch")
+
+    def upload(self, stream: Stream) -> None:
+        """Send the graph to the device without running it. A launch from the device needs this first."""
+        cdef Ref[ExecBox] box = self.pin()
+        cdef Submission work
+        self.submit(box.get(), work, stream, "Graph.upload")
+        check(driver.cuGraphUpload(box.get().handle, work.handle), "Graph.upload")
+        check(work.finish(), "Graph.upload")
+
+    cdef inline int submit(self, ExecBox* box, Submission& work, object stream, const char* operation) except -1:
+        check(work.begin(as_stream(stream)), operation)
+        if work.is_capturing:  # The driver's refusal would invalidate the capture.
+            raise CUDAError(
+                f"{operation.decode()} cannot be captured (CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED): "
+                "use GraphBuilder.embed to put one graph inside another.",
+                <int>cu.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+            )
+        self.is_launched = True
+        work.use(box.ticket.pin())
+        return 0
+
+    def update(self, source: GraphBuilder | GraphDefinition) -> None:
+        """Take every node's parameters from `source`, which must have the same nodes and edges.
+
+        Queued launches keep the old values. If the update fails, the graph is unchanged.
+        """
+        cdef Ref[ExecBox] box = self.pin()
+        cdef cu.CUgraphExecUpdateResultInfo info
+        cdef ContextScope scope
+        cdef RelaxedCapture relaxed
+        cdef Store store = finished_store(source, "source")
+        memset(&info, 0, sizeof(info))
+        check(scope.enter(box.get().context), "Graph.update")
+        relaxed.enter()
+        with self.lock, store.tree.lock:
+            uses = store.snapshot()
+            for key, new in uses.items():  # The driver would accept a new cluster size, and ignore it.
+                if type(new) is dict and "cluster" in new and self.uses.get(key, new)["cluster"] != new["cluster"]:
+                    raise CUDAError("Graph.update cannot change a kernel's cluster size: make a new Graph instead.")
+            status = driver.cuGraphExecUpdate(box.get().handle, store.pin_finished(), &info)
+            if status == cu.CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE and info.result in WHY_NOT_UPDATED:
+                why = f"CU_GRAPH_EXEC_UPDATE_ERROR_{WHY_NOT_UPDATED[info.result]}"
+                raise explained(CUDAError, status, "Graph.update", f"The reason is {why}. Make a new Graph instead.")
+            check(status, "Graph.update")
+            old = self.uses.copy()
+            self.uses.clear()
+            self.uses.update(uses)
+            self.retire(box.get(), old)
+
+    def __getitem__(self, node: GraphNode) -> ExecutableGraphNode:
+        """This graph's own copy of `node`, which is from the definition that it was first made from."""
+        self.pin()
+        return _nodes.executable_node(self, node)
+
+    def close(self) -> None:
+        """Let go of the graph. Queued launches still run, and what they use is released after them."""
+        with self.lock:
+            self.closed = True
+            self.uses = {}
+            self.slot.reset()
+        drain_all()
+
+    @property
+    def handle(self) -> CUgraphExec:
+        """The driver's handle, which is null once closed."""
+        cdef Ref[ExecBox] box = self.slot.pin()
+        if box.get() != NULL:
+            self.expose(box.get())
+        return binding("CUgraphExec", 0 if self.closed else self.address)
+
+    @property
+    def id(self) -> int:
+        """The number by which tools and dot files know the graph. It needs CUDA 13.1."""
+        cdef Ref[ExecBox] box = self.pin()
+        cdef unsigned number
+        require_driver(13010, "Graph.id")
+        check(driver.cuGraphExecGetId(box.get().handle, &number), "Graph.id")
+        return number
+
+    cdef int expose(self, ExecBox* box) except -1:
+        self.is_exposed = True
+        box.ticket.pin().get().lend_to(box.context)
+        return 0
+
+    cdef int begin_era(self, ExecBox* box) except -1:
+        cdef StreamRef no_home
+        cdef MemoryRef ticket
+        era = Era([self.uses])
+        ticket.reset(new MemoryBox(0, 0, ON_HOST, no_home))
+        ticket.get().owner.reset(new PythonBox(era))
+        self.last_era, self.era, self.is_launched = self.era, weakref.ref(era), False
+        box.ticket.exchange(move(ticket))
+        return self.expose(box) if self.is_exposed else 0
+
+    cdef int retire(self, ExecBox* box, object old) except -1:
+        """Keep `old` for the launches so far. They run one after another, so the latest is the one to outlast."""
+        if self.is_launched or self.is_exposed:
+            self.begin_era(box)
+        if self.last_era is not None and (era := self.last_era()) is not None:
+            era.append(old)
+        drain()
+        return 0
+
+
+cdef class GraphPacker(Packer):
+    cdef int pack(self, object value, Argument* argument) except -1:
+        cdef Ref[ExecBox] box = (<Graph>value).pin()
+        pack_address(argument, <size_t>box.get().handle, "a Graph")
+        (<Graph>value).expose(box.get())
+        argument.work.keep(box.get())
+        return 0
+
+
+register_packer(Graph, GraphPacker())
+
+
+cdef object explained(type cls, cu.CUresult status, const char* operation, str why):
+    return cls(f"{driver_error(status, operation)}\n{why}".strip(), <int>status)
+
+
+def finished_store(source: GraphBuilder | GraphDefinition, role: str) -> Store:
+    if not hasattr(source, "_finished_store"):
+        raise TypeError(f"{role} must be a GraphBuilder or a GraphDefinition, not {type(source).__name__}")
+    return source._finished_store()
+
+
+def instantiate(Store store, options: GraphCompleteOptions | dict[str, Any] | None) -> Graph:
+    cdef cu.CUDA_GRAPH_INSTANTIATE_PARAMS params
+    cdef cu.CUgraphExec handle
+    cdef ContextScope scope
+    cdef RelaxedCapture relaxed
+    cdef ContextRef context = any_context("Instantiating a graph") if store.context.get() == NULL else store.context
+    cdef Graph graph = Graph.__new__(Graph)
+    memset(&params, 0, sizeof(params))
+    if options is not None:
+        options = as_options(_options.GraphCompleteOptions, options)
+        params.flags = (
+            (<int>cu.CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH if options.auto_free_on_launch else 0)
+            | (<int>cu.CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH if options.device_launch else 0)
+            | (<int>cu.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY if options.use_node_priority else 0)
+        )
+    drain()  # A graph with allocations can have only one executable, and the last may be waiting for its release.
+    check(scope.enter(context), "Instantiating a graph")
+    relaxed.enter()
+    with store.tree.lock:
+        status = driver.cuGraphInstantiateWithParams(&handle, store.pin_finished(), &params)
+        if status not in (cu.CUDA_SUCCESS, cu.CUDA_ERROR_OUT_OF_MEMORY) and params.result_out:
+            why = WHY_NOT_INSTANTIATED.get(params.result_out, "")
+            raise explained(InstantiationError, status, "Instantiating a graph", why)
+        check(status, "Instantiating a graph")
+        graph.slot.reset(new ExecBox(handle, context))
+        graph.address, graph.uses, graph.lock = <size_t>handle, store.snapshot(), threading.RLock()
+    graph.begin_era(graph.pin().get())
+    if options is not None and options.upload_stream is not None:
+        graph.upload(options.upload_stream)
+    return graph
+
+
+def address_of(Graph graph) -> int:
+    return 0 if graph.closed else graph.address
+
+
+def update_node(Graph graph, Store store, Record record, Operation operation) -> None:
+    cdef Ref[ExecBox] box
+    cdef ContextScope scope
+    cdef RelaxedCapture relaxed
+    what = f"Executable{record.kind}.update".encode()
+    check(scope.enter(operation.context), what)
+    relaxed.enter()
+    with graph.lock, store.tree.lock:
+        box = graph.pin()
+        check(driver.cuGraphExecNodeSetParams(box.get().handle, store.node_of(record), &operation.params), what)
+        old, graph.uses[record.key] = graph.uses.get(record.key), operation.uses
+        graph.retire(box.get(), old)
+
+
+def node_is_enabled(Graph graph, Store store, Record record) -> bool:
+    cdef Ref[ExecBox] box = graph.pin()
+    cdef unsigned is_enabled
+    with graph.lock, store.tree.lock:
+        check(driver.cuGraphNodeGetEnabled(box.get().handle, store.node_of(record), &is_enabled), "is_enabled")
+    return is_enabled != 0
+
+
+def enable_node(Graph graph, Store store, Record record, bint is_enabled) -> None:
+    cdef Ref[ExecBox] box = graph.pin()
+    with graph.lock, store.tree.lock:
+        check(driver.cuGraphNodeSetEnabled(box.get().handle, store.node_of(record), is_enabled), "Switching a node")

@@ -1,0 +1,127 @@
+"""The nodes of an executable graph. An `update` replaces all of a node's parameters, for later launches only."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from cuda.core.graph._executable import address_of, enable_node, finished_store, node_is_enabled, update_node
+
+from cuda.core.graph import _kernels, _operations
+from cuda.core.graph._definition import GraphDefinition, GraphNode, record_of
+
+if TYPE_CHECKING:
+    from cuda.core._compiler.kernel import Kernel
+    from cuda.core._execution.event import Event
+    from cuda.core._launch.config import LaunchConfig
+    from cuda.core._memory.buffer import Buffer
+    from cuda.core.graph._executable import Graph
+    from cuda.core.graph._store import Operation, Record, Store
+
+
+class ExecutableGraphNode:
+    """An executable graph's own copy of a node, from `graph[node]`."""
+
+    _graph: Graph
+    _store: Store
+    _record: Record
+
+    def __init__(self) -> None:
+        raise RuntimeError(f"{type(self).__name__} objects are not constructed directly: use graph[node].")
+
+    def _update(self, make: Callable[..., Operation], *values: object) -> None:
+        update_node(self._graph, self._store, self._record, make(self._store, self._record, *values))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} graph={address_of(self._graph):#x} node={self._record.address:#x}>"
+
+
+class _Switchable(ExecutableGraphNode):
+    def enable(self) -> None:
+        """Let the node run again."""
+        enable_node(self._graph, self._store, self._record, True)
+
+    def disable(self) -> None:
+        """Make later launches skip the node. Its edges still order the others."""
+        enable_node(self._graph, self._store, self._record, False)
+
+    @property
+    def is_enabled(self) -> bool:
+        """Whether launches run the node."""
+        return node_is_enabled(self._graph, self._store, self._record)
+
+
+class ExecutableKernelNode(_Switchable):
+    """A kernel launch in an executable graph."""
+
+    def update(self, *, config: LaunchConfig, kernel: Kernel, args: Sequence[object]) -> None:
+        """Replace the launch. Its cluster size, and whether it is cooperative, must stay as they are."""
+        operation = _kernels.kernel_operation(self._store, self._record, config, kernel, tuple(args))
+        fixed = _kernels.read_config(self._store, self._record)
+        if ((config.cluster or (1, 1, 1)), config.is_cooperative) != (fixed.cluster or (1, 1, 1), fixed.is_cooperative):
+            raise NotImplementedError(
+                f"An executable node keeps cluster={fixed.cluster} and is_cooperative={fixed.is_cooperative}. "
+                "To change them, update the definition's node and instantiate it again."
+            )
+        update_node(self._graph, self._store, self._record, operation)
+
+
+class ExecutableMemsetNode(_Switchable):
+    """A fill in an executable graph."""
+
+    def update(self, *, dst: Buffer | int, value: object, width: int, height: int = 1, pitch: int = 0) -> None:
+        """Replace the fill. If it has several rows, only `dst` and `value` may change."""
+        self._update(_operations.memset_operation, dst, value, width, height, pitch)
+
+
+class ExecutableMemcpyNode(_Switchable):
+    """A copy in an executable graph."""
+
+    def update(self, *, dst: Buffer | int, src: Buffer | int, size: int) -> None:
+        """Replace the copy. Each end must stay on its device, or on the host."""
+        self._update(_operations.memcpy_operation, dst, src, size)
+
+
+class ExecutableHostCallbackNode(ExecutableGraphNode):
+    """A host function in an executable graph."""
+
+    def update(self, fn: Callable[..., object], *, user_data: object = None) -> None:
+        """Call another function."""
+        self._update(_operations.callback_operation, fn, user_data)
+
+
+class ExecutableEventRecordNode(ExecutableGraphNode):
+    """The recording of an event in an executable graph."""
+
+    def update(self, event: Event) -> None:
+        """Record another event."""
+        self._update(_operations.event_operation, event, False)
+
+
+class ExecutableEventWaitNode(ExecutableGraphNode):
+    """A wait for an event in an executable graph."""
+
+    def update(self, event: Event) -> None:
+        """Wait for another event."""
+        self._update(_operations.event_operation, event, True)
+
+
+class ExecutableChildGraphNode(ExecutableGraphNode):
+    """A child graph in an executable graph."""
+
+    def update(self, child: GraphDefinition) -> None:
+        """Take the parameters of `child`, which must have the same nodes and edges."""
+        source = finished_store(child, "child")
+        with source.lock:
+            self._update(_operations.child_operation, source)
+
+
+def executable_node(graph: Graph, node: GraphNode) -> ExecutableGraphNode:
+    record = record_of(node)
+    node._store.require(record)
+    cls = globals().get(f"Executable{record.kind}", ExecutableGraphNode)
+    if cls is ExecutableGraphNode:
+        raise TypeError(f"An executable graph cannot change its {record.kind}.")
+    view: ExecutableGraphNode = object.__new__(cls)
+    view._graph, view._store, view._record = graph, node._store, record
+    return view

@@ -1,0 +1,152 @@
+"""The parameters of kernel nodes."""
+
+from cpython.sequence cimport PySequence_Fast_ITEMS
+from libc.string cimport memset
+from libcpp.vector cimport vector
+
+cimport cuda_h as cu
+from cuda_h cimport driver
+
+from cuda.core._compiler.kernel cimport Kernel, kernel_symbol, wrap_kernel
+from cuda.core._driver.handles cimport PythonBox, ResourceRef, Submission
+from cuda.core._driver.runtime cimport check, skip_driver_log
+from cuda.core._launch.arguments cimport ArgumentBuffer
+from cuda.core._launch.config cimport LaunchConfig, NativeConfig
+from cuda.core._launch.launch cimport prepare
+from cuda.core.graph._store cimport Operation, Record, Store, keep
+
+
+cdef class KernelOperation(Operation):
+    cdef vector[char] arguments
+    cdef vector[void*] pointers
+    cdef vector[cu.CUlaunchAttribute] attributes
+    cdef list stale  # The ids of attributes that an update starts by clearing.
+
+    cdef int before_update(self, cu.CUgraphNode node) except -1:
+        cdef cu.CUlaunchAttributeValue value
+        cdef cu.CUlaunchAttributeID name
+        for name in self.stale:
+            memset(&value, 0, sizeof(value))
+            if name == cu.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT:
+                value.sharedMemCarveout = <unsigned>cu.CU_SHAREDMEM_CARVEOUT_DEFAULT
+            if driver.cuGraphKernelNodeSetAttribute(node, name, &value) != cu.CUDA_SUCCESS:
+                skip_driver_log()  # The kernel itself fixes the value.
+        return 0
+
+    cdef int configure(self, cu.CUgraphNode node) except -1:
+        for attribute in self.attributes:
+            check(driver.cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value), "Configuring a kernel")
+        return 0
+
+
+def kernel_operation(Store store, Record record, config: LaunchConfig, kernel: Kernel, tuple args) -> Operation:
+    """A launch for a new node, or for `record`, checked as `launch` checks it."""
+    cdef KernelOperation operation = KernelOperation()
+    cdef Submission work
+    cdef NativeConfig native
+    cdef ArgumentBuffer packed
+    operation.context = store.context_for(record)
+    check(work.begin_node(operation.context), "Adding a kernel node")
+    prepare(&work, config, kernel, PySequence_Fast_ITEMS(args), len(args), &native, &packed)
+    operation.arguments.assign(packed.bytes, packed.bytes + (<Kernel>kernel).plan_bytes)
+    for parameter in (<Kernel>kernel).plan:
+        operation.pointers.push_back(operation.arguments.data() + parameter.offset)
+    for index in range(native.numAttrs):
+        # This one only loosens the order in a stream. In a graph the edges give the order.
+        if native.attrs[index].id != cu.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION:
+            operation.attributes.push_back(native.attrs[index])
+
+    cdef cu.CUDA_KERNEL_NODE_PARAMS_v3* params = &operation.params.kernel
+    operation.params.type = cu.CU_GRAPH_NODE_TYPE_KERNEL
+    params.kern, params.ctx = (<Kernel>kernel).kernel, operation.context.get().handle
+    params.gridDimX, params.gridDimY, params.gridDimZ = native.gridDimX, native.gridDimY, native.gridDimZ
+    params.blockDimX, params.blockDimY, params.blockDimZ = native.blockDimX, native.blockDimY, native.blockDimZ
+    params.sharedMemBytes, params.kernelParams = native.sharedMemBytes, operation.pointers.data()
+    operation.stale = []
+    operation.uses = {
+        "kernel": kernel,
+        "cluster": config.cluster or (1, 1, 1),
+        "arguments": (args, keep(work.take().get())),
+        "attributes": [attribute.id for attribute in operation.attributes] if native.numAttrs else (),
+    }
+    return operation
+
+
+def kernel_update(
+    Store store, Record record, config: LaunchConfig | None, kernel: Kernel | None, args: Any
+) -> Operation:
+    """The node's launch with some parts replaced."""
+    cdef dict old = store.uses_of(record)
+    if kernel is not None and args is None:
+        raise ValueError("A new kernel needs its arguments: pass args, or args=() if it has none.")
+    if kernel is None:
+        kernel = read_kernel(store, record)
+    current = read_config(store, record)
+    values = read_arguments(store, record, kernel) if args is None else tuple(args)
+    wanted = current if config is None else config
+    cdef KernelOperation operation = kernel_operation(store, record, wanted, kernel, values)
+    if args is None:
+        operation.uses["arguments"] = old.get("arguments")
+    if config is None:
+        operation.uses["attributes"] = old.get("attributes", ())
+    else:
+        operation.stale = list(old.get("attributes", ()))
+        operation.stale += [cu.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION] * (current.cluster is not None)
+        operation.stale += [cu.CU_LAUNCH_ATTRIBUTE_COOPERATIVE] * current.is_cooperative
+    return operation
+
+
+cdef cu.CUDA_KERNEL_NODE_PARAMS_v2 read_params(Store store, Record record) except *:
+    cdef cu.CUDA_KERNEL_NODE_PARAMS_v2 params
+    memset(&params, 0, sizeof(params))
+    check(driver.cuGraphKernelNodeGetParams(store.node_of(record), &params), "Reading a kernel node")
+    return params
+
+
+def read_shape(Store store, Record record) -> dict[str, Any]:
+    with store.tree.lock:
+        params = read_params(store, record)
+    return {
+        "grid": (params.gridDimX, params.gridDimY, params.gridDimZ),
+        "block": (params.blockDimX, params.blockDimY, params.blockDimZ),
+        "shmem_size": params.sharedMemBytes,
+        "kernel": <size_t>params.kern or <size_t>params.func,
+    }
+
+
+def read_config(Store store, Record record) -> LaunchConfig:
+    cdef cu.CUlaunchAttributeValue value
+    cdef const char* what = "Reading a kernel node"
+    with store.tree.lock:
+        fields = read_shape(store, record)
+        del fields["kernel"]
+        check(driver.cuGraphKernelNodeGetAttribute(record.node, cu.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, &value), what)
+        fields["is_cooperative"] = value.cooperative != 0
+        memset(&value, 0, sizeof(value))
+        check(driver.cuGraphKernelNodeGetAttribute(record.node, cu.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &value), what)
+    if value.clusterDim.x * value.clusterDim.y * value.clusterDim.z > 1:
+        fields["cluster"] = (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z)
+        fields["grid"] = tuple([blocks // size for blocks, size in zip(fields["grid"], fields["cluster"])])
+    return LaunchConfig(**fields)
+
+
+def read_kernel(Store store, Record record) -> Kernel:
+    cdef ResourceRef keeper
+    with store.tree.lock:
+        params = read_params(store, record)
+        if (kernel := store.uses_of(record).get("kernel")) is not None:
+            return kernel
+        if params.kern == NULL:
+            raise RuntimeError("This node runs another library's function, for which there is no Kernel.")
+        keeper.reset(new PythonBox(store.inherited))
+        return wrap_kernel(params.kern, keeper.get(), None, kernel_symbol(params.kern))
+
+
+cdef tuple read_arguments(Store store, Record record, Kernel kernel):
+    """The bytes of each argument."""
+    params = read_params(store, record)
+    if not kernel.knowledge.load():
+        kernel.learn(1)
+    if params.kernelParams == NULL and kernel.plan.size():
+        raise ValueError("Another library packed this node's arguments, so they cannot be reused: pass args.")
+    return tuple([(<char*>params.kernelParams[i])[:kernel.plan[i].size] for i in range(kernel.plan.size())])

@@ -1,0 +1,288 @@
+"""The parameters of every node but kernels: each kind has a function that checks them and one that reads them back.
+
+A `record` is the node that is being updated, or None for a new one.
+"""
+
+from libc.string cimport memcpy
+from libcpp.vector cimport vector
+
+cimport cuda_h as cu
+from cuda_h cimport driver
+
+from cuda.core._driver.handles cimport CallbackBox, EventBox, EventRef, Placement, Ref, locate, run_callback
+from cuda.core._driver.runtime cimport as_address, check, require_driver
+from cuda.core._execution.callbacks cimport make_callback
+from cuda.core._execution.event cimport Event, wrap_event
+from cuda.core._memory.buffer cimport Buffer, as_size
+from cuda.core._memory.host_span cimport host_span
+from cuda.core.graph._store cimport GraphCondition, Operation, Record, Store, keep
+
+import weakref
+
+from cuda.core._execution.device import Device
+from cuda.core._support.lazy import LazyModule
+from cuda.core.graph._store import InvalidNodeError
+
+_enums = LazyModule("cuda.core._support.enums")
+
+cdef object events = weakref.WeakValueDictionary()  # Those in our nodes, by handle, to find them again in clones.
+
+
+cdef Operation begin(Store store, Record record, cu.CUgraphNodeType type_):
+    cdef Operation operation = Operation()
+    operation.params.type, operation.context, operation.uses = type_, store.context_for(record), {}
+    return operation
+
+
+def empty_operation(Store store) -> Operation:
+    return begin(store, None, cu.CU_GRAPH_NODE_TYPE_EMPTY)
+
+
+cdef size_t operand(Operation operation, str role, object memory, object owner, dict old, size_t address) except? 1:
+    """The address of `memory`, which is noted with its size if known. None stands for the node's own, at `address`."""
+    if owner is not None and (memory is None or isinstance(memory, Buffer)):
+        raise ValueError(f"{role}_owner goes with a raw address as {role}: a Buffer is its own owner.")
+    if memory is None and old is not None:
+        operation.uses[role] = old.get(role, (None, None))
+        return address
+    if isinstance(memory, Buffer):
+        operation.uses[role] = keep((<Buffer>memory).pin().get()), memory.size
+        return (<Buffer>memory).address
+    operation.uses[role] = keep((<Buffer>owner).pin().get()) if isinstance(owner, Buffer) else owner, None
+    return as_address(memory, f"{role}, if not a Buffer,")
+
+
+cdef int require_room(Operation operation, str role, object needed) except -1:
+    room = operation.uses[role][1]
+    if room is not None and needed > room:
+        raise InvalidNodeError(f"The node needs {needed} bytes, but {role} has only {room}.")
+    return 0
+
+
+def memset_operation(
+    Store store, Record record, dst: Any, value: Any, width: Any, height: Any, pitch: Any, owner: object = None
+) -> Operation:
+    cdef Operation operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_MEMSET)
+    cdef cu.CUDA_MEMSET_NODE_PARAMS_v2* params = &operation.params.memset
+    old = None if record is None else store.uses_of(record)
+    now = {} if record is None else read_memset(store, record)
+    params.ctx = operation.context.get().handle
+    params.dst = operand(operation, "dst", dst, owner, old, now.get("dptr", 0))
+    params.width = as_size(now.get("width") if width is None else width)
+    params.height = as_size(now.get("height") if height is None else height)
+    params.pitch = as_size(now.get("pitch") if pitch is None else pitch)
+    if value is None and now:
+        params.value, params.elementSize = now["value"], now["element_size"]
+    elif isinstance(value, int):
+        if not 0 <= value < 256:
+            raise OverflowError(f"An int fills bytes, so it must be from 0 to 255, not {value}. Try np.int32.")
+        params.value, params.elementSize = value, 1
+    elif (span := host_span(value, False)) is None:
+        raise TypeError(f"value must be an int, a NumPy scalar or bytes, not {type(value).__name__}")
+    elif span.view.len not in (1, 2, 4):
+        raise ValueError(f"The fill pattern must have 1, 2 or 4 bytes, not {span.view.len}.")
+    else:
+        params.elementSize = span.view.len
+        memcpy(&params.value, span.view.buf, span.view.len)
+    last_row = (<object>params.height - 1) * params.pitch  # Python's integers cannot overflow.
+    require_room(operation, "dst", last_row + <object>params.width * params.elementSize)
+    return operation
+
+
+def read_memset(Store store, Record record) -> dict[str, int]:
+    cdef cu.CUDA_MEMSET_NODE_PARAMS_v1 params
+    with store.tree.lock:
+        check(driver.cuGraphMemsetNodeGetParams(store.node_of(record), &params), "Reading a memset node")
+    shape = {"width": params.width, "height": params.height, "pitch": params.pitch}
+    return {"dptr": params.dst, "value": params.value, "element_size": params.elementSize, **shape}
+
+
+cdef cu.CUmemorytype memory_type(size_t address, cu.CUmemorytype before) except *:
+    """An executable refuses a change of type, so a node that names its types must go on naming them."""
+    cdef Placement placement
+    if before != cu.CU_MEMORYTYPE_UNIFIED:
+        check(locate(address, placement), "Locating a copy's memory")
+        if placement.is_known and not placement.is_managed:
+            return cu.CU_MEMORYTYPE_HOST if placement.is_host else cu.CU_MEMORYTYPE_DEVICE
+    return before
+
+
+def memcpy_operation(
+    Store store, Record record, dst: Any, src: Any, size: Any, dst_owner: object = None, src_owner: object = None
+) -> Operation:
+    cdef Operation operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_MEMCPY)
+    cdef cu.CUDA_MEMCPY3D_v2* copy = &operation.params.memcpy.copyParams
+    cdef cu.CUDA_MEMCPY3D_v2 before
+    before.dstMemoryType = before.srcMemoryType = cu.CU_MEMORYTYPE_UNIFIED
+    old, now = None, {}
+    if record is not None:
+        old, now = store.uses_of(record), read_copy(store, record, &before)
+        if (
+            before.Height * before.Depth > 1
+            or cu.CU_MEMORYTYPE_ARRAY in (before.dstMemoryType, before.srcMemoryType)
+            or before.dstXInBytes or before.dstY or before.dstZ or before.srcXInBytes or before.srcY or before.srcZ
+        ):
+            raise NotImplementedError("Only a node that copies one plain range of bytes can be updated.")
+    operation.params.memcpy.copyCtx = operation.context.get().handle
+    copy.dstDevice = operand(operation, "dst", dst, dst_owner, old, now.get("dst", 0))
+    copy.srcDevice = operand(operation, "src", src, src_owner, old, now.get("src", 0))
+    copy.dstMemoryType = memory_type(copy.dstDevice, before.dstMemoryType)
+    copy.srcMemoryType = memory_type(copy.srcDevice, before.srcMemoryType)
+    if copy.dstMemoryType == cu.CU_MEMORYTYPE_HOST:
+        copy.dstHost = <void*>copy.dstDevice
+    if copy.srcMemoryType == cu.CU_MEMORYTYPE_HOST:
+        copy.srcHost = <void*>copy.srcDevice
+    copy.WidthInBytes, copy.Height, copy.Depth = as_size(now.get("size") if size is None else size), 1, 1
+    require_room(operation, "dst", copy.WidthInBytes)
+    require_room(operation, "src", copy.WidthInBytes)
+    return operation
+
+
+cdef dict read_copy(Store store, Record record, cu.CUDA_MEMCPY3D_v2* copy):
+    with store.tree.lock:
+        check(driver.cuGraphMemcpyNodeGetParams(store.node_of(record), copy), "Reading a memcpy node")
+    return {
+        "dst": <size_t>copy.dstHost if copy.dstMemoryType == cu.CU_MEMORYTYPE_HOST else copy.dstDevice,
+        "src": <size_t>copy.srcHost if copy.srcMemoryType == cu.CU_MEMORYTYPE_HOST else copy.srcDevice,
+        "size": copy.WidthInBytes,
+    }
+
+
+def read_memcpy(Store store, Record record) -> dict[str, int]:
+    cdef cu.CUDA_MEMCPY3D_v2 copy
+    return read_copy(store, record, &copy)
+
+
+def is_on_host(size_t address) -> bool:
+    cdef Placement placement
+    check(locate(address, placement), "Locating a copy's memory")
+    return placement.is_host
+
+
+def callback_operation(Store store, Record record, fn: Callable[..., object], user_data: object) -> Operation:
+    cdef Operation operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_HOST)
+    cdef Ref[CallbackBox] box = make_callback(fn, user_data)
+    operation.params.host.fn, operation.params.host.userData = run_callback, box.get()
+    operation.uses["callback"] = keep(box.get())
+    return operation
+
+
+def read_callback(Store store, Record record) -> Callable[[], object] | int:
+    """The Python callable, or the address of the C function."""
+    cdef cu.CUDA_HOST_NODE_PARAMS_v1 params
+    with store.tree.lock:
+        check(driver.cuGraphHostNodeGetParams(store.node_of(record), &params), "Reading a callback node")
+        if <void*>params.fn != <void*>run_callback:
+            return <size_t>params.fn
+        box = <CallbackBox*>params.userData
+        return <size_t>box.function or <object>box.object
+
+
+def event_operation(Store store, Record record, event: Event, bint is_wait) -> Operation:
+    if not isinstance(event, Event):
+        raise TypeError(f"event must be an Event, not {type(event).__name__}")
+    cdef EventRef box = (<Event>event).pin()
+    cdef Operation operation
+    if is_wait:
+        operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_WAIT_EVENT)
+        operation.params.eventWait.event = box.get().handle
+    else:
+        operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_EVENT_RECORD)
+        operation.params.eventRecord.event = box.get().handle
+    operation.uses["event"] = events.setdefault(<size_t>box.get().handle, wrap_event(box.get()))
+    return operation
+
+
+def read_event(Store store, Record record) -> Event:
+    cdef cu.CUevent handle
+    cdef EventBox* foreign
+    with store.tree.lock:
+        if record.type == cu.CU_GRAPH_NODE_TYPE_WAIT_EVENT:
+            check(driver.cuGraphEventWaitNodeGetEvent(store.node_of(record), &handle), "Reading an event node")
+        else:
+            check(driver.cuGraphEventRecordNodeGetEvent(store.node_of(record), &handle), "Reading an event node")
+        if (known := events.get(<size_t>handle)) is not None:
+            return wrap_event((<Event>known).pin().get())
+        foreign = new EventBox(handle, store.context_for(record), cu.CU_EVENT_DISABLE_TIMING)
+    foreign.make_immortal()  # It is not ours to destroy.
+    return wrap_event(foreign)
+
+
+def child_operation(Store store, Record record, Store child) -> Operation:
+    """The caller holds the child's lock until the operation has been used."""
+    cdef Operation operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_GRAPH)
+    operation.params.graph.graph = child.pin_finished()
+    operation.uses["child"] = child.snapshot()
+    return operation
+
+
+def conditional_operation(Store store, condition: GraphCondition, str kind, count: int) -> Operation:
+    """`kind` is "if", "while" or "switch", and `count` is the number of bodies."""
+    if not isinstance(condition, GraphCondition):
+        raise TypeError(f"condition must be a GraphCondition, from create_condition(), not {type(condition).__name__}")
+    if (<GraphCondition>condition).tree_lock is not store.tree.lock:
+        raise InvalidNodeError("This condition was created for another graph.")
+    cdef Operation operation = begin(store, None, cu.CU_GRAPH_NODE_TYPE_CONDITIONAL)
+    cdef cu.CUDA_CONDITIONAL_NODE_PARAMS* params = &operation.params.conditional
+    operation.context = (<GraphCondition>condition).context
+    params.handle, params.size, params.ctx = (<GraphCondition>condition).value, count, operation.context.get().handle
+    params.type = <cu.CUgraphConditionalNodeType><int>("if", "while", "switch").index(kind)
+    if kind == "switch" or count > 1:
+        require_driver(12080, "A switch node" if kind == "switch" else "An if-else node")
+    return operation
+
+
+cdef class AllocOperation(Operation):
+    cdef vector[cu.CUmemAccessDesc] access
+
+
+def alloc_operation(Store store, size: int, device: Any, memory_type: Any, peer_access: Any) -> Operation:
+    cdef AllocOperation operation = AllocOperation()
+    cdef cu.CUDA_MEM_ALLOC_NODE_PARAMS_v2* params = &operation.params.alloc
+    cdef cu.CUmemAccessDesc access
+    kind = _enums.GraphMemoryType(memory_type or "device")
+    operation.params.type, operation.context = cu.CU_GRAPH_NODE_TYPE_MEM_ALLOC, store.context_for(None)
+    params.bytesize = as_size(size)
+    params.poolProps.allocType = cu.CU_MEM_ALLOCATION_TYPE_PINNED
+    if kind == "managed":
+        require_driver(13000, "A managed allocation node")
+        params.poolProps.allocType = cu.CU_MEM_ALLOCATION_TYPE_MANAGED
+    if kind == "host":
+        params.poolProps.location.type = cu.CU_MEM_LOCATION_TYPE_HOST
+    else:
+        params.poolProps.location.type = cu.CU_MEM_LOCATION_TYPE_DEVICE
+        params.poolProps.location.id = operation.context.get().device if device is None else Device(device).device_id
+    access.location.type, access.flags = cu.CU_MEM_LOCATION_TYPE_DEVICE, cu.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    for peer in peer_access or ():
+        access.location.id = Device(peer).device_id
+        operation.access.push_back(access)
+    params.accessDescs, params.accessDescCount = operation.access.data(), operation.access.size()
+    return operation
+
+
+def read_alloc(Store store, Record record) -> dict[str, Any]:
+    cdef cu.CUDA_MEM_ALLOC_NODE_PARAMS params
+    with store.tree.lock:
+        check(driver.cuGraphMemAllocNodeGetParams(store.node_of(record), &params), "Reading an allocation node")
+        peers = tuple([params.accessDescs[i].location.id for i in range(params.accessDescCount)])
+    kind = "device" if params.poolProps.location.type == cu.CU_MEM_LOCATION_TYPE_DEVICE else "host"
+    return {
+        "dptr": params.dptr,
+        "bytesize": params.bytesize,
+        "device_id": params.poolProps.location.id,
+        "memory_type": "managed" if params.poolProps.allocType == cu.CU_MEM_ALLOCATION_TYPE_MANAGED else kind,
+        "peer_access": peers,
+    }
+
+
+def free_operation(Store store, dptr: int) -> Operation:
+    cdef Operation operation = begin(store, None, cu.CU_GRAPH_NODE_TYPE_MEM_FREE)
+    operation.params.free.dptr = as_address(dptr, "dptr")
+    return operation
+
+
+def read_free(Store store, Record record) -> dict[str, int]:
+    cdef cu.CUdeviceptr address
+    with store.tree.lock:
+        check(driver.cuGraphMemFreeNodeGetParams(store.node_of(record), &address), "Reading a free node")
+    return {"dptr": address}

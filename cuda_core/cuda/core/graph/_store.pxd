@@ -1,0 +1,67 @@
+cimport cuda_h as cu
+
+from cuda.core._driver.handles cimport ContextRef, Ref, Resource, ResourceRef
+from cuda.core.graph.boxes cimport GraphBox
+
+
+cdef class Kept:
+    cdef ResourceRef box
+
+
+cdef class Tree:
+    cdef Ref[GraphBox] box
+    cdef object lock
+    cdef dict uses
+    cdef bint is_exposed
+
+
+cdef class GraphCondition:
+    cdef cu.CUgraphConditionalHandle value
+    cdef ContextRef context
+    cdef object tree_lock
+    cdef object __weakref__
+
+
+cdef class Record:
+    cdef cu.CUgraphNode node
+    cdef ContextRef context
+    cdef readonly object key
+    cdef readonly int type
+    cdef readonly str kind
+    cdef readonly tuple bodies
+    cdef readonly GraphCondition condition
+    cdef public object wrapper
+
+
+cdef class Operation:
+    cdef cu.CUgraphNodeParams params
+    cdef ContextRef context
+    cdef dict uses
+
+    cdef int before_update(self, cu.CUgraphNode node) except -1
+    cdef int configure(self, cu.CUgraphNode node) except -1
+
+
+cdef class Store:
+    cdef Tree tree
+    cdef cu.CUgraph graph
+    cdef ContextRef context
+    cdef dict records
+    cdef object inherited
+    cdef public object wrapper
+
+    cdef cu.CUgraph pin(self) except NULL
+    cdef cu.CUgraph pin_finished(self) except NULL
+    cdef cu.CUgraphNode node_of(self, Record record) except NULL
+    cdef ContextRef context_for(self, Record record) except *
+    cdef dict uses_of(self, Record record)
+    cdef int hold(self, Resource* captured) except -1
+    cdef dict snapshot(self)
+    cdef Record insert(self, Operation operation, const cu.CUgraphNode* after, size_t count)
+    cdef Record record_of(self, cu.CUgraphNode node)
+    cdef int adopt_bodies(self, Record record, cu.CUgraphNodeParams* params) except -1
+    cdef int forget_bodies(self, Record record) except -1
+
+
+cdef Kept keep(Resource* box)
+cdef Store root_store(GraphBox* box, ContextRef context)

@@ -1,0 +1,423 @@
+"""What we know of each graph: its nodes and edges, and the things that they use.
+
+Nothing here refers back to its owner or to a public wrapper, so a graph's resources go with its last reference.
+We keep those ourselves, because even one of the driver's user objects doubles the cost of each launch.
+"""
+
+from libcpp.vector cimport vector
+
+from cuda_h cimport driver
+
+from cuda.core._driver.handles cimport ContextScope, PythonBox, RelaxedCapture, attach, current_context
+from cuda.core._driver.runtime cimport binding, check, driver_error, require_driver
+from cuda.core._execution.context cimport any_context
+from cuda.core._launch.arguments cimport register_packer
+from cuda.core._launch.packer cimport Argument, Packer, pack_bytes
+
+import itertools
+import os
+import threading
+
+from cuda.core._driver.errors import CUDAError
+from cuda.core._driver.runtime import driver_version
+from cuda.core._support.lazy import LazyModule
+from cuda.core._support.options import as_options
+
+_options = LazyModule("cuda.core.graph._options")
+
+cdef object keys = itertools.count()  # The driver reuses the addresses of nodes.
+cdef dict KINDS = {
+    cu.CU_GRAPH_NODE_TYPE_KERNEL: "KernelNode",
+    cu.CU_GRAPH_NODE_TYPE_MEMCPY: "MemcpyNode",
+    cu.CU_GRAPH_NODE_TYPE_MEMSET: "MemsetNode",
+    cu.CU_GRAPH_NODE_TYPE_HOST: "HostCallbackNode",
+    cu.CU_GRAPH_NODE_TYPE_GRAPH: "ChildGraphNode",
+    cu.CU_GRAPH_NODE_TYPE_EMPTY: "EmptyNode",
+    cu.CU_GRAPH_NODE_TYPE_WAIT_EVENT: "EventWaitNode",
+    cu.CU_GRAPH_NODE_TYPE_EVENT_RECORD: "EventRecordNode",
+    cu.CU_GRAPH_NODE_TYPE_MEM_ALLOC: "AllocNode",
+    cu.CU_GRAPH_NODE_TYPE_MEM_FREE: "FreeNode",
+    cu.CU_GRAPH_NODE_TYPE_CONDITIONAL: "ConditionalNode",
+}
+
+
+class InvalidNodeError(CUDAError, ValueError):
+    """A node or an edge that the driver would refuse, or could not run safely."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(f"CUDA_ERROR_INVALID_VALUE: {message}", <int>cu.CUDA_ERROR_INVALID_VALUE)
+
+
+cdef class Kept:
+    """Lets Python containers hold a box."""
+
+
+cdef Kept keep(Resource* box):
+    cdef Kept kept = Kept.__new__(Kept)
+    kept.box.reset(box)
+    return kept
+
+
+cdef class Tree:
+    """What an outermost graph shares with its children and bodies.
+
+    `uses` maps each node's key to what it uses. An update replaces the entry, so a copy of the map is a snapshot.
+    """
+
+
+cdef class Record:
+    """One node. `kind` names its public class, and `wrapper` refers weakly to the instance."""
+
+    @property
+    def address(self) -> int:
+        return <size_t>self.node
+
+
+cdef class Operation:
+    """The checked parameters of a node, and what they use."""
+
+    cdef int before_update(self, cu.CUgraphNode node) except -1:
+        return 0
+
+    cdef int configure(self, cu.CUgraphNode node) except -1:
+        return 0
+
+
+cdef class GraphCondition:
+    """The value that steers a conditional node. A kernel takes it as a `cudaGraphConditionalHandle` to set it."""
+
+    def __init__(self) -> None:
+        raise RuntimeError("GraphCondition objects are not constructed directly: use create_condition().")
+
+    @property
+    def handle(self) -> int:
+        """The driver's `CUgraphConditionalHandle`."""
+        return self.value
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, GraphCondition):
+            return NotImplemented
+        return self.value == (<GraphCondition>other).value
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __repr__(self) -> str:
+        return f"<GraphCondition handle={self.value:#x}>"
+
+
+cdef class ConditionPacker(Packer):
+    cdef int pack(self, object value, Argument* argument) except -1:
+        return pack_bytes(argument, &(<GraphCondition>value).value, 8, "a GraphCondition")
+
+
+register_packer(GraphCondition, ConditionPacker())
+
+
+cdef class Store:
+    """One graph. The driver does not synchronise graphs, so every use of one holds its tree's lock."""
+
+    @property
+    def lock(self) -> Any:
+        return self.tree.lock
+
+    @property
+    def is_valid(self) -> bool:
+        return self.graph != NULL and self.tree.box.get().is_usable()
+
+    @property
+    def address(self) -> int:
+        return <size_t>self.graph
+
+    cdef cu.CUgraph pin(self) except NULL:
+        if self.graph == NULL:
+            raise RuntimeError("This graph is no longer valid: the node that held it was destroyed or updated.")
+        if not self.tree.box.get().is_usable():
+            raise RuntimeError("This graph is no longer valid: its capture failed or was abandoned.")
+        return self.graph
+
+    cdef cu.CUgraph pin_finished(self) except NULL:
+        self.pin()
+        if self.tree.box.get().open_captures().size():
+            raise RuntimeError("Part of this graph is still being built: call end_building() on each of its builders.")
+        return self.graph
+
+    cdef cu.CUgraphNode node_of(self, Record record) except NULL:
+        self.pin()
+        if record.node == NULL:
+            raise RuntimeError(f"This {record.kind} has been destroyed, and cannot be used any more.")
+        if self.records.get(<size_t>record.node) is not record:
+            raise InvalidNodeError(f"This {record.kind} belongs to another graph.")
+        return record.node
+
+    def require(self, Record record) -> None:
+        self.node_of(record)
+
+    cdef ContextRef context_for(self, Record record) except *:
+        """A node stays in its context. A new one is in the current context, unless it is part of a body."""
+        cdef ContextRef context
+        if record is not None:
+            context = record.context
+        elif self.graph == self.tree.box.get().handle:
+            check(current_context(context), "Adding a node")
+        if context.get() == NULL:
+            context = self.context
+        return any_context("Adding a node") if context.get() == NULL else context
+
+    cdef dict uses_of(self, Record record):
+        return self.tree.uses.get(record.key, {})
+
+    cdef int hold(self, Resource* captured) except -1:
+        """Keep what a capture into this graph uses."""
+        self.inherited = self.tree.uses[next(keys)] = (self.inherited, keep(captured))
+        return 0
+
+    cdef dict snapshot(self):
+        """All that a copy of the graph, as it is now, must keep."""
+        return self.tree.uses.copy()
+
+    def expose(self) -> CUgraph:
+        """The handle. Whoever has it can make executables unknown to us, so the driver must keep things for those."""
+        cdef ResourceRef uses
+        with self.tree.lock:
+            if self.is_valid and not self.tree.is_exposed:
+                uses.reset(new PythonBox(self.tree.uses))
+                check(attach(self.tree.box.get().handle, uses.get(), NULL), "GraphDefinition.handle")
+                self.tree.is_exposed = True
+            return binding("CUgraph", self.address if self.is_valid else 0)
+
+    def add(self, Operation operation, after: Iterable[Record]) -> Record:
+        cdef vector[cu.CUgraphNode] nodes
+        with self.tree.lock:
+            for record in dict.fromkeys(after):
+                nodes.push_back(self.node_of(record))
+            return self.insert(operation, nodes.data(), nodes.size())
+
+    cdef Record insert(self, Operation operation, const cu.CUgraphNode* after, size_t count):
+        cdef cu.CUgraphNode node
+        cdef ContextScope scope
+        cdef RelaxedCapture relaxed
+        cdef cu.CUgraph graph = self.pin()
+        check(scope.enter(operation.context), "Adding a node")
+        relaxed.enter()
+        cdef cu.CUresult status = driver.cuGraphAddNode(&node, graph, after, NULL, count, &operation.params)
+        if status != cu.CUDA_SUCCESS:
+            raise driver_error(status, f"Adding a graph's {KINDS[operation.params.type]}".encode())
+        try:
+            operation.configure(node)
+        except CUDAError:
+            if driver.cuGraphDestroyNode(node) != cu.CUDA_SUCCESS:
+                self.tree.uses[next(keys)] = operation.uses
+            raise
+        cdef Record record = new_record(node, operation.params.type)
+        record.context = operation.context
+        self.records[<size_t>node] = record
+        if operation.uses:
+            self.tree.uses[record.key] = operation.uses
+        self.adopt_bodies(record, &operation.params)
+        return record
+
+    def update(self, Record record, Operation operation) -> None:
+        cdef ContextScope scope
+        cdef RelaxedCapture relaxed
+        cdef cu.CUgraphNode node
+        what = f"{record.kind}.update".encode()
+        with self.tree.lock:
+            node = self.node_of(record)
+            check(scope.enter(operation.context), what)
+            relaxed.enter()
+            operation.before_update(node)
+            check(driver.cuGraphNodeSetParams(node, &operation.params), what)
+            self.tree.uses[record.key] = operation.uses
+            self.forget_bodies(record)
+            self.adopt_bodies(record, &operation.params)
+            operation.configure(node)
+
+    def destroy(self, Record record) -> None:
+        with self.tree.lock:
+            self.pin_finished()
+            check(driver.cuGraphDestroyNode(self.node_of(record)), "GraphNode.destroy")
+            del self.records[<size_t>record.node]
+            record.node = NULL
+            self.forget_bodies(record)
+            self.tree.uses.pop(record.key, None)
+
+    cdef int adopt_bodies(self, Record record, cu.CUgraphNodeParams* params) except -1:
+        cdef cu.CUgraph child
+        cdef cu.CUDA_CONDITIONAL_NODE_PARAMS* branching
+        cdef ContextRef context = self.context if record.context.get() == NULL else record.context
+        inherited = self.inherited
+        if record.type == cu.CU_GRAPH_NODE_TYPE_GRAPH:
+            check(driver.cuGraphChildGraphNodeGetGraph(record.node, &child), "Reading a child graph")
+            record.bodies = (new_store(self.tree, child, context, (inherited, self.uses_of(record))),)
+        elif record.type == cu.CU_GRAPH_NODE_TYPE_CONDITIONAL and params != NULL:
+            branching = &params.conditional
+            record.condition = new_condition(branching.handle, context, self.tree)
+            record.bodies = tuple(
+                [new_store(self.tree, branching.phGraph_out[i], context, inherited) for i in range(branching.size)]
+            )
+            if branching.type == cu.CU_GRAPH_COND_TYPE_IF:
+                record.kind = "IfNode" if branching.size == 1 else "IfElseNode"
+            else:
+                record.kind = "WhileNode" if branching.type == cu.CU_GRAPH_COND_TYPE_WHILE else "SwitchNode"
+        return 0
+
+    cdef int forget_bodies(self, Record record) except -1:
+        cdef Store body
+        cdef Record inner
+        pending, record.bodies = list(record.bodies), ()
+        while pending:
+            body = pending.pop()
+            body.graph = NULL
+            for inner in body.records.values():
+                inner.node = NULL
+                pending += inner.bodies
+                self.tree.uses.pop(inner.key, None)
+            body.records, body.inherited = {}, None
+        return 0
+
+    cdef Record record_of(self, cu.CUgraphNode node):
+        """The record of a node, which may have been captured, cloned or added by another library."""
+        cdef Record record = self.records.get(<size_t>node)
+        cdef cu.CUgraphNodeType type_
+        cdef Operation found
+        if record is None:
+            check(driver.cuGraphNodeGetType(node, &type_), "Reading a node")
+            record = new_record(node, type_)
+            if type_ == cu.CU_GRAPH_NODE_TYPE_CONDITIONAL and driver_version() >= 13020:
+                found = Operation()
+                check(driver.cuGraphNodeGetParams(node, &found.params), "Reading a node")
+                self.adopt_bodies(record, &found.params)
+            else:
+                self.adopt_bodies(record, NULL)
+            self.records[<size_t>node] = record
+        return record
+
+    def nodes(self) -> list[Record]:
+        cdef vector[cu.CUgraphNode] nodes
+        cdef size_t count = 0
+        with self.tree.lock:
+            check(driver.cuGraphGetNodes(self.pin(), NULL, &count), "GraphDefinition.nodes")
+            if count:
+                nodes.resize(count)
+                check(driver.cuGraphGetNodes(self.graph, nodes.data(), &count), "GraphDefinition.nodes")
+            return [self.record_of(node) for node in nodes]
+
+    def neighbours(self, Record record, bint is_forward) -> list[Record]:
+        cdef vector[cu.CUgraphNode] nodes
+        cdef vector[cu.CUgraphEdgeData] edges
+        with self.tree.lock:
+            if record.node != NULL:
+                read_edges(self.node_of(record), is_forward, nodes, edges)
+            return [self.record_of(node) for node in nodes]
+
+    def set_edge(self, Record record, Record other, bint is_forward, bint is_wanted) -> None:
+        """Add or remove the edge from `record` to `other`, or the other way round. It may be so already."""
+        cdef vector[cu.CUgraphNode] nodes
+        cdef vector[cu.CUgraphEdgeData] edges
+        cdef cu.CUgraphNode near, far, source, target
+        cdef size_t index = 0
+        with self.tree.lock:
+            near, far = self.node_of(record), self.node_of(other)
+            source, target = (near if is_forward else far), (far if is_forward else near)
+            read_edges(far, not is_forward, nodes, edges)  # From the far end, so that a hub's edges cost no more.
+            while index < nodes.size() and nodes[index] != near:
+                index += 1
+            if is_wanted and index == nodes.size():
+                check(driver.cuGraphAddDependencies(self.graph, &source, &target, NULL, 1), "Adding an edge")
+            elif not is_wanted and index < nodes.size():
+                check(
+                    driver.cuGraphRemoveDependencies(self.graph, &source, &target, &edges[index], 1), "Removing an edge"
+                )
+
+    def create_condition(self, default_value: int | None) -> GraphCondition:
+        cdef cu.CUgraphConditionalHandle handle
+        cdef ContextRef context = self.context
+        cdef unsigned flags = 0 if default_value is None else cu.CU_GRAPH_COND_ASSIGN_DEFAULT
+        cdef unsigned value = default_value or 0
+        cdef RelaxedCapture relaxed
+        if context.get() == NULL:
+            context = any_context("create_condition")
+        relaxed.enter()
+        with self.tree.lock:
+            check(
+                driver.cuGraphConditionalHandleCreate(&handle, self.pin(), context.get().handle, value, flags),
+                "create_condition",
+            )
+        return new_condition(handle, context, self.tree)
+
+    def print_dot(self, path: str | os.PathLike[str], options: object) -> None:
+        cdef unsigned flags = _options.dot_flags(as_options(_options.GraphDebugPrintOptions, options))
+        name = os.fsencode(path)
+        if b"\0" in name:
+            raise ValueError(f"A path cannot hold a null character: {path!r}")
+        with self.tree.lock:
+            check(driver.cuGraphDebugDotPrint(self.pin(), name, flags), b"Writing " + ascii(path).encode())
+
+    def graph_id(self) -> int:
+        cdef unsigned number
+        with self.tree.lock:
+            self.pin()
+            require_driver(13010, "GraphDefinition.id")
+            check(driver.cuGraphGetId(self.graph, &number), "GraphDefinition.id")
+        return number
+
+    def node_ids(self, Record record) -> tuple[int, int]:
+        """The node's id within its graph, and for tools."""
+        cdef unsigned local
+        cdef unsigned long long for_tools
+        with self.tree.lock:
+            self.node_of(record)
+            require_driver(13010, "A graph node's id")
+            check(driver.cuGraphNodeGetLocalId(record.node, &local), "GraphNode.local_id")
+            check(driver.cuGraphNodeGetToolsId(record.node, &for_tools), "GraphNode.tools_id")
+        return local, for_tools
+
+
+cdef int read_edges(
+    cu.CUgraphNode node, bint is_forward, vector[cu.CUgraphNode]& nodes, vector[cu.CUgraphEdgeData]& edges
+) except -1:
+    cdef size_t count = 0
+    for _ in range(2):  # The first pass only counts.
+        nodes.resize(count)
+        edges.resize(count)
+        if is_forward:
+            check(driver.cuGraphNodeGetDependentNodes(node, nodes.data(), edges.data(), &count), "GraphNode.succ")
+        else:
+            check(driver.cuGraphNodeGetDependencies(node, nodes.data(), edges.data(), &count), "GraphNode.pred")
+    return 0
+
+
+cdef Record new_record(cu.CUgraphNode node, cu.CUgraphNodeType type_):
+    cdef Record record = Record.__new__(Record)
+    record.node, record.key, record.type, record.bodies = node, next(keys), type_, ()
+    record.kind = KINDS.get(type_, "GraphNode")
+    return record
+
+
+cdef GraphCondition new_condition(cu.CUgraphConditionalHandle value, ContextRef context, Tree tree):
+    cdef GraphCondition condition = GraphCondition.__new__(GraphCondition)
+    # The lock identifies the tree. The tree itself would make a cycle, since kernel nodes keep their arguments.
+    condition.value, condition.context, condition.tree_lock = value, context, tree.lock
+    return condition
+
+
+cdef Store new_store(Tree tree, cu.CUgraph graph, ContextRef context, object inherited):
+    """`inherited` keeps what cloned and captured nodes use."""
+    cdef Store store = Store.__new__(Store)
+    store.tree, store.graph, store.context, store.records, store.inherited = tree, graph, context, {}, inherited
+    return store
+
+
+cdef Store root_store(GraphBox* box, ContextRef context):
+    cdef Tree tree = Tree.__new__(Tree)
+    tree.box.reset(box)
+    tree.lock, tree.uses = threading.RLock(), {}
+    return new_store(tree, box.handle, context, None)
+
+
+def empty_store() -> Store:
+    cdef cu.CUgraph graph
+    cdef ContextRef no_context
+    check(driver.cuGraphCreate(&graph, 0), "GraphDefinition")
+    return root_store(new GraphBox(graph), no_context)

@@ -1,0 +1,46 @@
+# The boxes of boxes.hpp, which documents them.
+
+from libcpp cimport bool
+from libcpp.atomic cimport atomic
+from libcpp.vector cimport vector
+
+cimport cuda_h as cu
+
+from cuda.core._driver.handles cimport ContextRef, MemoryBox, MemoryRef, Ref, Resource, Slot, StreamBox, StreamRef
+
+
+cdef extern from "graph/boxes.hpp" namespace "cuda_core" nogil:
+    cdef cppclass CaptureState:
+        cu.CUresult read(StreamBox&)
+        cu.CUstreamCaptureStatus status
+        const cu.CUgraphNode* tips
+        size_t count
+
+    cdef cppclass Capture
+
+    cdef cppclass GraphBox(Resource):
+        GraphBox(cu.CUgraph)
+        vector[Ref[Capture]] open_captures()
+        bool is_usable()
+        cu.CUgraph handle
+        atomic[bool] has_lost_streams
+
+    cdef cppclass Capture(Resource):
+        Capture(StreamRef, cu.CUstreamCaptureMode)
+        cu.CUresult begin(GraphBox* root, cu.CUgraph body)
+        cu.CUresult end(bool abandon)
+        bool can_end_here()
+        void add_fork(StreamRef)
+        void remove_fork(StreamRef&)
+        Ref[Resource] uses
+        Ref[GraphBox] graph
+        atomic[bool] is_open
+
+    cdef cppclass ExecBox(Resource):
+        ExecBox(cu.CUgraphExec, ContextRef)
+        cu.CUgraphExec handle
+        ContextRef context
+        Slot[MemoryBox] ticket
+
+    cdef cppclass GraphAllocation(Resource):
+        GraphAllocation(MemoryRef)

@@ -1,0 +1,270 @@
+"""A graph keeps what it uses for as long as it can run, and no longer."""
+
+import sys
+import threading
+import weakref
+
+import pytest
+
+from cuda.core import CUDAError, launch
+from cuda.core.graph import GraphDefinition
+from graph.kit import ONE, Callback, is_released, kernel, owned, run, stays, zeros
+from support import busy, call, run_script
+from support.raw import driver
+
+pytestmark = [pytest.mark.extension, pytest.mark.usefixtures("device")]
+
+
+def captured(device, work):
+    with device.create_graph_builder().begin_building() as builder:
+        work(builder)
+    return builder
+
+
+def explicit(work):
+    work(graph := GraphDefinition())
+    return graph
+
+
+def in_captured_body(builder, buffer):
+    with builder.if_then(builder.create_condition(1)).begin_building() as body:
+        launch(body, ONE, kernel("add"), buffer, 1)
+
+
+WAYS = {
+    "captured launch": lambda device, buffer: captured(device, lambda b: launch(b, ONE, kernel("add"), buffer, 1)),
+    "captured fill": lambda device, buffer: captured(device, lambda b: buffer.fill(1, stream=b)),
+    "captured body": lambda device, buffer: captured(device, lambda b: in_captured_body(b, buffer)),
+    "captured child": lambda device, buffer: captured(device, lambda b: b.embed(WAYS["memset"](device, buffer))),
+    "launch": lambda _, buffer: explicit(lambda g: g.launch(ONE, kernel("add"), buffer, 1)),
+    "memset": lambda _, buffer: explicit(lambda g: g.memset(buffer, 1, 4)),
+    "owner": lambda _, buffer: explicit(lambda g: g.memset(buffer.handle, 1, 4, dst_owner=buffer)),
+    "memcpy": lambda _, buffer: explicit(lambda g: g.memcpy(buffer[:4], buffer[4:], 4)),
+    "body": lambda _, buffer: explicit(lambda g: g.if_then(g.create_condition(1)).then.memset(buffer, 1, 4)),
+    "child": lambda device, buffer: explicit(lambda g: g.embed(WAYS["captured fill"](device, buffer))),
+}
+
+
+def source_with_input(way, device, stream):
+    buffer, owner = owned(zeros(device, stream, 8))
+    with buffer:
+        return WAYS[way](device, buffer), weakref.ref(owner)
+
+
+def executable(source):
+    return source.instantiate() if isinstance(source, GraphDefinition) else source.complete()
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_input_lives_until_the_graph_is_closed(device, stream, way):
+    source, reference = source_with_input(way, device, stream)
+    graph = executable(source)
+    del source
+    run(graph, stream)
+    assert stays(reference)
+    graph.close()
+    assert is_released(reference)
+
+
+@pytest.mark.parametrize("way", ["captured launch", "launch", "child"])
+@pytest.mark.parametrize("how", ["close", "update"])
+def test_an_input_outlasts_a_queued_launch(device, stream, way, how):
+    source, old = source_with_input(way, device, stream)
+    graph = executable(source)
+    source, new = source_with_input(way, device, stream)
+    run(graph, stream)
+    with busy(stream):
+        graph.launch(stream)
+        graph.close() if how == "close" else graph.update(source)
+        assert stays(old)
+    stream.sync()
+    del source
+    if how == "update":
+        run(graph, stream)
+        assert stays(new)
+    assert is_released(old)
+
+
+def test_replaced_callbacks_outlast_queued_launches_only(stream):
+    log, definition = [], GraphDefinition()
+    callbacks = [Callback(log, name) for name in "abcde"]
+    references = [weakref.ref(callback) for callback in callbacks]
+    first = definition.callback(callbacks[0])
+    second = first.join().callback(callbacks[1])
+    graph = definition.instantiate()
+    for node in (first, second):
+        node.update(print)
+    with busy(stream):
+        graph.launch(stream)
+        graph[first].update(callbacks[2])
+        graph[second].update(callbacks[3])
+        del callbacks[:4]
+        assert stays(references[0])
+        assert stays(references[1])
+    stream.sync()
+    assert all(map(is_released, references[:2]))
+    graph[first].update(callbacks.pop())
+    assert is_released(references[2])
+    run(graph, stream)
+    assert log == ["a", "b", "e", "d"]
+
+
+def test_a_definition_lets_go_of_an_updated_or_destroyed_node(device, stream):
+    (a, first), (b, second) = (owned(zeros(device, stream)) for _ in range(2))
+    first, second = weakref.ref(first), weakref.ref(second)
+    node = GraphDefinition().memcpy(a, b, 4)
+    del a, b
+    node.update(dst=zeros(device, stream))
+    assert is_released(first)
+    assert stays(second)
+    node.destroy()
+    assert is_released(second)
+
+
+def test_an_executable_made_from_the_raw_handle_keeps_the_inputs(stream):
+    log, definition = [], GraphDefinition()
+    reference = weakref.ref(definition.callback(Callback(log)).callback)
+    raw = call(driver.cuGraphInstantiateWithParams, definition.handle, driver.CUDA_GRAPH_INSTANTIATE_PARAMS())
+    del definition
+    assert stays(reference)
+    call(driver.cuGraphLaunch, raw, stream.handle)
+    stream.sync()
+    call(driver.cuGraphExecDestroy, raw)
+    assert is_released(reference)
+    assert len(log) == 1
+
+
+def test_an_input_outlasts_a_launch_through_the_raw_handle(device, stream):
+    source, reference = source_with_input("memset", device, stream)
+    graph = executable(source)
+    run(graph, stream)
+    with busy(stream):
+        call(driver.cuGraphLaunch, graph.handle, stream.handle)
+        del source, graph
+        assert stays(reference)
+    device.sync()
+    device.sync()
+    assert is_released(reference)
+
+
+@pytest.mark.fake
+@pytest.mark.parametrize("way", WAYS)
+def test_no_user_object_slows_the_launches(device, stream, fake, way):
+    run(executable(source_with_input(way, device, stream)[0]), stream)
+    assert "cuGraphLaunch" in fake.calls()
+    assert "cuUserObjectCreate" not in fake.calls()
+
+
+def test_a_capture_of_another_library_keeps_our_inputs(device, stream):
+    buffer, owner = owned(zeros(device, stream))
+    reference = weakref.ref(owner)
+    call(driver.cuStreamBeginCapture, stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+    launch(stream, ONE, kernel("add"), buffer, 1)
+    raw = call(driver.cuStreamEndCapture, stream.handle)
+    del buffer, owner
+    assert stays(reference)
+    call(driver.cuGraphDestroy, raw)
+    assert is_released(reference)
+
+
+def test_a_failing_callback_is_reported_and_the_graph_goes_on(device, stream, monkeypatch):
+    errors, definition = [], GraphDefinition()
+    monkeypatch.setattr(sys, "unraisablehook", lambda report: errors.append(report.exc_type))
+    definition.callback(lambda: 1 / 0).join().callback(device.sync).join().callback(last := Callback())
+    run(definition.instantiate(), stream)
+    assert (errors, len(last.log)) == ([ZeroDivisionError, CUDAError], 1)
+
+
+def test_a_callback_can_drop_the_last_reference_to_a_graph(stream):
+    definition, holder = GraphDefinition(), []
+    definition.callback(holder.clear)
+    reference = weakref.ref(definition.callback(Callback()).callback)
+    holder.append(definition.instantiate())
+    del definition
+    with busy(stream):
+        holder[0].launch(stream)
+    stream.sync()
+    stream.sync()
+    assert is_released(reference)
+
+
+def test_closing_and_destroying_race_safely_with_other_threads(device, stream):
+    buffer, outcomes = zeros(device, stream), []
+
+    def use(graph, node, started):
+        try:
+            while True:
+                graph.launch(stream)
+                node.update(value=node.width)
+                started.set()
+        except RuntimeError as error:
+            outcomes.append(error.args[0])
+            started.set()
+
+    for attempt in range(20):
+        node, started = GraphDefinition().memset(buffer, 1, 4), threading.Event()
+        graph = node.graph.instantiate()
+        thread = threading.Thread(target=use, args=(graph, node, started))
+        thread.start()
+        started.wait()
+        graph.close() if attempt % 2 else node.destroy()
+        thread.join()
+    stream.sync()
+    assert ["closed" in outcome for outcome in outcomes] == [False, True] * 10
+
+
+def test_many_graphs_with_callbacks_leave_memory_flat():
+    result = run_script("""
+        import os
+        from cuda.core import Device
+        from cuda.core.graph import GraphDefinition
+
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+        def churn(count):
+            for index in range(count):
+                callback = bytearray(b"x" * 16384).isalpha
+                if index % 2:
+                    graph = GraphDefinition().callback(callback).graph.instantiate()
+                else:
+                    with stream.create_graph_builder().begin_building() as builder:
+                        builder.callback(callback)
+                    graph = builder.complete()
+                graph.launch(stream)
+                if index % 20 == 19:
+                    stream.sync()
+
+        stream = Device().create_stream()
+        churn(1000)
+        before = resident()
+        churn(5000)
+        print(resident() - before)
+    """)
+    assert int(result.stdout) < 8 << 20  # Keeping the callbacks would take 80 MiB.
+
+
+def test_a_long_chain_is_built_and_dropped_without_recursion():
+    result = run_script("""
+        from cuda.core.graph import GraphDefinition
+        node = GraphDefinition().empty()
+        for _ in range(99_999):
+            node = node.join()
+        print(len(node.graph.nodes()))
+        del node
+    """)
+    assert result.stdout.split() == ["100000"]
+
+
+def test_exit_is_quiet_with_captures_open_and_callbacks_queued():
+    result = run_script("""
+        from cuda.core import Device
+        from cuda.core.graph import GraphDefinition
+        stream = Device().create_stream()
+        graph = GraphDefinition().callback(list).graph.instantiate()
+        for _ in range(100):
+            graph.launch(stream)
+        builder = Device().create_graph_builder().begin_building()
+        body = builder.if_then(builder.create_condition()).begin_building()
+    """)
+    assert result.stderr == ""
