@@ -51,6 +51,7 @@ cdef int relieve(int device) except -1:
     relaxed.enter()
     if driver.cuDeviceGetMemPool(&pool, device) == cu.CUDA_SUCCESS:
         driver.cuMemPoolTrimTo(pool, 0)
+        driver.cuDeviceGraphMemTrim(device)
     return 0
 
 
