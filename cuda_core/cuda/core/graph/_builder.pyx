@@ -8,7 +8,7 @@ from cuda_h cimport driver
 from cuda.core._driver.handles cimport ContextScope, EventRef, Ref, Slot, StreamRef, drain_all
 from cuda.core._driver.runtime cimport check, driver_error
 from cuda.core._execution.stream cimport Stream, StreamHolder, bound_stream, new_stream
-from cuda.core.graph._store cimport Operation, Record, Store, root_store
+from cuda.core.graph._store cimport Operation, NodeRecord, Store, root_store
 from cuda.core.graph.boxes cimport Capture, CaptureState
 
 from cuda.core._driver.errors import CUDAError
@@ -248,7 +248,7 @@ cdef class GraphBuilder(StreamHolder):
         with source.tree.lock:
             self.append(_operations.child_operation(self.store, None, source))
 
-    cdef Record append(self, Operation operation):
+    cdef NodeRecord append(self, Operation operation):
         """Add a node as if it had been captured."""
         cdef StreamRef stream = bound_stream(self, "Adding a node")
         cdef CaptureState state

@@ -8,25 +8,24 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableSet
 from typing import TYPE_CHECKING, Any, Never
 
-from cuda.core.graph._executable import finished_store, instantiate
-from cuda.core.graph._store import empty_store
-
 from cuda.core._support.enums import GraphMemoryType
 from cuda.core._support.lazy import LazyModule, bindings
 from cuda.core.graph import _kernels, _operations
+from cuda.core.graph._executable import finished_store, instantiate
+from cuda.core.graph._store import empty_store
 
 if TYPE_CHECKING:
     from cuda.bindings.driver import CUgraph, CUgraphNode, CUgraphNodeType
+
     from cuda.core._compiler.kernel import Kernel
     from cuda.core._execution.device import Device
     from cuda.core._execution.event import Event
     from cuda.core._launch.config import LaunchConfig
     from cuda.core._memory.buffer import Buffer
-    from cuda.core.graph._executable import Graph
-    from cuda.core.graph._store import GraphCondition, Operation, Record, Store
-
     from cuda.core.graph import _nodes
+    from cuda.core.graph._executable import Graph
     from cuda.core.graph._options import GraphCompleteOptions, GraphDebugPrintOptions
+    from cuda.core.graph._store import GraphCondition, NodeRecord, Operation, Store
 
 _node_classes = LazyModule("cuda.core.graph._nodes")
 
@@ -35,7 +34,7 @@ class _Origin:
     """Where a new node can start: in a definition, with nothing before it, or after a node."""
 
     __slots__ = ("__weakref__", "_after", "_store")
-    _after: tuple[Record, ...]
+    _after: tuple[NodeRecord, ...]
     _store: Store
 
     def _add(self, operation: Operation) -> Any:
@@ -185,7 +184,7 @@ class GraphDefinition(_Origin):
 class GraphNode(_Origin):
     """One node of a definition. Its methods add nodes that wait for it."""
 
-    _record: Record
+    _record: NodeRecord
     _final: dict[str, Any] | None = None
 
     def __init__(self) -> None:
@@ -200,7 +199,7 @@ class GraphNode(_Origin):
                 self._final = parameters
 
     @staticmethod
-    def _read(store: Store, record: Record) -> dict[str, Any]:
+    def _read(store: Store, record: NodeRecord) -> dict[str, Any]:
         return {}
 
     def _parameters(self) -> dict[str, Any]:
@@ -275,7 +274,7 @@ class AdjacencySet(MutableSet[GraphNode]):
     def _from_iterable(cls, nodes: Iterable[Any]) -> set[Any]:
         return set(nodes)
 
-    def _records(self) -> list[Record]:
+    def _records(self) -> list[NodeRecord]:
         return self._store.neighbours(self._record, self._is_forward)
 
     def __contains__(self, x: object) -> bool:
@@ -324,14 +323,14 @@ class AdjacencySet(MutableSet[GraphNode]):
         return "{" + ", ".join(map(repr, self)) + "}"
 
 
-def record_of(node: object) -> Record:
+def record_of(node: object) -> NodeRecord:
     if not isinstance(node, GraphNode):
         raise TypeError(f"Expected a GraphNode, not {type(node).__name__}")
     return node._record
 
 
 # Each node and graph has one wrapper at a time, so identity serves as equality.
-def node_of(store: Store, record: Record) -> Any:
+def node_of(store: Store, record: NodeRecord) -> Any:
     with store.lock:
         node = record.wrapper and record.wrapper()
         if node is None:

@@ -27,7 +27,7 @@ from cuda.core._execution.handle cimport Handle
 from cuda.core._execution.stream cimport as_stream
 from cuda.core._launch.arguments cimport register_packer
 from cuda.core._launch.packer cimport Argument, Packer, pack_address
-from cuda.core.graph._store cimport Operation, Record, Store
+from cuda.core.graph._store cimport Operation, NodeRecord, Store
 from cuda.core.graph.boxes cimport ExecBox
 
 import threading
@@ -63,7 +63,7 @@ class InstantiationError(CUDAError, RuntimeError):
     """The driver found that a graph cannot be made executable."""
 
 
-class Era(list):
+class Era(list[object]):
     """What must outlast the launches made between two updates. Its ticket owns it."""
 
 
@@ -258,7 +258,7 @@ def address_of(Graph graph) -> int:
     return 0 if graph.closed else graph.address
 
 
-def update_node(Graph graph, Store store, Record record, Operation operation) -> None:
+def update_node(Graph graph, Store store, NodeRecord record, Operation operation) -> None:
     cdef Ref[ExecBox] box
     cdef ContextScope scope
     cdef RelaxedCapture relaxed
@@ -272,7 +272,7 @@ def update_node(Graph graph, Store store, Record record, Operation operation) ->
         graph.retire(box.get(), old)
 
 
-def node_is_enabled(Graph graph, Store store, Record record) -> bool:
+def node_is_enabled(Graph graph, Store store, NodeRecord record) -> bool:
     cdef Ref[ExecBox] box = graph.pin()
     cdef unsigned is_enabled
     with graph.lock, store.tree.lock:
@@ -280,7 +280,7 @@ def node_is_enabled(Graph graph, Store store, Record record) -> bool:
     return is_enabled != 0
 
 
-def enable_node(Graph graph, Store store, Record record, bint is_enabled) -> None:
+def enable_node(Graph graph, Store store, NodeRecord record, bint is_enabled) -> None:
     cdef Ref[ExecBox] box = graph.pin()
     with graph.lock, store.tree.lock:
         check(driver.cuGraphNodeSetEnabled(box.get().handle, store.node_of(record), is_enabled), "Switching a node")

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from cuda.core.graph._executable import address_of, enable_node, finished_store, node_is_enabled, update_node
-
 from cuda.core.graph import _kernels, _operations
 from cuda.core.graph._definition import GraphDefinition, GraphNode, record_of
+from cuda.core.graph._executable import address_of, enable_node, finished_store, node_is_enabled, update_node
 
 if TYPE_CHECKING:
     from cuda.core._compiler.kernel import Kernel
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
     from cuda.core._launch.config import LaunchConfig
     from cuda.core._memory.buffer import Buffer
     from cuda.core.graph._executable import Graph
-    from cuda.core.graph._store import Operation, Record, Store
+    from cuda.core.graph._store import NodeRecord, Operation, Store
 
 
 class ExecutableGraphNode:
@@ -24,7 +23,7 @@ class ExecutableGraphNode:
 
     _graph: Graph
     _store: Store
-    _record: Record
+    _record: NodeRecord
 
     def __init__(self) -> None:
         raise RuntimeError(f"{type(self).__name__} objects are not constructed directly: use graph[node].")

@@ -13,7 +13,7 @@ from cuda.core._driver.runtime cimport check, skip_driver_log
 from cuda.core._launch.arguments cimport ArgumentBuffer
 from cuda.core._launch.config cimport LaunchConfig, NativeConfig
 from cuda.core._launch.launch cimport prepare
-from cuda.core.graph._store cimport Operation, Record, Store, keep
+from cuda.core.graph._store cimport Operation, NodeRecord, Store, keep
 
 
 cdef class KernelOperation(Operation):
@@ -39,7 +39,9 @@ cdef class KernelOperation(Operation):
         return 0
 
 
-def kernel_operation(Store store, Record record, config: LaunchConfig, kernel: Kernel, tuple args) -> Operation:
+def kernel_operation(
+    Store store, NodeRecord record: NodeRecord | None, config: LaunchConfig, kernel: Kernel, tuple args
+) -> Operation:
     """A launch for a new node, or for `record`, checked as `launch` checks it."""
     cdef KernelOperation operation = KernelOperation()
     cdef Submission work
@@ -73,7 +75,7 @@ def kernel_operation(Store store, Record record, config: LaunchConfig, kernel: K
 
 
 def kernel_update(
-    Store store, Record record, config: LaunchConfig | None, kernel: Kernel | None, args: Any
+    Store store, NodeRecord record, config: LaunchConfig | None, kernel: Kernel | None, args: Any
 ) -> Operation:
     """The node's launch with some parts replaced."""
     cdef dict old = store.uses_of(record)
@@ -96,14 +98,14 @@ def kernel_update(
     return operation
 
 
-cdef cu.CUDA_KERNEL_NODE_PARAMS_v2 read_params(Store store, Record record) except *:
+cdef cu.CUDA_KERNEL_NODE_PARAMS_v2 read_params(Store store, NodeRecord record) except *:
     cdef cu.CUDA_KERNEL_NODE_PARAMS_v2 params
     memset(&params, 0, sizeof(params))
     check(driver.cuGraphKernelNodeGetParams(store.node_of(record), &params), "Reading a kernel node")
     return params
 
 
-def read_shape(Store store, Record record) -> dict[str, Any]:
+def read_shape(Store store, NodeRecord record) -> dict[str, Any]:
     with store.tree.lock:
         params = read_params(store, record)
     return {
@@ -114,7 +116,7 @@ def read_shape(Store store, Record record) -> dict[str, Any]:
     }
 
 
-def read_config(Store store, Record record) -> LaunchConfig:
+def read_config(Store store, NodeRecord record) -> LaunchConfig:
     cdef cu.CUlaunchAttributeValue value
     cdef const char* what = "Reading a kernel node"
     with store.tree.lock:
@@ -130,7 +132,7 @@ def read_config(Store store, Record record) -> LaunchConfig:
     return LaunchConfig(**fields)
 
 
-def read_kernel(Store store, Record record) -> Kernel:
+def read_kernel(Store store, NodeRecord record) -> Kernel:
     cdef ResourceRef keeper
     with store.tree.lock:
         params = read_params(store, record)
@@ -142,7 +144,7 @@ def read_kernel(Store store, Record record) -> Kernel:
         return wrap_kernel(params.kern, keeper.get(), None, kernel_symbol(params.kern))
 
 
-cdef tuple read_arguments(Store store, Record record, Kernel kernel):
+cdef tuple read_arguments(Store store, NodeRecord record, Kernel kernel):
     """The bytes of each argument."""
     params = read_params(store, record)
     if not kernel.knowledge.load():

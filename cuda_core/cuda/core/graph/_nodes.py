@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
-from cuda.core.graph._executable import finished_store
-
 from cuda.core._support.enums import GraphConditionalType
 from cuda.core.graph import _kernels, _operations
 from cuda.core.graph._definition import GraphDefinition, GraphNode, definition_of
+from cuda.core.graph._executable import finished_store
 
 if TYPE_CHECKING:
     from cuda.core._compiler.kernel import Kernel

@@ -15,7 +15,7 @@ from cuda.core._execution.callbacks cimport make_callback
 from cuda.core._execution.event cimport Event, wrap_event
 from cuda.core._memory.buffer cimport Buffer, as_size
 from cuda.core._memory.host_span cimport host_span
-from cuda.core.graph._store cimport GraphCondition, Operation, Record, Store, keep
+from cuda.core.graph._store cimport GraphCondition, Operation, NodeRecord, Store, keep
 
 import weakref
 
@@ -28,7 +28,7 @@ _enums = LazyModule("cuda.core._support.enums")
 cdef object events = weakref.WeakValueDictionary()  # Those in our nodes, by handle, to find them again in clones.
 
 
-cdef Operation begin(Store store, Record record, cu.CUgraphNodeType type_):
+cdef Operation begin(Store store, NodeRecord record, cu.CUgraphNodeType type_):
     cdef Operation operation = Operation()
     operation.params.type, operation.context, operation.uses = type_, store.context_for(record), {}
     return operation
@@ -60,7 +60,14 @@ cdef int require_room(Operation operation, str role, object needed) except -1:
 
 
 def memset_operation(
-    Store store, Record record, dst: Any, value: Any, width: Any, height: Any, pitch: Any, owner: object = None
+    Store store,
+    NodeRecord record: NodeRecord | None,
+    dst: Any,
+    value: Any,
+    width: Any,
+    height: Any,
+    pitch: Any,
+    owner: object = None,
 ) -> Operation:
     cdef Operation operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_MEMSET)
     cdef cu.CUDA_MEMSET_NODE_PARAMS_v2* params = &operation.params.memset
@@ -89,7 +96,7 @@ def memset_operation(
     return operation
 
 
-def read_memset(Store store, Record record) -> dict[str, int]:
+def read_memset(Store store, NodeRecord record) -> dict[str, int]:
     cdef cu.CUDA_MEMSET_NODE_PARAMS_v1 params
     with store.tree.lock:
         check(driver.cuGraphMemsetNodeGetParams(store.node_of(record), &params), "Reading a memset node")
@@ -108,7 +115,13 @@ cdef cu.CUmemorytype memory_type(size_t address, cu.CUmemorytype before) except 
 
 
 def memcpy_operation(
-    Store store, Record record, dst: Any, src: Any, size: Any, dst_owner: object = None, src_owner: object = None
+    Store store,
+    NodeRecord record: NodeRecord | None,
+    dst: Any,
+    src: Any,
+    size: Any,
+    dst_owner: object = None,
+    src_owner: object = None,
 ) -> Operation:
     cdef Operation operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_MEMCPY)
     cdef cu.CUDA_MEMCPY3D_v2* copy = &operation.params.memcpy.copyParams
@@ -138,7 +151,7 @@ def memcpy_operation(
     return operation
 
 
-cdef dict read_copy(Store store, Record record, cu.CUDA_MEMCPY3D_v2* copy):
+cdef dict read_copy(Store store, NodeRecord record, cu.CUDA_MEMCPY3D_v2* copy):
     with store.tree.lock:
         check(driver.cuGraphMemcpyNodeGetParams(store.node_of(record), copy), "Reading a memcpy node")
     return {
@@ -148,7 +161,7 @@ cdef dict read_copy(Store store, Record record, cu.CUDA_MEMCPY3D_v2* copy):
     }
 
 
-def read_memcpy(Store store, Record record) -> dict[str, int]:
+def read_memcpy(Store store, NodeRecord record) -> dict[str, int]:
     cdef cu.CUDA_MEMCPY3D_v2 copy
     return read_copy(store, record, &copy)
 
@@ -159,7 +172,9 @@ def is_on_host(size_t address) -> bool:
     return placement.is_host
 
 
-def callback_operation(Store store, Record record, fn: Callable[..., object], user_data: object) -> Operation:
+def callback_operation(
+    Store store, NodeRecord record: NodeRecord | None, fn: Callable[..., object], user_data: object
+) -> Operation:
     cdef Operation operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_HOST)
     cdef Ref[CallbackBox] box = make_callback(fn, user_data)
     operation.params.host.fn, operation.params.host.userData = run_callback, box.get()
@@ -167,7 +182,7 @@ def callback_operation(Store store, Record record, fn: Callable[..., object], us
     return operation
 
 
-def read_callback(Store store, Record record) -> Callable[[], object] | int:
+def read_callback(Store store, NodeRecord record) -> Callable[[], object] | int:
     """The Python callable, or the address of the C function."""
     cdef cu.CUDA_HOST_NODE_PARAMS_v1 params
     with store.tree.lock:
@@ -178,7 +193,7 @@ def read_callback(Store store, Record record) -> Callable[[], object] | int:
         return <size_t>box.function or <object>box.object
 
 
-def event_operation(Store store, Record record, event: Event, bint is_wait) -> Operation:
+def event_operation(Store store, NodeRecord record: NodeRecord | None, event: Event, bint is_wait) -> Operation:
     if not isinstance(event, Event):
         raise TypeError(f"event must be an Event, not {type(event).__name__}")
     cdef EventRef box = (<Event>event).pin()
@@ -193,7 +208,7 @@ def event_operation(Store store, Record record, event: Event, bint is_wait) -> O
     return operation
 
 
-def read_event(Store store, Record record) -> Event:
+def read_event(Store store, NodeRecord record) -> Event:
     cdef cu.CUevent handle
     cdef EventBox* foreign
     with store.tree.lock:
@@ -208,7 +223,7 @@ def read_event(Store store, Record record) -> Event:
     return wrap_event(foreign)
 
 
-def child_operation(Store store, Record record, Store child) -> Operation:
+def child_operation(Store store, NodeRecord record: NodeRecord | None, Store child) -> Operation:
     """The caller holds the child's lock until the operation has been used."""
     cdef Operation operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_GRAPH)
     operation.params.graph.graph = child.pin_finished()
@@ -260,7 +275,7 @@ def alloc_operation(Store store, size: int, device: Any, memory_type: Any, peer_
     return operation
 
 
-def read_alloc(Store store, Record record) -> dict[str, Any]:
+def read_alloc(Store store, NodeRecord record) -> dict[str, Any]:
     cdef cu.CUDA_MEM_ALLOC_NODE_PARAMS params
     with store.tree.lock:
         check(driver.cuGraphMemAllocNodeGetParams(store.node_of(record), &params), "Reading an allocation node")
@@ -281,7 +296,7 @@ def free_operation(Store store, dptr: int) -> Operation:
     return operation
 
 
-def read_free(Store store, Record record) -> dict[str, int]:
+def read_free(Store store, NodeRecord record) -> dict[str, int]:
     cdef cu.CUdeviceptr address
     with store.tree.lock:
         check(driver.cuGraphMemFreeNodeGetParams(store.node_of(record), &address), "Reading a free node")

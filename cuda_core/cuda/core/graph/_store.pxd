@@ -22,7 +22,7 @@ cdef class GraphCondition:
     cdef object __weakref__
 
 
-cdef class Record:
+cdef class NodeRecord:
     cdef cu.CUgraphNode node
     cdef ContextRef context
     cdef readonly object key
@@ -52,15 +52,15 @@ cdef class Store:
 
     cdef cu.CUgraph pin(self) except NULL
     cdef cu.CUgraph pin_finished(self) except NULL
-    cdef cu.CUgraphNode node_of(self, Record record) except NULL
-    cdef ContextRef context_for(self, Record record) except *
-    cdef dict uses_of(self, Record record)
+    cdef cu.CUgraphNode node_of(self, NodeRecord record) except NULL
+    cdef ContextRef context_for(self, NodeRecord record) except *
+    cdef dict uses_of(self, NodeRecord record)
     cdef int hold(self, Resource* captured) except -1
     cdef dict snapshot(self)
-    cdef Record insert(self, Operation operation, const cu.CUgraphNode* after, size_t count)
-    cdef Record record_of(self, cu.CUgraphNode node)
-    cdef int adopt_bodies(self, Record record, cu.CUgraphNodeParams* params) except -1
-    cdef int forget_bodies(self, Record record) except -1
+    cdef NodeRecord insert(self, Operation operation, const cu.CUgraphNode* after, size_t count)
+    cdef NodeRecord record_of(self, cu.CUgraphNode node)
+    cdef int adopt_bodies(self, NodeRecord record, cu.CUgraphNodeParams* params) except -1
+    cdef int forget_bodies(self, NodeRecord record) except -1
 
 
 cdef Kept keep(Resource* box)

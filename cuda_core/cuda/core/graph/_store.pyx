@@ -65,7 +65,7 @@ cdef class Tree:
     """
 
 
-cdef class Record:
+cdef class NodeRecord:
     """One node. `kind` names its public class, and `wrapper` refers weakly to the instance."""
 
     @property
@@ -142,7 +142,7 @@ cdef class Store:
             raise RuntimeError("Part of this graph is still being built: call end_building() on each of its builders.")
         return self.graph
 
-    cdef cu.CUgraphNode node_of(self, Record record) except NULL:
+    cdef cu.CUgraphNode node_of(self, NodeRecord record) except NULL:
         self.pin()
         if record.node == NULL:
             raise RuntimeError(f"This {record.kind} has been destroyed, and cannot be used any more.")
@@ -150,10 +150,10 @@ cdef class Store:
             raise InvalidNodeError(f"This {record.kind} belongs to another graph.")
         return record.node
 
-    def require(self, Record record) -> None:
+    def require(self, NodeRecord record) -> None:
         self.node_of(record)
 
-    cdef ContextRef context_for(self, Record record) except *:
+    cdef ContextRef context_for(self, NodeRecord record) except *:
         """A node stays in its context. A new one is in the current context, unless it is part of a body."""
         cdef ContextRef context
         if record is not None:
@@ -164,7 +164,7 @@ cdef class Store:
             context = self.context
         return any_context("Adding a node") if context.get() == NULL else context
 
-    cdef dict uses_of(self, Record record):
+    cdef dict uses_of(self, NodeRecord record):
         return self.tree.uses.get(record.key, {})
 
     cdef int hold(self, Resource* captured) except -1:
@@ -186,14 +186,14 @@ cdef class Store:
                 self.tree.is_exposed = True
             return binding("CUgraph", self.address if self.is_valid else 0)
 
-    def add(self, Operation operation, after: Iterable[Record]) -> Record:
+    def add(self, Operation operation, after: Iterable[NodeRecord]) -> NodeRecord:
         cdef vector[cu.CUgraphNode] nodes
         with self.tree.lock:
             for record in dict.fromkeys(after):
                 nodes.push_back(self.node_of(record))
             return self.insert(operation, nodes.data(), nodes.size())
 
-    cdef Record insert(self, Operation operation, const cu.CUgraphNode* after, size_t count):
+    cdef NodeRecord insert(self, Operation operation, const cu.CUgraphNode* after, size_t count):
         cdef cu.CUgraphNode node
         cdef ContextScope scope
         cdef RelaxedCapture relaxed
@@ -209,7 +209,7 @@ cdef class Store:
             if driver.cuGraphDestroyNode(node) != cu.CUDA_SUCCESS:
                 self.tree.uses[next(keys)] = operation.uses
             raise
-        cdef Record record = new_record(node, operation.params.type)
+        cdef NodeRecord record = new_record(node, operation.params.type)
         record.context = operation.context
         self.records[<size_t>node] = record
         if operation.uses:
@@ -217,7 +217,7 @@ cdef class Store:
         self.adopt_bodies(record, &operation.params)
         return record
 
-    def update(self, Record record, Operation operation) -> None:
+    def update(self, NodeRecord record, Operation operation) -> None:
         cdef ContextScope scope
         cdef RelaxedCapture relaxed
         cdef cu.CUgraphNode node
@@ -233,7 +233,7 @@ cdef class Store:
             self.adopt_bodies(record, &operation.params)
             operation.configure(node)
 
-    def destroy(self, Record record) -> None:
+    def destroy(self, NodeRecord record) -> None:
         with self.tree.lock:
             self.pin_finished()
             check(driver.cuGraphDestroyNode(self.node_of(record)), "GraphNode.destroy")
@@ -242,7 +242,7 @@ cdef class Store:
             self.forget_bodies(record)
             self.tree.uses.pop(record.key, None)
 
-    cdef int adopt_bodies(self, Record record, cu.CUgraphNodeParams* params) except -1:
+    cdef int adopt_bodies(self, NodeRecord record, cu.CUgraphNodeParams* params) except -1:
         cdef cu.CUgraph child
         cdef cu.CUDA_CONDITIONAL_NODE_PARAMS* branching
         cdef ContextRef context = self.context if record.context.get() == NULL else record.context
@@ -262,9 +262,9 @@ cdef class Store:
                 record.kind = "WhileNode" if branching.type == cu.CU_GRAPH_COND_TYPE_WHILE else "SwitchNode"
         return 0
 
-    cdef int forget_bodies(self, Record record) except -1:
+    cdef int forget_bodies(self, NodeRecord record) except -1:
         cdef Store body
-        cdef Record inner
+        cdef NodeRecord inner
         pending, record.bodies = list(record.bodies), ()
         while pending:
             body = pending.pop()
@@ -276,9 +276,9 @@ cdef class Store:
             body.records, body.inherited = {}, None
         return 0
 
-    cdef Record record_of(self, cu.CUgraphNode node):
+    cdef NodeRecord record_of(self, cu.CUgraphNode node):
         """The record of a node, which may have been captured, cloned or added by another library."""
-        cdef Record record = self.records.get(<size_t>node)
+        cdef NodeRecord record = self.records.get(<size_t>node)
         cdef cu.CUgraphNodeType type_
         cdef Operation found
         if record is None:
@@ -293,7 +293,7 @@ cdef class Store:
             self.records[<size_t>node] = record
         return record
 
-    def nodes(self) -> list[Record]:
+    def nodes(self) -> list[NodeRecord]:
         cdef vector[cu.CUgraphNode] nodes
         cdef size_t count = 0
         with self.tree.lock:
@@ -303,7 +303,7 @@ cdef class Store:
                 check(driver.cuGraphGetNodes(self.graph, nodes.data(), &count), "GraphDefinition.nodes")
             return [self.record_of(node) for node in nodes]
 
-    def neighbours(self, Record record, bint is_forward) -> list[Record]:
+    def neighbours(self, NodeRecord record, bint is_forward) -> list[NodeRecord]:
         cdef vector[cu.CUgraphNode] nodes
         cdef vector[cu.CUgraphEdgeData] edges
         with self.tree.lock:
@@ -311,7 +311,7 @@ cdef class Store:
                 read_edges(self.node_of(record), is_forward, nodes, edges)
             return [self.record_of(node) for node in nodes]
 
-    def set_edge(self, Record record, Record other, bint is_forward, bint is_wanted) -> None:
+    def set_edge(self, NodeRecord record, NodeRecord other, bint is_forward, bint is_wanted) -> None:
         """Add or remove the edge from `record` to `other`, or the other way round. It may be so already."""
         cdef vector[cu.CUgraphNode] nodes
         cdef vector[cu.CUgraphEdgeData] edges
@@ -362,7 +362,7 @@ cdef class Store:
             check(driver.cuGraphGetId(self.graph, &number), "GraphDefinition.id")
         return number
 
-    def node_ids(self, Record record) -> tuple[int, int]:
+    def node_ids(self, NodeRecord record) -> tuple[int, int]:
         """The node's id within its graph, and for tools."""
         cdef unsigned local
         cdef unsigned long long for_tools
@@ -388,8 +388,8 @@ cdef int read_edges(
     return 0
 
 
-cdef Record new_record(cu.CUgraphNode node, cu.CUgraphNodeType type_):
-    cdef Record record = Record.__new__(Record)
+cdef NodeRecord new_record(cu.CUgraphNode node, cu.CUgraphNodeType type_):
+    cdef NodeRecord record = NodeRecord.__new__(NodeRecord)
     record.node, record.key, record.type, record.bodies = node, next(keys), type_, ()
     record.kind = KINDS.get(type_, "GraphNode")
     return record
