@@ -4,6 +4,7 @@ This is an independent implementation of the `cuda.core` interface. It is not NV
 """
 
 from cuda.core._support.lazy import lazy_exports as _lazy_exports
+from cuda.core._support.lazy import upward as _upward
 
 __version__ = "1.3.1"
 implementation = "1.3.1+ind.1"
@@ -52,3 +53,8 @@ __getattr__, __dir__, __all__ = _lazy_exports(
         "utils": "utils",
     },
 )
+
+
+def load_ipython_extension(shell: object) -> None:
+    """Add the `%%cuda` cell magic to an IPython shell. `%load_ext cuda.core` calls this."""
+    _upward("notebook._magic.CellCompiler")(shell).register()

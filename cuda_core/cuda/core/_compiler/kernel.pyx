@@ -8,7 +8,7 @@ from cuda.core._driver.handles cimport ContextRef, ContextScope, PythonBox, Rela
 from cuda.core._driver.runtime cimport as_address, binding, check, skip_driver_log
 from cuda.core._execution.context cimport any_context
 
-from cuda.core._support.lazy import LazyModule
+from cuda.core._support.lazy import LazyModule, upward
 
 _attributes = LazyModule("cuda.core._compiler.attributes")
 _occupancy = LazyModule("cuda.core._compiler.occupancy")
@@ -151,6 +151,9 @@ cdef class Kernel:
 
     def __hash__(self) -> int:
         return hash(<size_t>self.kernel)
+
+    def _repr_html_(self) -> str:
+        return upward("notebook._tables.kernel_table")(self)
 
     def __repr__(self) -> str:
         return f"<Kernel handle={<size_t>self.kernel:#x}>"

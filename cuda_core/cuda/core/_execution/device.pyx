@@ -287,5 +287,8 @@ class Device:
     def __reduce__(self) -> tuple[Any, ...]:
         return Device, (self._id,)
 
+    def _repr_html_(self) -> str:
+        return upward("notebook._tables.device_table")(self)
+
     def __repr__(self) -> str:
         return f"<Device {self._id} ({self.name})>"

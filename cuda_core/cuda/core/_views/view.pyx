@@ -17,7 +17,7 @@ import warnings
 
 from cuda.core._interop.dtypes import as_dtype
 from cuda.core._interop.exchange_api import CAPSULE
-from cuda.core._support.lazy import LazyModule, numpy
+from cuda.core._support.lazy import LazyModule, numpy, upward
 
 _transfer = LazyModule("cuda.core._views.transfer")
 _tensor_map = LazyModule("cuda.core._views.tensor_map")
@@ -325,6 +325,9 @@ cdef class StridedMemoryView(MemoryArray):
     def _layout(self) -> StridedLayout:
         """The layout, to derive others from for `view`. numba-cuda reads it on every launch."""
         return self.layout
+
+    def _repr_html_(self) -> str:
+        return upward("notebook._tables.view_table")(self)
 
     def __repr__(self) -> str:
         try:

@@ -13,7 +13,7 @@ from cuda.core.graph.boxes cimport Capture, CaptureState
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._execution.callbacks import host_launch
-from cuda.core._support.lazy import LazyModule
+from cuda.core._support.lazy import LazyModule, upward
 from cuda.core.graph._executable import finished_store, instantiate
 
 _definition = LazyModule("cuda.core.graph._definition")
@@ -277,6 +277,9 @@ cdef class GraphBuilder(StreamHolder):
     def debug_dot_print(self, path: str, options: GraphDebugPrintOptions | None = None) -> None:
         """Write the finished graph to a Graphviz file."""
         self.built().print_dot(path, options)
+
+    def _repr_svg_(self) -> str | None:
+        return upward("notebook._pictures.graph_picture")(self)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return self.held_stream().__cuda_stream__()

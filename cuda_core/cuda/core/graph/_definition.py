@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, MutableSet
 from typing import TYPE_CHECKING, Any, Never
 
 from cuda.core._support.enums import GraphMemoryType
-from cuda.core._support.lazy import LazyModule, bindings
+from cuda.core._support.lazy import LazyModule, bindings, upward
 from cuda.core.graph import _kernels, _operations
 from cuda.core.graph._executable import finished_store, instantiate
 from cuda.core.graph._store import empty_store
@@ -176,6 +176,9 @@ class GraphDefinition(_Origin):
     def is_valid(self) -> bool:
         """False once the node that held this graph is destroyed or replaced, or its capture has failed."""
         return self._store.is_valid
+
+    def _repr_svg_(self) -> str | None:
+        return upward("notebook._pictures.graph_picture")(self)
 
     def __repr__(self) -> str:
         return f"<GraphDefinition handle={self._store.address:#x}>"

@@ -14,5 +14,6 @@ __getattr__, __dir__, __all__ = _lazy_exports(
         "_compiler.stores": "FileStreamProgramCache InMemoryProgramCache ProgramCacheResource",
         "_views.decorator": "args_viewable_as_strided_memory",
         "_views.view": "StridedMemoryView",
+        "utils._benchmark": "Timing benchmark",
     },
 )
