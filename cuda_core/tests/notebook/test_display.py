@@ -1,6 +1,7 @@
 """Tables and pictures."""
 
 import itertools
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -44,7 +45,7 @@ def test_a_device_shows_its_facts(device):
 def test_a_kernel_shows_its_signature_and_resources(kernel):
     title, rows = table(kernel)
     assert (title, rows["Registers"]) == ("fill<int>(int*)", f"{kernel.attributes.num_regs} a thread")
-    assert rows["Occupancy by block size"].endswith("256: 100%")
+    assert re.search(r"100% with blocks of [\d, ]*256$", rows["Occupancy"])
 
 
 def test_a_kernel_of_unknown_types_shows_their_sizes(device):
@@ -69,7 +70,7 @@ def test_a_picture_has_every_node_and_edge(device, stream, kernel):
     first = definition.memset(a, 7, 2048)
     first.join(first.launch(LaunchConfig(grid=(2, 3), block=32), kernel, a), first.memcpy(b, a, 1024))
     texts, arrows = picture(definition)
-    assert {"2 KiB with 0x7", "fill<int>", "grid 2\u00d73, block 32", "copy", "join"} <= set(texts)
+    assert {"2 KiB with 0x7", "fill<int>", "grid 2\u00d73, block 32", "copy", "1 KiB", "join"} <= set(texts)
     assert arrows == 5
 
 

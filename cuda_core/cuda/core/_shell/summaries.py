@@ -51,16 +51,16 @@ def kernel_title(kernel: Kernel) -> str:
 def kernel_rows(kernel: Kernel) -> Rows:
     attributes, device = kernel.attributes, Device()
     largest, capacity = attributes.max_threads_per_block, device.properties.max_threads_per_multiprocessor
-    occupancy = {
-        block: kernel.occupancy.max_active_blocks_per_multiprocessor(block, 0) * block / capacity
-        for block in sorted({min(size, largest) for size in (64, 128, 256, 512, 1024)})
-    }
+    occupancy: dict[str, list[str]] = {}
+    for block in sorted({min(size, largest) for size in (64, 128, 256, 512, 1024)}):
+        threads = kernel.occupancy.max_active_blocks_per_multiprocessor(block, 0) * block
+        occupancy.setdefault(f"{threads / capacity:.0%}", []).append(str(block))
     return {
         "Registers": f"{attributes.num_regs} a thread",
         "Local memory": f"{in_bytes(attributes.local_size_bytes)} a thread",
         "Static shared memory": f"{in_bytes(attributes.shared_size_bytes)} a block",
         "Largest block": f"{largest} threads",
-        "Occupancy by block size": " · ".join(f"{block}: {share:.0%}" for block, share in occupancy.items()),
+        "Occupancy": "; ".join(f"{share} with blocks of {', '.join(blocks)}" for share, blocks in occupancy.items()),
         "Device": f"{device.device_id} ({device.name})",
     }
 

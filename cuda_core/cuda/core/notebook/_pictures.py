@@ -13,6 +13,7 @@ from cuda.core import graph
 from cuda.core._compiler.mangling import demangle
 from cuda.core._driver.errors import CUDAError
 from cuda.core._shell.summaries import in_bytes
+from cuda.core._support.lazy import bindings
 from cuda.core.notebook._layout import lay_out
 
 MAX_NODES = 150
@@ -62,7 +63,8 @@ def _describe(node: graph.GraphNode) -> _Label:
             shared = [f"{in_bytes(node.shmem_size)} shared"] if node.shmem_size else []
             return _Label(_KERNEL, [demangle(node.kernel.name).full_name, shape, *shared])
         case graph.MemcpyNode():
-            return _Label(_MEMORY, ["copy", f"{in_bytes(node.size)} a row"])
+            _, copy = bindings.cuGraphMemcpyNodeGetParams(node.handle)  # `size` is only one row of a strided copy.
+            return _Label(_MEMORY, ["copy", in_bytes(node.size * (copy.Height * copy.Depth if copy else 1))])
         case graph.MemsetNode():
             size = node.width * node.height * node.element_size
             return _Label(_MEMORY, ["fill", f"{in_bytes(size)} with {node.value:#x}"])
@@ -99,7 +101,7 @@ class _Painter:
     def graph(self, definition: graph.GraphDefinition, nesting: int) -> _Drawing:
         nodes, edges = definition.nodes(), definition.edges()
         index: dict[graph.GraphNode, int] = {}
-        drawings = []
+        drawings: list[_Drawing] = []
         for node in _in_order(nodes, edges):
             if self._budget <= 0 or nesting > MAX_NESTING:
                 break
@@ -123,7 +125,7 @@ class _Painter:
         return _Drawing(*layout.size, "".join(parts))
 
     def _node(self, label: _Label, nesting: int) -> _Drawing:
-        panels = []
+        panels: list[_Drawing] = []
         for name, body in label.bodies:
             if self._budget <= 0 and panels:
                 panels.append(_box(_OTHER, [f"{len(label.bodies) - len(panels):,} more"]))
