@@ -1,8 +1,8 @@
-"""A PyTorch operator with a gradient, from two kernels that take tensors as they are. Needs torch 2.10 or newer."""
+"""A PyTorch operator with a gradient, from two kernels that take tensors as they are."""
 
 import torch
 
-from cuda.core import LaunchConfig, Program, launch
+from cuda.core import LaunchConfig, Program, Stream, launch
 
 SOURCE = """
 __global__ void forward(const float* x, float* y, size_t n) {
@@ -24,7 +24,8 @@ def elementwise(kernel, *inputs):
     inputs = [tensor.detach().contiguous() for tensor in inputs]
     out = torch.empty_like(inputs[0])
     config = LaunchConfig(grid=out.numel() // 256 + 1, block=256)
-    launch(torch.cuda.current_stream(out.device), config, kernel, *inputs, out, out.numel())
+    stream = Stream.from_handle(torch.cuda.current_stream(out.device).cuda_stream)
+    launch(stream, config, kernel, *inputs, out, out.numel())
     return out
 
 

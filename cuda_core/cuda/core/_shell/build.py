@@ -7,12 +7,11 @@ import re
 import sys
 from typing import Any
 
-from cuda.core._compiler.object_code import ObjectCode
-from cuda.core._compiler.program import Program
-
 from cuda.core._compiler import nvrtc
 from cuda.core._compiler.flags import current_arch
 from cuda.core._compiler.mangling import demangle
+from cuda.core._compiler.object_code import ObjectCode
+from cuda.core._compiler.program import Program
 from cuda.core._driver.errors import CUDAError
 from cuda.core._shell.summaries import Rows, as_text, in_bytes
 

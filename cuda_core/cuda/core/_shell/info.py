@@ -7,12 +7,11 @@ import os
 import platform
 from collections.abc import Iterator
 
+from cuda import core
+from cuda.core._compiler import default_cache, toolkit
 from cuda.core._compiler.program import Program
 from cuda.core._driver.runtime import driver_version
 from cuda.core._execution.device import Device
-
-from cuda import core
-from cuda.core._compiler import default_cache, toolkit
 from cuda.core._shell.summaries import Rows, as_text, cache_rows, device_rows
 
 _COMPILERS = {"nvrtc": "CUDA C++", "nvJitLink": "link-time optimization", "nvvm": "NVVM IR"}

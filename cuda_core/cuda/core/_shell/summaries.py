@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from cuda.core._execution.device import Device
-
 from cuda.core._compiler import default_cache
+from cuda.core._execution.device import Device
 from cuda.core._support.lazy import bindings
 
 if TYPE_CHECKING:

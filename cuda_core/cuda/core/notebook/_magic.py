@@ -8,7 +8,6 @@ import sys
 from typing import Any, NoReturn
 
 from cuda.core._compiler.program import Program
-
 from cuda.core._shell.build import add_compiler_flags, compiler_options
 from cuda.core._shell.summaries import kernel_title
 
