@@ -86,6 +86,7 @@ cdef extern from "_driver/stream.hpp" namespace "cuda_core" nogil:
         int default_device
         cu.CUstream reachable_handle()
         bool same_as(StreamBox&)
+        bool is_default()
         bool is_capturing()
         void note_launch()
         cu.CUresult record(EventRef&)
@@ -163,6 +164,8 @@ cdef extern from "_driver/submission.hpp" namespace "cuda_core" nogil:
         cu.CUstream handle
         bool is_capturing
         cu.CUresult begin(StreamRef)
+        cu.CUresult begin_bare(StreamRef)
+        cu.CUresult enter()
         cu.CUresult begin_node(ContextRef&)
         Ref[Bundle] take()
         void use(MemoryRef)

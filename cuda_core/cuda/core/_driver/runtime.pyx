@@ -89,14 +89,20 @@ cdef void skip_driver_log() noexcept:
         driver.cuLogsCurrent(&log_position, 0)
 
 
-cdef str driver_log():
-    """The last lines that the driver has logged since the previous failure. They often name the bad argument."""
+cdef str driver_log(int code):
+    """What the driver logged about the call that has just failed with `code`. It often names the bad argument."""
     cdef char[25600] text  # The most that the driver keeps.
     cdef size_t size = sizeof(text)
     if loaded_version() < 12090 or driver.cuLogsDumpToMemory(&log_position, text, &size, 0) != cu.CUDA_SUCCESS:
         return ""
     lines = text[:min(size, sizeof(text))].decode(errors="replace").strip("\0\n").splitlines()
-    return "".join([f"\n  driver: {line.rpartition('] ')[2]}" for line in lines[-3:] if "] Returning " not in line])
+    # Other libraries' failures are in the same log. The lines of each end with one that gives its status.
+    if not lines or f"] Returning {code} " not in lines.pop():
+        return ""
+    reasons = ""
+    while lines and "] Returning " not in lines[-1]:
+        reasons = f"\n  driver: {lines.pop().rpartition('] ')[2]}{reasons}"
+    return reasons
 
 
 cdef object driver_error(cu.CUresult status, const char* operation):
@@ -128,7 +134,7 @@ cdef object driver_error(cu.CUresult status, const char* operation):
     message = f"{what} failed with {message}."
     if is_sticky(status):
         message += " The fault may come from earlier work on the GPU, and the process must restart to use CUDA again."
-    return (CUDAOutOfMemoryError if status == cu.CUDA_ERROR_OUT_OF_MEMORY else CUDAError)(message + driver_log(), code)
+    return (CUDAOutOfMemoryError if status == cu.CUDA_ERROR_OUT_OF_MEMORY else CUDAError)(message + driver_log(code), code)
 
 
 cdef int wait_for(Waitable* target, const char* operation) except -1:

@@ -47,6 +47,7 @@ struct StreamBox : Resource {
         return kind == per_thread && thread != std::this_thread::get_id() ? CU_STREAM_LEGACY : handle;
     }
 
+    bool is_default() const { return kind != owned && kind != borrowed; }
     bool is_capturing() const;
     void note_launch() { has_launched.store(true, std::memory_order_relaxed); }
 

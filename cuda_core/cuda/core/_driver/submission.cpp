@@ -76,7 +76,7 @@ CUresult Submission::begin_node(const ContextRef& target) {
     node_context_ = target;
     context = target.get();
     is_capturing = true;
-    return scope_.enter(target);
+    return enter();
 }
 
 Ref<Bundle> Submission::take() {

@@ -19,16 +19,23 @@ public:
 
     // Makes the stream's context current until the end of the scope.
     CUresult begin(StreamRef target) {
+        CUDA_CORE_TRY(begin_bare(std::move(target)));
+        return enter();
+    }
+
+    // For a call that takes its context from the stream, as a launch does. Anything else must enter() first.
+    CUresult begin_bare(StreamRef target) {
         stream = std::move(target);
         CUDA_CORE_TRY(bind(stream));
         context = stream->context.get();
         handle = stream->handle;
-        CUDA_CORE_TRY(scope_.enter(stream->context));
+        if (stream->is_default()) CUDA_CORE_TRY(enter());
         CUstreamCaptureStatus state;
         CUDA_CORE_TRY(driver.cuStreamIsCapturing(handle, &state));
         needs_finish_ = is_capturing = state != CU_STREAM_CAPTURE_STATUS_NONE;
-        return CUDA_SUCCESS;
+        return is_capturing ? enter() : CUDA_SUCCESS;
     }
+    CUresult enter() { return std::exchange(is_entered_, true) ? CUDA_SUCCESS : scope_.enter(context->handle); }
 
     // For a graph node, which has no stream. The node must keep what take() returns.
     CUresult begin_node(const ContextRef& target);
@@ -83,6 +90,7 @@ private:
     ContextScope scope_;
     Resource* inline_[inline_capacity];
     int inline_count_ = 0;
+    bool is_entered_ = false;
     bool needs_finish_ = false;
     bool is_counted_ = false;
     bool needs_marker_ = false;

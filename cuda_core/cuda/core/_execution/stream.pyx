@@ -84,7 +84,8 @@ cdef class Stream(Handle):
         elif not isinstance(event, Event):
             raise TypeError(f"event must be an Event or None, not {type(event).__name__}")
         cdef EventRef box = (<Event>event).pin()
-        check(scope.enter(stream.get().context), "Stream.record")
+        if stream.get().is_default():  # Any other stream carries its context.
+            check(scope.enter(stream.get().context), "Stream.record")
         check(driver.cuEventRecord(box.get().handle, stream.get().handle), "Stream.record")
         return event
 

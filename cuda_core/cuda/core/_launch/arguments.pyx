@@ -3,6 +3,7 @@
 from libcpp.utility cimport move
 
 from cuda.core._driver.handles cimport MemoryRef
+from cuda.core._driver.runtime cimport check
 from cuda.core._launch.packer cimport Argument, pack_address, role_of
 from cuda.core._launch.scalars cimport pack_float, pack_int, value_packer
 from cuda.core._memory.buffer cimport Buffer, why_unreachable
@@ -43,6 +44,7 @@ cdef inline int pack_buffer(Buffer buffer, Argument* argument) except -1:
         raise RuntimeError(f"{role_of(argument)} is a Buffer that has been closed.")
     pack_address(argument, buffer.address, "a Buffer")
     if memory.get().reachable_from.load() != device:
+        check(argument.work.enter(), "launch")
         if (reason := why_unreachable(buffer, memory.get(), device, argument.work.is_capturing)) is not None:
             raise ValueError(f"{role_of(argument)} is {reason}")
     argument.work.use(move(memory))
@@ -53,6 +55,7 @@ cdef int pack_arguments(Kernel kernel, PyObject** values, size_t count, Submissi
     cdef Argument argument
     cdef size_t index
     if not kernel.knowledge.load():
+        check(work.enter(), "launch")
         kernel.learn(1)
     if count != kernel.plan.size():
         kernel.learn(2)

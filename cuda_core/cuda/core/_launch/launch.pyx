@@ -61,6 +61,7 @@ cdef int prepare(
         and native.gridDimX <= INT32_MAX
         and max(native.gridDimY, native.gridDimZ) <= UINT16_MAX
     ):
+        check(work.enter(), "launch")
         _limits.check_shape(kernel, config, work.context.device)
     if work.is_capturing:
         work.hold((<Kernel>kernel).library.get())
@@ -74,13 +75,13 @@ cdef inline int submit(object stream, object config, object kernel, PyObject** v
     cdef Submission work
     cdef NativeConfig native
     cdef ArgumentBuffer packed
-    check(work.begin(as_stream(stream)), "launch")
+    check(work.begin_bare(as_stream(stream)), "launch")
     prepare(&work, config, kernel, values, count, &native, &packed)
     cdef cu.CUfunction function = <cu.CUfunction>(<Kernel>kernel).kernel
     cdef cu.CUresult status = driver.cuLaunchKernelEx(<cu.CUlaunchConfig*>&native, function, packed.pointers, NULL)
     if status != cu.CUDA_SUCCESS:
         error = driver_error(status, f"Launching {(<Kernel>kernel).describe()}".encode())
-        if native.numAttrs:
+        if native.numAttrs and work.enter() == cu.CUDA_SUCCESS:
             _limits.check_attributes(kernel, config, work.context.device)
         raise error
     work.stream.get().note_launch()

@@ -72,6 +72,7 @@ cdef int pack_slowly(value, Argument* argument) except -1:
     if not is_array(value):  # Another instance of its type was.
         return Packer().pack(value, argument)
     cdef MemoryArray array
+    check(argument.work.enter(), "launch")
     try:
         array = borrow(value, MemoryArray, argument.work)
     except BufferError as error:
@@ -106,6 +107,7 @@ cdef int pack_array(MemoryArray array, str noun, Argument* argument) except -1:
 cdef int check_reach(MemoryArray array, str noun, Argument* argument) except -1:
     cdef Placement placement
     cdef int device = argument.work.context.device
+    check(argument.work.enter(), "launch")
     check(locate(array.address, placement), "launch")
     if (placement.is_known or array.device.kind == DEVICE_CPU) and is_reachable(array.address, placement, device):
         return 0
