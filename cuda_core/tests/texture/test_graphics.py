@@ -197,3 +197,16 @@ def test_failures_leave_a_state_that_can_be_retried(stream, fake):
     assert resource.is_mapped
     resource.unmap()
     assert is_returned(fake, resource)
+
+
+@pytest.mark.fake
+@pytest.mark.extension
+def test_mapping_and_unmapping_are_refused_in_a_capture(device, stream):
+    resource, builder = GraphicsResource.from_gl_buffer(64), device.create_graph_builder().begin_building()
+    with pytest.raises(RuntimeError, match="cannot be mapped on a capturing stream"):
+        resource.map(stream=builder.stream)
+    resource.map(stream=stream)
+    with pytest.raises(RuntimeError, match="cannot be unmapped on a capturing stream"):
+        resource.unmap(stream=builder.stream)
+    builder.end_building()
+    resource.unmap()

@@ -246,6 +246,25 @@ def test_a_queued_launch_keeps_a_closed_surface_and_its_array(device, stream, fa
 
 
 @pytest.mark.fake
+@pytest.mark.extension
+def test_a_graph_keeps_what_it_captured_and_closing_spares_the_capture(device, stream, fake):
+    kept, unused = (array_of(device, stream, IMAGE, is_surface_load_store=True) for _ in range(2))
+    surface, kernel = device.create_surface_object(resource=kept), compile_kernel(KERNELS, "paint")
+    handles, out = (surface.handle, kept.source.handle), device.allocate(IMAGE.nbytes, stream=stream)
+    builder = device.create_graph_builder().begin_building()
+    launch(builder, LaunchConfig(grid=1, block=1), kernel, surface)
+    kept.source.copy_to(out, stream=builder)
+    fake.clear_calls()
+    for thing in (surface, kept.source, unused.source):
+        thing.close()
+    assert "cuArrayDestroy" not in fake.calls()
+    graph = builder.end_building().complete()
+    builder.close()
+    graph.launch(stream)
+    assert read(out, stream) == IMAGE.tobytes() and all(map(fake.is_live, handles))
+
+
+@pytest.mark.fake
 def test_a_texture_keeps_its_closed_buffer(device, stream, fake):
     buffer = device.allocate(1 << 24, stream=stream)
     address, texture = int(buffer.handle), texture_of(device, ResourceDescriptor.from_linear(buffer, **FLOATS))
