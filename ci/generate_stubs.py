@@ -93,7 +93,9 @@ def function(node: Any) -> list[str]:
         parameters.insert(count, "/")
     parameters += (starred("*", node.star_arg) or ["*"] * bool(keywords)) + keywords + starred("**", node.starstar_arg)
     name = "__init__" if node.name == "__cinit__" else node.name
-    result = "None" if name == "__init__" else text(node.return_type_annotation) if node.return_type_annotation else "Any"
+    result = (
+        "None" if name == "__init__" else text(node.return_type_annotation) if node.return_type_annotation else "Any"
+    )
     decorators = [text(decorator.decorator) for decorator in node.decorators or []]
     kept = [f"@{name}" for name in decorators if re.fullmatch(r"property|\w+method|\w+\.setter", name)]
     return kept + block(f"def {name}({', '.join(parameters)}) -> {result}", node.doc, [])
@@ -108,7 +110,9 @@ def declarations(nodes: list[Any], declared: dict[str, Any]) -> list[str]:
             lines += function(node)
         elif isinstance(node, Nodes.CFuncDefNode) and node.overridable:
             parameters = ", ".join(map(parameter, node.declarator.args))
-            lines += block(f"def {node.declarator.base.name}({parameters}) -> {python_type(node.base_type)}", node.doc, [])
+            lines += block(
+                f"def {node.declarator.base.name}({parameters}) -> {python_type(node.base_type)}", node.doc, []
+            )
         elif isinstance(node, Nodes.CClassDefNode | Nodes.PyClassDefNode) and node.body is not None:
             name = getattr(node, "class_name", None) or node.name
             members = [*statements(declared[name].body)] if name in declared else []
@@ -148,7 +152,11 @@ def extension_stub(path: Path, homes: dict[str, list[str]]) -> str:
 def package_stub(path: Path) -> str | None:
     """The imports that a `lazy_exports` table stands for, beside the package's constants."""
     tree = ast.parse(path.read_text())
-    tables = [node.args[1] for node in ast.walk(tree) if isinstance(node, ast.Call) and "lazy_exports" in ast.unparse(node.func)]
+    tables = [
+        node.args[1]
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and "lazy_exports" in ast.unparse(node.func)
+    ]
     if not tables:
         return None
     lines, exported = [f'"""{ast.get_docstring(tree)}"""'], []
@@ -165,7 +173,9 @@ def main(folder: Path) -> None:
     sources = sorted(path for path in (SOURCE / "cuda").rglob("*") if path.suffix in (".py", ".pyx"))
     homes: dict[str, list[str]] = {}
     for path in sources:
-        for name in re.findall(r"^(?:(?:cdef )?class (\w+)|(\w+)(?:: TypeAlias =| = namedtuple))", path.read_text(), re.M):
+        for name in re.findall(
+            r"^(?:(?:cdef )?class (\w+)|(\w+)(?:: TypeAlias =| = namedtuple))", path.read_text(), re.M
+        ):
             homes.setdefault("".join(name), []).append(module_name(path))
     for path in sources:
         stub = extension_stub(path, homes) if path.suffix == ".pyx" else path.stem == "__init__" and package_stub(path)

@@ -4,8 +4,8 @@ import threading
 import uuid
 
 import pytest
-from cuda.core.checkpoint import Process
 
+from cuda.core.checkpoint import Process
 from support import driver, run_script, start_script
 
 CHILD = """

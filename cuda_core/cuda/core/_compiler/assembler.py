@@ -4,13 +4,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from cuda.core._compiler.object_code import ObjectCode
-
 from cuda.core._compiler import ptx, toolkit
 from cuda.core._compiler.backend import Backend, Native, Result
 from cuda.core._compiler.flags import given, table
 from cuda.core._compiler.linker import Linker
 from cuda.core._compiler.linker_options import LinkerOptions
+from cuda.core._compiler.object_code import ObjectCode
 from cuda.core._compiler.program_options import ProgramOptions
 from cuda.core._support.enums import CompilerBackendType
 

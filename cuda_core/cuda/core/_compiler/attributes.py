@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from cuda.core._execution.device import Device
-
 from cuda.core._driver.attributes import Attribute, WritableAttribute
+from cuda.core._execution.device import Device
 
 if TYPE_CHECKING:
     from cuda.core._compiler.kernel import Kernel

@@ -7,11 +7,10 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from cuda.core._compiler.object_code import ObjectCode
-
 from cuda.core._compiler import source_text, toolkit
 from cuda.core._compiler.backend import Backend, Result
 from cuda.core._compiler.flags import as_list
+from cuda.core._compiler.object_code import ObjectCode
 from cuda.core._compiler.program_options import DEFAULT_NAME, ProgramOptions
 from cuda.core._compiler.stores import ProgramCacheResource
 from cuda.core._driver.errors import CUDAError

@@ -69,7 +69,9 @@ cdef class Library:
         self.found(driver.cuLibraryGetKernelCount(&count, self.box.get().handle), "Listing kernels")
         kernels.resize(count)
         if count:
-            self.found(driver.cuLibraryEnumerateKernels(kernels.data(), count, self.box.get().handle), "Listing kernels")
+            self.found(
+                driver.cuLibraryEnumerateKernels(kernels.data(), count, self.box.get().handle), "Listing kernels"
+            )
         return [kernel_symbol(kernel) for kernel in kernels]
 
     def find_kernel(self, symbol: str, code: ObjectCode) -> Kernel | None:
@@ -77,7 +79,9 @@ cdef class Library:
         cdef cu.CUkernel kernel
         cdef bytes name = symbol.encode()
         relaxed.enter()
-        if b"\0" in name or not self.found(driver.cuLibraryGetKernel(&kernel, self.box.get().handle, name), "get_kernel"):
+        if b"\0" in name:
+            return None
+        if not self.found(driver.cuLibraryGetKernel(&kernel, self.box.get().handle, name), "get_kernel"):
             return None
         return wrap_kernel(kernel, self.box.get(), code, symbol)
 

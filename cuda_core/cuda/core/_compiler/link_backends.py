@@ -83,6 +83,7 @@ class NvJitLink:
 class DriverLink:
     def __init__(self, options: LinkerOptions) -> None:
         from cuda.bindings import driver
+
         from cuda.core._execution.device import Device
 
         self._api: Any = driver

@@ -3,10 +3,9 @@
 import threading
 from typing import Any, NoReturn
 
-from cuda.core._compiler.object_code import ObjectCode
-
 from cuda.core._compiler import images, kernel_facts, link_backends, loading, ptx
 from cuda.core._compiler.linker_options import LinkerOptions
+from cuda.core._compiler.object_code import ObjectCode
 from cuda.core._support.enums import CompilerBackendType, ObjectCodeFormatType
 from cuda.core._support.options import as_options
 

@@ -42,7 +42,9 @@ cdef class KernelOccupancy:
         cdef cu.CUfunction function = self.function(scope, dynamic_shared_memory_size)
         cdef int blocks
         check(
-            driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, function, block_size, dynamic_shared_memory_size),
+            driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                &blocks, function, block_size, dynamic_shared_memory_size
+            ),
             "max_active_blocks_per_multiprocessor",
         )
         return blocks

@@ -134,7 +134,8 @@ cdef object driver_error(cu.CUresult status, const char* operation):
     message = f"{what} failed with {message}."
     if is_sticky(status):
         message += " The fault may come from earlier work on the GPU, and the process must restart to use CUDA again."
-    return (CUDAOutOfMemoryError if status == cu.CUDA_ERROR_OUT_OF_MEMORY else CUDAError)(message + driver_log(code), code)
+    kind = CUDAOutOfMemoryError if status == cu.CUDA_ERROR_OUT_OF_MEMORY else CUDAError
+    return kind(message + driver_log(code), code)
 
 
 cdef int wait_for(Waitable* target, const char* operation) except -1:

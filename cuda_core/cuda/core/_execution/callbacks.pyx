@@ -42,7 +42,10 @@ cdef Ref[CallbackBox] make_callback(object fn, object user_data) except *:
 
 
 def host_launch(
-    stream: Stream | GraphBuilder | IsStreamType, fn: Callable[..., object], *, user_data: int | BufferLike | None = None
+    stream: Stream | GraphBuilder | IsStreamType,
+    fn: Callable[..., object],
+    *,
+    user_data: int | BufferLike | None = None,
 ) -> None:
     """Queue a host function, which runs on a driver thread after the work before it and before the work after it.
 

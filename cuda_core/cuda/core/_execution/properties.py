@@ -14,7 +14,7 @@ class ComputeCapability(NamedTuple):
 
 
 class DeviceProperties:
-    """A device's limits and features, named as in `CUdevice_attribute`. What the driver is too old to know reads as 0."""
+    """A device's limits and features, named as in `CUdevice_attribute`. What an old driver does not know reads as 0."""
 
     __slots__ = ("__weakref__", "_device_id", "_query")
     _device_id: int

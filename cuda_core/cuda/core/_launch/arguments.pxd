@@ -13,4 +13,6 @@ cdef extern from "_launch/launch.hpp" namespace "cuda_core" nogil:
 
 
 cdef int register_packer(type cls, Packer packer) except -1
-cdef int pack_arguments(Kernel kernel, PyObject** values, size_t count, Submission* work, ArgumentBuffer* packed) except -1
+cdef int pack_arguments(
+    Kernel kernel, PyObject** values, size_t count, Submission* work, ArgumentBuffer* packed
+) except -1

@@ -51,7 +51,9 @@ cdef inline int pack_buffer(Buffer buffer, Argument* argument) except -1:
     return 0
 
 
-cdef int pack_arguments(Kernel kernel, PyObject** values, size_t count, Submission* work, ArgumentBuffer* packed) except -1:
+cdef int pack_arguments(
+    Kernel kernel, PyObject** values, size_t count, Submission* work, ArgumentBuffer* packed
+) except -1:
     cdef Argument argument
     cdef size_t index
     if not kernel.knowledge.load():

@@ -99,7 +99,8 @@ cdef class LaunchConfig:
         if priority is not None:
             self.priority = priority
         if shared_memory_carveout is not None or l2_window is not None or sync_domain is not None:
-            self.shared_memory_carveout, self.l2_window, self.sync_domain = shared_memory_carveout, l2_window, sync_domain
+            self.shared_memory_carveout = shared_memory_carveout
+            self.l2_window, self.sync_domain = l2_window, sync_domain
 
     cdef int fill(self, NativeConfig* native) except -1:
         """Describe the launch to the driver, all but its stream."""

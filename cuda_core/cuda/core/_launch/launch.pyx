@@ -88,7 +88,9 @@ cdef inline int submit(object stream, object config, object kernel, PyObject** v
     return check(work.finish(), "launch")
 
 
-def launch(stream: Stream | GraphBuilder | IsStreamType, config: LaunchConfig, kernel: Kernel, *kernel_args: object) -> None:
+def launch(
+    stream: Stream | GraphBuilder | IsStreamType, config: LaunchConfig, kernel: Kernel, *kernel_args: object
+) -> None:
     """Queue `kernel` on `stream`, and return without waiting for it.
 
     The arguments are checked against the kernel's parameters. Numbers are converted to the parameter's type. Buffers,

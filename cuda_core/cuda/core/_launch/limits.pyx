@@ -23,7 +23,7 @@ cdef object refusal(Kernel kernel, str reason, str name="CUDA_ERROR_INVALID_VALU
 
 
 def allow_shared_memory(Kernel kernel, int device, size: int) -> int:
-    """Opt the kernel in to `size` bytes of dynamic shared memory if the device has them. Returns the most it may use."""
+    """Opt the kernel in to `size` bytes of dynamic shared memory if the device has them. Returns its limit."""
     attributes = kernel.attributes[device]
     allowed = attributes.max_dynamic_shared_size_bytes
     if size > allowed:
@@ -77,7 +77,7 @@ def check_attributes(Kernel kernel, LaunchConfig config, int device) -> None:
         size, limit = prod(config.cluster), PORTABLE_CLUSTER_SIZE
         if size > limit and attributes.non_portable_cluster_size_allowed:
             limit = cluster_occupancy(kernel, config, Device(device).default_stream, False)
-        fixed = (attributes.required_cluster_width, attributes.required_cluster_height, attributes.required_cluster_depth)
+        fixed = tuple([getattr(attributes, f"required_cluster_{axis}") for axis in ("width", "height", "depth")])
         if size > limit or (fixed[0] and fixed != config.cluster):
             reason = f"the cluster has {size} blocks, but the limit is {limit}"
             if size <= limit:
@@ -113,7 +113,9 @@ def cluster_occupancy(Kernel kernel, LaunchConfig config not None, stream: objec
     native.hStream = work.handle
     check(driver.cuKernelGetFunction(&function, kernel.kernel), "Cluster occupancy")
     if count_clusters:
-        check(driver.cuOccupancyMaxActiveClusters(&answer, function, <cu.CUlaunchConfig*>&native), "max_active_clusters")
+        check(
+            driver.cuOccupancyMaxActiveClusters(&answer, function, <cu.CUlaunchConfig*>&native), "max_active_clusters"
+        )
     else:
         check(
             driver.cuOccupancyMaxPotentialClusterSize(&answer, function, <cu.CUlaunchConfig*>&native),

@@ -5,7 +5,9 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int64_t, uint16_t
 from libc.string cimport memcpy
 
-from cuda.core._compiler.kernel cimport BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGER, POINTER, RECORD, UNKNOWN, WORD, Kind
+from cuda.core._compiler.kernel cimport (
+    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGER, POINTER, RECORD, UNKNOWN, WORD, Kind
+)
 from cuda.core._launch.packer cimport learn_types, mismatch, pack_address, pack_bytes, role_of
 
 import sys

@@ -310,11 +310,11 @@ cdef void call_deallocate(object resource, MemoryBox* box) noexcept:
         stream = default_stream_of(0) if home.get() == NULL else wrap_stream(home)
         resource.deallocate(box.address, box.size, stream=stream)
     except Exception as error:
-        warnings.warn(f"{type(resource).__name__}.deallocate raised {error!r}; the memory may have leaked.", CUDAWarning)
+        warnings.warn(f"{type(resource).__name__}.deallocate raised {error!r}; the memory may leak.", CUDAWarning)
 
 
 cdef Placement placement_of(Buffer buffer) except *:
-    cdef MemoryRef box = buffer.pin()
+    cdef MemoryRef _pinned = buffer.pin()
     cdef Placement placement
     check(locate(buffer.address, placement), "Locating a buffer")
     return placement

@@ -1,6 +1,8 @@
 """Host memory reached through the buffer protocol."""
 
-from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer
+from cpython.buffer cimport (
+    PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer
+)
 
 
 cdef class HostSpan:
@@ -21,7 +23,7 @@ cdef HostSpan host_span(object array, bint is_written):
         raise TypeError(f"This {name} holds Python objects, whose bytes cannot be copied.")
     PyObject_GetBuffer(array, &span.view, PyBUF_STRIDES)  # Without a format, which NumPy lacks for some dtypes.
     if not PyBuffer_IsContiguous(&span.view, b"C"):
-        raise ValueError(f"This {name} is not C-contiguous: use np.ascontiguousarray, or copy with a StridedMemoryView.")
+        raise ValueError(f"This {name} is not C-contiguous: use np.ascontiguousarray, or copy with a view.")
     if is_written and span.view.readonly:
         raise ValueError(f"This {name} is read-only, so nothing can be copied into it.")
     return span

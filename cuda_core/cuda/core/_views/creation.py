@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from cuda.core._interop.layout import StridedLayout
-from cuda.core._views.view import StridedMemoryView
-
 from cuda.core._interop.dtypes import as_dtype
+from cuda.core._interop.layout import StridedLayout
 from cuda.core._support.lazy import numpy
 from cuda.core._views import transfer
+from cuda.core._views.view import StridedMemoryView
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

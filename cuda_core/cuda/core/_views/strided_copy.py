@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+
 from cuda.core._compiler.kernel import Kernel
 from cuda.core._compiler.program import Program
 from cuda.core._execution.device import Device
@@ -13,11 +14,10 @@ from cuda.core._interop.layout import StridedLayout
 from cuda.core._launch.config import LaunchConfig
 from cuda.core._launch.launch import launch
 from cuda.core._memory.resource import MemoryResource
-from cuda.core._views.view import StridedMemoryView
-
 from cuda.core._views import transfer
 from cuda.core._views.copy_kernels import THREADS, KernelCall, choose_kernel
 from cuda.core._views.copy_plan import Box, Walk, as_box, simplify
+from cuda.core._views.view import StridedMemoryView
 
 # Up to this size the host rearranges an array in about a millisecond, and a kernel is not worth compiling.
 _SMALL_BYTES = 1 << 20

@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any, Self
 
 from cuda.core._memory.buffer import Buffer
-from cuda.core.texture._array import MipmappedArray, OpaqueArray
-
 from cuda.core._support.enums import ArrayFormatType
 from cuda.core._support.values import as_integer
+from cuda.core.texture._array import MipmappedArray, OpaqueArray
 from cuda.core.texture._formats import as_channels, as_format, element_bytes
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from cuda.core._execution.device import Device
-
 from cuda.core._support.enums import ArrayFormatType
 from cuda.core._support.lazy import numpy
 from cuda.core._support.values import as_member
