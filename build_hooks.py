@@ -108,6 +108,10 @@ def install(module: str, destination: Path) -> None:
     shutil.copy2(ROOT / library(module), destination)
 
 
+def write_stubs(folder: str | Path) -> None:
+    subprocess.run([sys.executable, ROOT / "ci/generate_stubs.py", folder], check=True)
+
+
 class BuildExtensions(build_ext):
     def finalize_options(self) -> None:
         self.distribution.ext_modules = [Extension(module, []) for module in extension_sources()]
@@ -118,6 +122,7 @@ class BuildExtensions(build_ext):
             raise SystemExit("cuda.core did not build. It needs a C++17 compiler and Python's headers.")
         for module in extension_sources():
             install(module, Path(self.get_ext_fullpath(module)))
+        write_stubs(ROOT / SOURCE if self.editable_mode else self.build_lib)
 
 
 if __name__ == "__main__":

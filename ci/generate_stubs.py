@@ -1,7 +1,8 @@
 """Write a `.pyi` for every extension and every lazily loaded package: `generate_stubs.py FOLDER`.
 
 The build runs this, so stubs are never stale. Annotations in a `.pyx` name types without importing them; here each name
-is looked up among the package's own classes and in `FOREIGN`.
+is looked up among the package's own classes and in `FOREIGN`. A `# type:` comment gives a `cdef readonly` attribute a
+closer type than its C type.
 """
 
 import ast
@@ -19,7 +20,7 @@ from Cython.Compiler.TreeFragment import parse_from_strings
 SOURCE = Path(__file__).resolve().parent.parent / "cuda_core"
 FOREIGN = {
     "collections.abc": "Callable Generator Iterable Iterator Mapping MutableSet Sequence",
-    "typing": "Any ClassVar Literal NoReturn Self overload",
+    "typing": "Any ClassVar Literal NamedTuple NoReturn Self overload",
     "numpy.typing": "DTypeLike NDArray",
     "os": "PathLike",
     "types": "EllipsisType TracebackType",
@@ -33,7 +34,7 @@ IMPORTS = {name: f"from {module} import {name}" for module, names in FOREIGN.ite
     "os": "import os",
     "uuid": "import uuid",
 }
-C_TYPES = {"bint": "bool", "double": "float", "float": "float", "char": "bytes", "object": "Any"}
+C_TYPES = {"bint": "bool", "double": "float", "float": "float", "char": "bytes", "object": "Any", "Kind": "int"}
 C_TYPES |= {"tuple": "tuple[Any, ...]", "list": "list[Any]", "dict": "dict[Any, Any]"}
 BUFFER_PROTOCOL = ["def __buffer__(self, flags: int, /) -> memoryview: ..."]
 BUFFER_PROTOCOL += ["def __release_buffer__(self, buffer: memoryview, /) -> None: ..."]
@@ -53,10 +54,12 @@ def statements(node: Any) -> Iterator[Any]:
 
 
 def parse(path: Path) -> list[Any]:
+    """The file's statements. Cython drops comments, so each `# type:` goes through it as the attribute's C name."""
     if not path.exists():
         return []
     level = "module_pxd" if path.suffix == ".pxd" else None
-    return list(statements(parse_from_strings(path.stem, path.read_text(), level=level).body))
+    source = re.sub(r"(cdef readonly .*)  # type: (.*)", lambda found: f"{found[1]} {found[2]!r}", path.read_text())
+    return list(statements(parse_from_strings(path.stem, source, level=level).body))
 
 
 def text(expression: Any) -> str:
@@ -77,6 +80,8 @@ def parameter(node: Any) -> str:
     declarator = getattr(node.declarator, "base", node.declarator)
     name = declarator.name or node.base_type.name
     annotation = text(node.annotation) if node.annotation else python_type(node.base_type) if declarator.name else "Any"
+    if isinstance(node.default, ExprNodes.NoneNode) and not node.annotation and annotation != "Any":
+        annotation += " | None"
     default = "" if node.default is None else " = " + (text(node.default) if node.default.is_literal else "...")
     return name if name in ("self", "cls") and not node.annotation else f"{name}: {annotation}{default}"
 
@@ -120,13 +125,20 @@ def declarations(nodes: list[Any], declared: dict[str, Any]) -> list[str]:
             bases = ", ".join(text(base) for base in getattr(node.bases, "args", []))
             lines += block(f"class {name}({bases})".removesuffix("()"), node.doc, declarations(members, {}))
         elif isinstance(node, Nodes.CVarDefNode) and node.visibility in ("public", "readonly"):
-            for name in (declarator.name for declarator in node.declarators):
-                kind = python_type(node.base_type)
+            for declarator in node.declarators:
+                name = declarator.name
+                kind = declarator.cname or python_type(node.base_type)
                 readonly = ["@property", f"def {name}(self) -> {kind}: ..."]
                 lines += readonly if node.visibility == "readonly" else [f"{name}: {kind}"]
         elif isinstance(node, Nodes.SingleAssignmentNode) and isinstance(node.lhs, ExprNodes.NameNode):
             is_import = isinstance(node.rhs, ExprNodes.ImportNode)
-            if node.lhs.annotation or not (is_import or node.lhs.name.startswith("_")):
+            if getattr(getattr(node.rhs, "function", None), "name", "") == "namedtuple":  # Ours hold only counts.
+                lines += block(
+                    f"class {node.lhs.name}(NamedTuple)",
+                    None,
+                    [f"{field.value}: int" for field in node.rhs.args[1].args],
+                )
+            elif node.lhs.annotation or not (is_import or node.lhs.name.startswith("_")):
                 lines.append(f"{node.lhs.name}: {text(node.lhs.annotation) if node.lhs.annotation else 'Any'}")
     return lines
 
@@ -171,6 +183,8 @@ def package_stub(path: Path) -> str | None:
 
 def main(folder: Path) -> None:
     sources = sorted(path for path in (SOURCE / "cuda").rglob("*") if path.suffix in (".py", ".pyx"))
+    for old in list(folder.glob("cuda/**/*.pyi")):
+        old.unlink()
     homes: dict[str, list[str]] = {}
     for path in sources:
         for name in re.findall(

@@ -93,10 +93,10 @@ cdef class KernelOccupancy:
         )
         return size
 
-    def max_potential_cluster_size(self, config: LaunchConfig, *, stream: Stream) -> int:
+    def max_potential_cluster_size(self, config: LaunchConfig, *, stream: IsStreamType) -> int:
         """The most blocks that a cluster of this launch could have."""
         return upward("_launch.limits.cluster_occupancy")(self.kernel, config, stream, False)
 
-    def max_active_clusters(self, config: LaunchConfig, *, stream: Stream) -> int:
+    def max_active_clusters(self, config: LaunchConfig, *, stream: IsStreamType) -> int:
         """How many clusters of this launch can run at once."""
         return upward("_launch.limits.cluster_occupancy")(self.kernel, config, stream, True)

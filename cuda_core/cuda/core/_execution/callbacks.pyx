@@ -42,7 +42,7 @@ cdef Ref[CallbackBox] make_callback(object fn, object user_data) except *:
 
 
 def host_launch(
-    stream: Stream | GraphBuilder | IsStreamType,
+    stream: IsStreamType,
     fn: Callable[..., object],
     *,
     user_data: int | BufferLike | None = None,

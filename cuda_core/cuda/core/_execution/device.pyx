@@ -225,18 +225,18 @@ class Device:
             raise TypeError(f"memory_resource must be a MemoryResource, not {type(mr).__name__}")
         self._memory_resource = mr
 
-    def allocate(self, size: int, *, stream: Stream | GraphBuilder | IsStreamType) -> Buffer:
+    def allocate(self, size: int, *, stream: IsStreamType) -> Buffer:
         """Allocate `size` bytes, ready for work queued on `stream` from now on."""
         resource = self._memory_resource
         return (self.memory_resource if resource is None else resource).allocate(size, stream=stream)
 
     def empty(
-        self, shape: int | tuple[int, ...], dtype: DTypeLike, *, stream: Stream | GraphBuilder | IsStreamType
+        self, shape: int | tuple[int, ...], dtype: DTypeLike, *, stream: IsStreamType
     ) -> StridedMemoryView:
         """An uninitialised C-order array on this device, which owns its memory."""
         return upward("_views.creation.empty")(self, shape, dtype, stream)
 
-    def to_device(self, array: object, *, stream: Stream | GraphBuilder | IsStreamType) -> StridedMemoryView:
+    def to_device(self, array: object, *, stream: IsStreamType) -> StridedMemoryView:
         """A C-order copy of any host or device array on this device, which owns its memory."""
         return upward("_views.creation.to_device")(self, array, stream)
 

@@ -8,9 +8,9 @@ cdef enum:
 @cython.final
 @cython.no_gc
 cdef class StridedLayout:
-    cdef readonly tuple shape
+    cdef readonly tuple shape  # type: tuple[int, ...]
     """The extent of each axis."""
-    cdef readonly tuple strides
+    cdef readonly tuple strides  # type: tuple[int, ...] | None
     """The step along each axis in elements, or None for C order."""
     cdef readonly int64_t itemsize
     """Bytes in one element."""

@@ -89,7 +89,7 @@ cdef inline int submit(object stream, object config, object kernel, PyObject** v
 
 
 def launch(
-    stream: Stream | GraphBuilder | IsStreamType, config: LaunchConfig, kernel: Kernel, *kernel_args: object
+    stream: IsStreamType, config: LaunchConfig, kernel: Kernel, *kernel_args: object
 ) -> None:
     """Queue `kernel` on `stream`, and return without waiting for it.
 

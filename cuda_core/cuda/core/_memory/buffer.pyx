@@ -57,7 +57,7 @@ cdef class Buffer(Handle):
         mr: MemoryResource | None = None,
         owner: object | None = None,
         *,
-        stream: Stream | GraphBuilder | None = None,
+        stream: IsStreamType | None = None,
     ) -> Self:
         """Wrap `size` bytes at `ptr`.
 
@@ -88,14 +88,14 @@ cdef class Buffer(Handle):
         return buffer
 
     @classmethod
-    def from_ipc_descriptor(cls, mr: MemoryResource, ipc_descriptor: IPCBufferDescriptor, *, stream: Stream) -> Buffer:
+    def from_ipc_descriptor(cls, mr: MemoryResource, ipc_descriptor: IPCBufferDescriptor, *, stream: IsStreamType) -> Buffer:
         """Map a buffer that another process has shared. It is unmapped after the work on `stream`.
 
         `mr` is this process's mapping of the buffer's pool, or a `VirtualMemoryResource` for virtual memory.
         """
         return _ipc.import_buffer(mr, ipc_descriptor, stream)
 
-    def close(self, stream: Stream | GraphBuilder | None = None) -> None:
+    def close(self, stream: IsStreamType | None = None) -> None:
         """Give up the memory. It is freed in stream order, on `stream` if given and else where it was allocated."""
         if stream is not None and not self.closed:
             self.set_deallocation_stream(stream)
@@ -104,7 +104,7 @@ cdef class Buffer(Handle):
         self.resource = self.keeper = None
         drain()
 
-    def set_deallocation_stream(self, stream: Stream | GraphBuilder) -> None:
+    def set_deallocation_stream(self, stream: IsStreamType) -> None:
         """Choose the stream on which the memory will be freed."""
         self.pin().get().move_home(bound_stream(stream, "Buffer.set_deallocation_stream"))
 
@@ -112,7 +112,7 @@ cdef class Buffer(Handle):
         self,
         src: object,
         *,
-        stream: Stream | GraphBuilder,
+        stream: IsStreamType,
         options: CopyOptions | None = None,
         blocking: bool | None = None,
     ) -> None:
@@ -126,7 +126,7 @@ cdef class Buffer(Handle):
         self,
         dst: Any = None,
         *,
-        stream: Stream | GraphBuilder,
+        stream: IsStreamType,
         options: CopyOptions | None = None,
         blocking: bool | None = None,
     ) -> Any:
@@ -143,7 +143,7 @@ cdef class Buffer(Handle):
         copy(dst, self, stream, options, blocking, "Buffer.copy_to")
         return dst
 
-    def fill(self, value: int | BufferLike, *, stream: Stream | GraphBuilder) -> None:
+    def fill(self, value: int | BufferLike, *, stream: IsStreamType) -> None:
         """Fill the buffer with a byte given as an int, or with a pattern of 1, 2 or 4 bytes such as `np.float32(1)`."""
         cdef uint32_t pattern = 0
         cdef size_t width = 1

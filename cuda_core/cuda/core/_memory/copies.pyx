@@ -27,7 +27,7 @@ cdef cppclass Batch:
 
 
 def copy_batch(
-    stream: Stream | GraphBuilder,
+    stream: IsStreamType,
     srcs: Sequence[Buffer],
     dsts: Sequence[Buffer],
     *,

@@ -23,15 +23,15 @@ from cuda.core._memory.pool_settings import LiveSet
 cdef class ManagedBuffer(Buffer):
     """A buffer whose pages migrate between the host and devices. Advice applies to whole pages."""
 
-    def prefetch(self, location: Device | Host, *, stream: Stream | GraphBuilder) -> None:
+    def prefetch(self, location: Device | Host, *, stream: IsStreamType) -> None:
         """Move the pages to `location`, in stream order."""
         migrate(stream, [self], [place_of(location)], False, "ManagedBuffer.prefetch")
 
-    def discard(self, *, stream: Stream | GraphBuilder) -> None:
+    def discard(self, *, stream: IsStreamType) -> None:
         """Give up the contents, so that they need not be moved. It needs CUDA 13."""
         migrate(stream, [self], [], True, "ManagedBuffer.discard")
 
-    def discard_prefetch(self, location: Device | Host, *, stream: Stream | GraphBuilder) -> None:
+    def discard_prefetch(self, location: Device | Host, *, stream: IsStreamType) -> None:
         """Give up the contents, and make the pages ready at `location`. It needs CUDA 13."""
         migrate(stream, [self], [place_of(location)], True, "ManagedBuffer.discard_prefetch")
 
@@ -104,20 +104,20 @@ class AccessedBySet(LiveSet[Device | Host]):
 
 
 def prefetch_batch(
-    stream: Stream | GraphBuilder, buffers: Sequence[Buffer], locations: Device | Host | Sequence[Device | Host]
+    stream: IsStreamType, buffers: Sequence[Buffer], locations: Device | Host | Sequence[Device | Host]
 ) -> None:
     """Move managed buffers to one location, or each to its own."""
     batch = batch_of(buffers, "buffers")
     migrate(stream, batch, places_for(locations, batch), False, "prefetch_batch")
 
 
-def discard_batch(stream: Stream | GraphBuilder, buffers: Sequence[Buffer]) -> None:
+def discard_batch(stream: IsStreamType, buffers: Sequence[Buffer]) -> None:
     """Give up the contents of managed buffers. It needs CUDA 13."""
     migrate(stream, batch_of(buffers, "buffers"), [], True, "discard_batch")
 
 
 def discard_prefetch_batch(
-    stream: Stream | GraphBuilder, buffers: Sequence[Buffer], locations: Device | Host | Sequence[Device | Host]
+    stream: IsStreamType, buffers: Sequence[Buffer], locations: Device | Host | Sequence[Device | Host]
 ) -> None:
     """Give up the contents of managed buffers, and make their pages ready at `locations`. It needs CUDA 13."""
     batch = batch_of(buffers, "buffers")

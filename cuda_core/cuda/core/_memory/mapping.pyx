@@ -172,7 +172,7 @@ class Mappings(tuple[Mapping, ...]):
 cdef class VirtualMemoryBuffer(Buffer):
     """A buffer of a `VirtualMemoryResource`. Its memory goes when no buffer, slice or descriptor has it any more."""
 
-    def close(self, stream: Stream | GraphBuilder | None = None) -> None:
+    def close(self, stream: IsStreamType | None = None) -> None:
         """Wait for `stream`, or else for the stream given at allocation, and give up the memory.
 
         While that stream is capturing, nothing waits, and the memory is released after the capture.
@@ -238,7 +238,7 @@ def checked_size(size: int) -> int:
     return as_size(size)
 
 
-def free_range(ptr: DevicePointerType, size: int, stream: Stream | GraphBuilder | None) -> None:
+def free_range(ptr: DevicePointerType, size: int, stream: IsStreamType | None) -> None:
     """Unmap and free a range that no part owns."""
     cdef size_t address = as_address(ptr, "ptr"), nbytes = as_size(size)
     if stream is not None:

@@ -37,7 +37,7 @@ cdef class PoolResource(MemoryResource):
             raise RuntimeError(f"This {type(self).__name__} has been closed, and cannot be used any more.")
         return box
 
-    def allocate(self, size: int, *, stream: Stream | GraphBuilder) -> Buffer:
+    def allocate(self, size: int, *, stream: IsStreamType) -> Buffer:
         """Allocate `size` bytes, ready for work queued on `stream` from now on."""
         cdef PoolRef pool = self.pin()
         cdef size_t nbytes = as_size(size)
@@ -57,14 +57,14 @@ cdef class PoolResource(MemoryResource):
         attempt = _functools.partial(self._allocate_checked, nbytes, stream)
         return _pressure.with_retry(attempt, nbytes, work.context.device if device < 0 else device, device < 0)
 
-    def _allocate_checked(self, size: int, stream: Stream | GraphBuilder) -> Buffer:
+    def _allocate_checked(self, size: int, stream: IsStreamType) -> Buffer:
         cdef Submission work
         cdef MemoryRef memory
         check(work.begin(as_stream(stream)), "allocate")
         check(allocate(self.pin(), size, work.stream, memory), "allocate")
         return wrap_buffer(self._buffer_type, memory.get(), self)
 
-    def deallocate(self, ptr: DevicePointerType, size: int, *, stream: Stream | GraphBuilder) -> None:
+    def deallocate(self, ptr: DevicePointerType, size: int, *, stream: IsStreamType) -> None:
         """Free memory that no `Buffer` owns, after the work queued on `stream`."""
         cdef Submission work
         check(work.begin(as_stream(stream)), "deallocate")

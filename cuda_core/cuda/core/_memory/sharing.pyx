@@ -67,7 +67,7 @@ def export_buffer(Buffer buffer not None) -> tuple[bytes, int]:
     return name, buffer.address - memory.get().address
 
 
-def import_buffer(PoolResource resource not None, name: bytes, offset: int, size: int, stream: Stream) -> Buffer:
+def import_buffer(PoolResource resource not None, name: bytes, offset: int, size: int, stream: IsStreamType) -> Buffer:
     cdef const char* operation = "Importing a buffer, which its owner must still hold,"
     cdef PoolRef pool = resource.pin()
     cdef StreamRef home = bound_stream(stream, "Buffer.from_ipc_descriptor")

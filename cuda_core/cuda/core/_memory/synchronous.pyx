@@ -66,7 +66,7 @@ cdef Buffer allocate_now(object resource, size_t size):
 class SynchronousResource(MemoryResource):
     """Its buffers are ready on every stream, and are freed once the work that uses them is done."""
 
-    def allocate(self, size: int, *, stream: Stream | GraphBuilder | None = None) -> Buffer:
+    def allocate(self, size: int, *, stream: IsStreamType | None = None) -> Buffer:
         """Allocate `size` bytes, ready at once. `stream` is not needed."""
         size = as_size(size)
         if stream is not None:
@@ -74,7 +74,7 @@ class SynchronousResource(MemoryResource):
         drain_all()
         return with_retry(lambda: allocate_now(self, size), size, context_for(self).get().device, self.device_id < 0)
 
-    def deallocate(self, ptr: DevicePointerType, size: int, *, stream: Stream | GraphBuilder | None = None) -> None:
+    def deallocate(self, ptr: DevicePointerType, size: int, *, stream: IsStreamType | None = None) -> None:
         """Free memory that no `Buffer` owns, after waiting for `stream`."""
         cdef ContextScope scope
         cdef RelaxedCapture relaxed

@@ -4,7 +4,7 @@ from typing import Protocol
 
 
 class IsStreamType(Protocol):
-    """An object that stands for a CUDA stream."""
+    """What a stream parameter takes: a `Stream`, a `GraphBuilder`, or another library's stream."""
 
     def __cuda_stream__(self) -> tuple[int, int]:
         """The protocol's version, 0, and the address of the stream."""

@@ -195,7 +195,7 @@ cdef class StridedMemoryView(MemoryArray):
     def copy_from(
         self,
         other: object,
-        stream: Stream | GraphBuilder | None,
+        stream: IsStreamType | None,
         allocator: MemoryResource | None = None,
         blocking: bool | None = None,
     ) -> None:
@@ -213,14 +213,14 @@ cdef class StridedMemoryView(MemoryArray):
     def copy_to(
         self,
         other: object,
-        stream: Stream | GraphBuilder | None = None,
+        stream: IsStreamType | None = None,
         allocator: MemoryResource | None = None,
         blocking: bool | None = None,
     ) -> None:
         """Copy this view into another view or any array. See `copy_from`."""
         _transfer.copy(other, self, stream, allocator, blocking, b"StridedMemoryView.copy_to")
 
-    def to_numpy(self, *, stream: Stream | None) -> numpy.ndarray:
+    def to_numpy(self, *, stream: IsStreamType | None) -> numpy.ndarray:
         """A C-order NumPy copy, made after the work queued on `stream`. The call waits for it."""
         if self.get_dtype() is None:
             raise TypeError("This view has no dtype. Give it one with view(dtype=...).")

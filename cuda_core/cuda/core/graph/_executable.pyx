@@ -88,7 +88,7 @@ cdef class Graph(Handle):
             raise self.closed_error()
         return box
 
-    def launch(self, stream: Stream) -> None:
+    def launch(self, stream: IsStreamType) -> None:
         """Queue the graph on `stream`. It also runs after any earlier launch of itself."""
         cdef Ref[ExecBox] box = self.pin()
         cdef Submission work
@@ -97,7 +97,7 @@ cdef class Graph(Handle):
         work.stream.get().note_launch()
         check(work.finish(), "Graph.launch")
 
-    def upload(self, stream: Stream) -> None:
+    def upload(self, stream: IsStreamType) -> None:
         """Send the graph to the device without running it. A launch from the device needs this first."""
         cdef Ref[ExecBox] box = self.pin()
         cdef Submission work

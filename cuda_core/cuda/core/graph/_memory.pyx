@@ -33,7 +33,7 @@ class GraphMemoryResource(MemoryResource):
     def __init__(self, device_id: int | Device) -> None:
         pass
 
-    def allocate(self, size: int, *, stream: Stream | GraphBuilder) -> Buffer:
+    def allocate(self, size: int, *, stream: IsStreamType) -> Buffer:
         """Add an allocation of `size` bytes to the graph that `stream` is capturing."""
         cdef size_t nbytes = as_size(size)
         cdef cu.CUdeviceptr address = 0
@@ -53,7 +53,7 @@ class GraphMemoryResource(MemoryResource):
             buffer.keeper = keep(new GraphAllocation(memory))
         return buffer
 
-    def deallocate(self, ptr: DevicePointerType, size: int, *, stream: Stream | GraphBuilder) -> None:
+    def deallocate(self, ptr: DevicePointerType, size: int, *, stream: IsStreamType) -> None:
         """Free a graph's allocation that no `Buffer` owns, after the work on `stream`."""
         cdef Submission work
         check(work.begin(as_stream(stream)), "deallocate")

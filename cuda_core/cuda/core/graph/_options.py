@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from cuda.core._execution.stream import Stream
+    from cuda.core._support.protocols import IsStreamType
 
 
 @dataclass
@@ -21,7 +21,7 @@ class GraphCompleteOptions:
     """
 
     auto_free_on_launch: bool = False
-    upload_stream: Stream | None = None
+    upload_stream: IsStreamType | None = None
     device_launch: bool = False
     use_node_priority: bool = False
 

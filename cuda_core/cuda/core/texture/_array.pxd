@@ -26,9 +26,9 @@ cdef class Opaque(Handle):
 
 
 cdef class Elements(Opaque):
-    cdef readonly tuple shape
+    cdef readonly tuple shape  # type: tuple[int, ...]
     """Width, then height and depth if any, in elements."""
-    cdef readonly object format
+    cdef readonly object format  # type: ArrayFormatType
     """The `ArrayFormatType` of a channel."""
     cdef readonly int num_channels
     """Channels to an element."""

@@ -87,7 +87,7 @@ cdef class OpaqueArray(Elements):
         """Bytes in all the elements, without the hardware's padding."""
         return prod(self.shape) * self.element_bytes
 
-    def copy_from(self, src: object, *, stream: Stream | GraphBuilder) -> None:
+    def copy_from(self, src: object, *, stream: IsStreamType) -> None:
         """Fill the array from the first `size_bytes` of a buffer, or of a contiguous host or device array.
 
         The bytes are in the order (depth, height, width, channels). A copy from pageable host memory has finished
@@ -95,7 +95,7 @@ cdef class OpaqueArray(Elements):
         """
         copy(self, src, stream, False, "OpaqueArray.copy_from")
 
-    def copy_to(self, dst: Any, *, stream: Stream | GraphBuilder) -> Any:
+    def copy_to(self, dst: Any, *, stream: IsStreamType) -> Any:
         """The reverse of `copy_from`. Returns `dst`."""
         copy(self, dst, stream, True, "OpaqueArray.copy_to")
         return dst

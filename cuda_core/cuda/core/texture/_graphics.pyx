@@ -50,7 +50,7 @@ cdef class GraphicsResource(Handle):
 
     @classmethod
     def from_gl_buffer(
-        cls, gl_buffer: int, *, flags: str | tuple[str, ...] | list[str] | None = None, stream: Stream | None = None
+        cls, gl_buffer: int, *, flags: str | tuple[str, ...] | list[str] | None = None, stream: IsStreamType | None = None
     ) -> GraphicsResource:
         """Register a buffer object.
 
@@ -74,7 +74,7 @@ cdef class GraphicsResource(Handle):
         """
         return register(cls, as_integer("image", image, 0), as_integer("target", target, 0), flags)
 
-    def map(self, *, stream: Stream) -> Buffer:
+    def map(self, *, stream: IsStreamType) -> Buffer:
         """Take the object from OpenGL, whose earlier commands finish before later work on `stream`.
 
         A buffer gives a `Buffer`, and an image an `OpaqueArray` of its first level. Closing that unmaps it.
@@ -110,7 +110,7 @@ cdef class GraphicsResource(Handle):
         self.mapped = mapped
         return mapped
 
-    def unmap(self, *, stream: Stream | None = None) -> None:
+    def unmap(self, *, stream: IsStreamType | None = None) -> None:
         """Close what `map` gave. Later OpenGL commands wait for the work on `stream`, by default the mapping's."""
         if self.closed:
             raise self.closed_error()
@@ -118,7 +118,7 @@ cdef class GraphicsResource(Handle):
             raise RuntimeError("This GraphicsResource is not mapped.")
         self.mapped.close(stream)
 
-    def close(self, stream: Stream | None = None) -> None:
+    def close(self, stream: IsStreamType | None = None) -> None:
         """Unmap the object on `stream` if it is mapped, and unregister it."""
         if self.is_mapped:
             self.mapped.close(stream)
@@ -155,7 +155,7 @@ cdef class MappedBuffer(Buffer):
 
     cdef bint is_whole  # A slice has this type too, but does not end the mapping.
 
-    def close(self, stream: Stream | None = None) -> None:
+    def close(self, stream: IsStreamType | None = None) -> None:
         if self.is_whole:
             end_mapping(self.slot.pin(), stream)
         Buffer.close(self)
@@ -167,7 +167,7 @@ cdef class MappedBuffer(Buffer):
 cdef class MappedArray(OpaqueArray):
     """An OpenGL image while it is mapped. Closing it unmaps it, after which its textures must not be used."""
 
-    def close(self, stream: Stream | None = None) -> None:
+    def close(self, stream: IsStreamType | None = None) -> None:
         end_mapping(self.slot.pin(), stream)
         OpaqueArray.close(self)
 

@@ -43,7 +43,7 @@ cdef dict FLAGS = {
 cdef class Accessor(Opaque):
     """What textures and surfaces have in common."""
 
-    cdef readonly object resource
+    cdef readonly object resource  # type: ResourceDescriptor
     """The `ResourceDescriptor` that it was made from, or None once closed."""
 
     def close(self) -> None:
@@ -60,7 +60,7 @@ cdef class TextureObject(Accessor):
 
     _made_by = "Device.create_texture_object()"
 
-    cdef readonly object options
+    cdef readonly object options  # type: TextureObjectOptions
     """The `TextureObjectOptions` that it was made with."""
 
 

@@ -57,7 +57,7 @@ class Timing:
 
 
 def benchmark(
-    fn: Callable[[], object], *, stream: Stream | IsStreamType, warmup: int = 3, repeat: int = 30, cold_l2: bool = False
+    fn: Callable[[], object], *, stream: IsStreamType, warmup: int = 3, repeat: int = 30, cold_l2: bool = False
 ) -> Timing:
     """Time the GPU work that `fn()` queues on `stream`, and wait for it. Work on other streams is not seen.
 
