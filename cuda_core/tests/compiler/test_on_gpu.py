@@ -34,6 +34,16 @@ def hand_written(version="7.0", declaration="", call=""):
     return HAND_WRITTEN.format(version=version, declaration=declaration, call=call).encode()
 
 
+TWICE = ".func (.reg .f32 %result) twice(.reg .f32 %x)"
+CALLS_TWICE = hand_written(declaration=f".extern {TWICE};", call="call (%value), twice, (%value);")
+DEFINES_TWICE = f"""
+.version 7.0
+.target sm_75
+.address_size 64
+.visible {TWICE} {{ add.f32 %result, %x, %x; ret; }}
+"""
+
+
 @pytest.fixture
 def run(device, stream):
     """Launch one block with a copy of `data` as the first argument, and return what that then holds."""
@@ -141,14 +151,37 @@ def test_a_cubin_for_another_architecture_says_so(device):
         code.get_kernel("scale")
 
 
-def test_the_drivers_linker_stands_in_for_nvjitlink(run, monkeypatch):
+@pytest.fixture
+def without_nvjitlink(device, monkeypatch):
     monkeypatch.setattr("cuda.core._compiler.link_backends.has_nvjitlink", lambda: False)
-    caller, callee = (Program(text, options={"relocatable_device_code": True}).compile() for text in (CALLER, CALLEE))
-    # A new thread has no context of its own.
+    assert Linker.which_backend() == "driver"
+
+
+@pytest.mark.parametrize("options", [{}, {"max_register_count": 32, "lineinfo": True}, {"debug": True}])
+def test_the_drivers_linker_compiles_ptx(options, without_nvjitlink, run):
+    program = Program(hand_written().decode(), "ptx", options)
+    code = program.compile()
+    assert (program.backend, code.code[:4]) == ("driver", b"\x7fELF")
+    assert run(code.get_kernel("put"), np.zeros(1, "f4"), 2.5)[0] == 2.5
+
+
+def test_the_drivers_linker_joins_ptx_on_a_thread_without_a_context(without_nvjitlink, run):
+    parts = ObjectCode.from_ptx(CALLS_TWICE), ObjectCode.from_ptx(DEFINES_TWICE)
     with ThreadPoolExecutor(1) as pool:
-        linked = pool.submit(lambda: Linker(caller, callee, options={"lineinfo": True}).link("cubin")).result()
-    assert run(linked.get_kernel("apply_c"), np.zeros(1, "f4"), 2.5)[0] == 5
-    assembled = Program(hand_written().decode(), "ptx", {"max_register_count": 32}).compile()
-    assert run(assembled.get_kernel("put"), np.zeros(1, "f4"), 2.5)[0] == 2.5
-    with pytest.raises(core.CUDAError, match="_Z5twicef"):
-        Linker(caller).link("cubin")
+        linker = pool.submit(Linker, *parts, options={"verbose": True}).result()
+        code = pool.submit(linker.link, "cubin").result()
+    linker.close()
+    assert run(code.get_kernel("put"), np.zeros(1, "f4"), 2.5)[0] == 5
+    assert "put" in linker.get_info_log()
+
+
+def test_the_drivers_linker_joins_cubins(without_nvjitlink, run):
+    parts = [Program(text, options={"relocatable_device_code": True}).compile() for text in (CALLER, CALLEE)]
+    assert run(Linker(*parts).link("cubin").get_kernel("apply_c"), np.zeros(1, "f4"), 2.5)[0] == 5
+
+
+def test_the_drivers_linker_reports_errors_with_its_log(without_nvjitlink):
+    with pytest.raises(core.CUDAError, match="twice"):
+        Linker(ObjectCode.from_ptx(CALLS_TWICE)).link("cubin")
+    with pytest.raises(core.CUDAError, match="nonsense"):
+        Program(hand_written(call="nonsense %value;").decode(), "ptx").compile()
