@@ -1,5 +1,6 @@
 """The Python blocks of the README and the manual run as written, those of one page in order in one process."""
 
+import importlib.util
 import re
 import textwrap
 from pathlib import Path
@@ -10,11 +11,16 @@ from support import run_script
 
 ROOT = Path(__file__).parents[3]
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
-PAGES = [
-    path for path in [ROOT / "README.md", *sorted(ROOT.glob("cuda_core/docs/*.md"))] if BLOCK.search(path.read_text())
-]
+LIBRARY = re.compile(r"^(?:import|from) (torch|cupy|jax)\b", re.MULTILINE)
+MARKDOWN = sorted([*ROOT.glob("*.md"), *ROOT.glob("cuda_core/*/*.md")])
+PAGES = [path for path in MARKDOWN if BLOCK.search(path.read_text())]
+NEEDS_HARDWARE = ["checkpoints.md", "system.md"]
 
-pytestmark = [pytest.mark.extension, pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)]
+pytestmark = pytest.mark.extension
+
+
+def each(paths):
+    return pytest.mark.parametrize("page", paths, ids=lambda path: str(path.relative_to(ROOT)))
 
 
 def program(page):
@@ -25,12 +31,42 @@ def program(page):
     return source
 
 
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(source):
+        (script := tmp_path / "page.py").write_text(source)
+        print(run_script(script, timeout=110).stdout)
+
+    return run
+
+
+@each(PAGES)
 def test_blocks_are_python(page):
     compile(program(page), page.name, "exec")
 
 
 @pytest.mark.gpu
-def test_blocks_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (script := tmp_path / f"page_{page.stem}.py").write_text(program(page))
-    run_script(script, timeout=110)
+@each(PAGES)
+def test_blocks_run(page, run):
+    for library in LIBRARY.findall(program(page)):
+        if not importlib.util.find_spec(library):
+            pytest.skip(f"needs {library}")
+    run(program(page))
+
+
+@pytest.mark.fake
+@each([page for page in PAGES if page.name not in NEEDS_HARDWARE and LIBRARY.split(program(page))[0].strip()])
+def test_blocks_make_valid_calls(page, run):
+    """No kernel runs here, so values go unchecked, and a page stops where it imports another GPU library."""
+    source = LIBRARY.split(program(page))[0]
+    source = re.sub(r"^( *)assert ", r"\1_ = ", source, flags=re.MULTILINE)
+    run(re.sub(r"np\.testing\.assert_\w+", "(lambda *args, **kwargs: None)", source))
+
+
+@each(MARKDOWN)
+def test_links_lead_to_files(page):
+    prose = re.sub(r"(`+).*?\1", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
