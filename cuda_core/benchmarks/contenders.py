@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+from solver import CoreSolver, CuPySolver
 
 KERNELS = (Path(__file__).parent / "kernels.cu").read_text()
 SIDE = 8192  # A float32 square of 256 MiB.
@@ -26,6 +27,7 @@ def header_folders():
 
 class Contender:
     scale, n = 2.0, 256
+    TemporaryDirectory = imported("tempfile", "TemporaryDirectory")
     ta, tb, tc = three(lambda self: self.torch.zeros(1024, device="cuda"))
     ca, cb, cc = three(lambda self: self.cupy.zeros(1024, "f4"))
 
@@ -65,6 +67,8 @@ class Ours(Contender):
     a, b, c = three(lambda self: self.device.allocate(4096, stream=self.stream))
     matrix = fixture(lambda self: self.square((SIDE, 1)))
     transposed = fixture(lambda self: self.square((1, SIDE)))
+    solver = fixture(CoreSolver)
+    Cache = imported("cuda.core.utils", "FileStreamProgramCache")
 
     def __init__(self):
         import cuda.core
@@ -84,6 +88,18 @@ class Ours(Contender):
         builder = self.device.create_graph_builder().begin_building()
         self.launch(builder, self.config, self.empty)
         return builder.end_building().complete()
+
+    @fixture
+    def wide(self):
+        """By its number of parameters, a kernel and its arguments."""
+        sources = {n: f'extern "C" __global__ void wide({", ".join(["float*"] * n)}) {{}}' for n in (20, 200)}
+        return {n: (self.compile(source).get_kernel("wide"), *[self.a] * n) for n, source in sources.items()}
+
+    def new_stream(self):
+        return self.device.create_stream()
+
+    def enter_thread(self):
+        self.device.set_current()
 
     def square(self, strides):
         buffer = self.device.allocate(4 * SIDE * SIDE, stream=self.stream)
@@ -109,6 +125,14 @@ class CuPy(Contender):
     event = fixture(lambda self: self.cupy.cuda.Event(disable_timing=True))
     matrix = fixture(lambda self: self.cupy.empty((SIDE, SIDE), "f4"))
     transposed = fixture(lambda self: self.cupy.empty((SIDE, SIDE), "f4").T)
+    solver = fixture(lambda self: CuPySolver(self.cupy))
+    stream = fixture(lambda self: self.new_stream())
+
+    def new_stream(self):
+        return self.cupy.cuda.Stream(non_blocking=True)
+
+    def enter_thread(self):
+        self.cupy.cuda.runtime.setDevice(0)
 
     @fixture
     def compile(self):

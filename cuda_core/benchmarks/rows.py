@@ -4,6 +4,7 @@ The names in a statement are attributes of that contender's class in contenders.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,9 @@ class Row:
     method: str = "host_time"  # A method of worker.Worker.
     batches: int = 100
     calls: int = 200
-    lane: str | None = (
-        None  # Slow rows that keep to one core: each lane has its own process, and lanes run side by side.
-    )
+    threads: int = 1
+    # Slow rows that keep to one core: each lane has its own process, and lanes run side by side.
+    lane: str | None = None
 
 
 def both(statement: str, **others: str) -> dict[str, str]:
@@ -34,15 +35,24 @@ kept.append(builder.end_building())"""
     return Row(name, both(statement), floor, ((0.7, "nvidia"),), batches=25, calls=1)
 
 
-def growth(nodes: int, floor: str, *targets: tuple[float, str]) -> Row:
-    statement = f"""
-node = GraphDefinition().empty()
-for _ in range({nodes}):
-    node = node.launch(config, add, a, b, c, scale, n)
-del node
-stream.sync()"""
-    name = f"build and destroy {nodes:,} graph nodes"
-    return Row(name, both(statement), floor, targets, batches=max(2, 50_000 // nodes), calls=1, lane="growth")
+def growth(
+    name: str, statement: str, usual: int, floors: tuple[str | None, ...] = (None, None), **how: Any
+) -> list[Row]:
+    """An operation at its usual size and at ten times that. `name` and `statement` have a field for the size."""
+    targets = (), ((12, name.format(usual)),)
+    return [
+        Row(name.format(size), both(statement.format(size)), floor, target, **how)
+        for size, floor, target in zip((usual, 10 * usual), floors, targets, strict=True)
+    ]
+
+
+def threaded(name: str, threads: int) -> Row:
+    statements = both("launch(stream, config, empty)", cupy="empty((1,), (256,), (), stream=stream)")
+    return Row(name, statements, None, AHEAD, "threaded_time", batches=15, calls=500, threads=threads)
+
+
+def job(name: str, statement: str) -> Row:
+    return Row(name, both(statement, cupy=statement), None, AHEAD, batches=25, calls=1)
 
 
 def compiling(name: str, method: str, limit: float) -> Row:
@@ -50,6 +60,17 @@ def compiling(name: str, method: str, limit: float) -> Row:
     return Row(name, both(statement, cupy=statement), None, ((limit, "nvidia"),), method, batches=3, lane="compile")
 
 
+AHEAD = ((1, "nvidia"), (1, "cupy"))
+CHAIN = """
+node = GraphDefinition().empty()
+for _ in range({}):
+    node = node.launch(config, add, a, b, c, scale, n)
+del node
+stream.sync()"""
+FILL_CACHE = """
+with TemporaryDirectory() as folder, Cache(folder, max_size_bytes=1 << 30) as cache:
+    for key in range({}):
+        cache[str(key)] = bytes(1024)"""
 LAUNCH_BUFFERS = "launch(stream, config, add, a, b, c, scale, n)"
 
 # fmt: off
@@ -112,8 +133,16 @@ ROWS = {row.name: row for row in (
     compiling("compile the same source again", "compile_again", 0.01),
     compiling("compile it in a new process", "compile_in_new_process", 0.15),
     compiling("compile it after an edit", "compile_edited", 0.35),
-    growth(10_000, "chain_short"),
-    growth(100_000, "chain_long", (12, "build and destroy 10,000 graph nodes")),
+    job("solver, 1,000 small kernels", "solver.solve()"),
+    job("solver, the same captured in a graph", "solver.solve_with_graph()"),
+    threaded("launch from 1 thread", 1),
+    threaded("launch from 8 threads", 8),
+    *growth("launch with {} arguments", "launch(stream, config, *wide[{}])", 20, batches=25),
+    *growth("build and destroy {:,} graph nodes", CHAIN, 10_000, ("chain_short", "chain_long"),
+            batches=3, calls=1, lane="graphs"),
+    *growth("allocate {:,} buffers, then free them", "[device.allocate(512, stream=stream) for _ in range({})]", 10_000,
+            batches=3, calls=1, lane="buffers"),
+    *growth("store {:,} cache entries", FILL_CACHE, 200, batches=3, calls=1, lane="cache"),
     Row("resident KiB gained over a million kernels",
         both(LAUNCH_BUFFERS),
         None, ((1024, None),), "memory_gain", batches=100, calls=10_000, lane="memory"),

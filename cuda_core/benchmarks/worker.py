@@ -9,10 +9,12 @@ import subprocess
 import sys
 import timeit
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import count
 from pathlib import Path
 from statistics import median
+from threading import Barrier
 from time import perf_counter
 
 from contenders import CONTENDERS
@@ -82,7 +84,7 @@ class Worker:
             return False
         return True
 
-    def loop(self, row):
+    def loop(self, row, **own):
         """The row's statement, pasted into the same `for` loop whatever the contender."""
         statement = row.statements[self.name]
         self.drain()
@@ -90,7 +92,7 @@ class Worker:
         names = {
             name: getattr(self.contender, name) for name in compile(statement, "", "exec").co_names if name in known
         }
-        return timeit.Timer(statement, gc.enable, globals=names | {"kept": self.kept}).timeit
+        return timeit.Timer(statement, gc.enable, globals=names | own | {"kept": self.kept}).timeit
 
     def prepare(self, row):
         """Import, compile and allocate, so that contenders can do this side by side before any is timed."""
@@ -121,6 +123,19 @@ class Worker:
 
     def device_time(self, row):
         return self.host_time(row, until_done=True)
+
+    def threaded_time(self, row):
+        """Wall time per launch, when each thread launches on a stream of its own."""
+
+        def batch():
+            elapsed = seconds(lambda: list(pool.map(lambda loop: (together.wait(), loop(row.calls)), loops)))
+            self.drain()
+            return elapsed / (row.calls * row.threads)
+
+        loops = [self.loop(row, stream=self.contender.new_stream()) for _ in range(row.threads)]
+        together = Barrier(row.threads)
+        with ThreadPoolExecutor(row.threads, initializer=self.contender.enter_thread) as pool:
+            return nanoseconds([batch() for _ in range(row.batches)])
 
     def memory_gain(self, row):
         def resident_after(batches):

@@ -88,7 +88,9 @@ cdef class Buffer(Handle):
         return buffer
 
     @classmethod
-    def from_ipc_descriptor(cls, mr: MemoryResource, ipc_descriptor: IPCBufferDescriptor, *, stream: IsStreamType) -> Buffer:
+    def from_ipc_descriptor(
+        cls, mr: MemoryResource, ipc_descriptor: IPCBufferDescriptor, *, stream: IsStreamType
+    ) -> Buffer:
         """Map a buffer that another process has shared. It is unmapped after the work on `stream`.
 
         `mr` is this process's mapping of the buffer's pool, or a `VirtualMemoryResource` for virtual memory.

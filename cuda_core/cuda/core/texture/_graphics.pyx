@@ -50,7 +50,7 @@ cdef class GraphicsResource(Handle):
 
     @classmethod
     def from_gl_buffer(
-        cls, gl_buffer: int, *, flags: str | tuple[str, ...] | list[str] | None = None, stream: IsStreamType | None = None
+        cls, gl_buffer: int, *, flags: str | Sequence[str] | None = None, stream: IsStreamType | None = None
     ) -> GraphicsResource:
         """Register a buffer object.
 
