@@ -24,6 +24,7 @@ MARKERS = [
     "fake: needs the fake driver",
     "multi_gpu: needs two devices, fake or real",
     "extension: NVIDIA's package does not share this behaviour",
+    "unsanitized: cannot run under compute-sanitizer: it faults on purpose, needs overlap, or is too slow",
     "keeps(*kinds): may leave handles of these kinds in the fake driver's ledger, as a process-wide cache does",
 ]
 

@@ -120,6 +120,7 @@ def test_a_sticky_error_says_to_restart(stream, fake):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 @pytest.mark.extension
 def test_a_faulting_kernel_raises_at_sync_and_the_process_exits_cleanly():
     source = """

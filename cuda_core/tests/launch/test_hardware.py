@@ -85,6 +85,7 @@ def test_a_cooperative_grid_synchronises(device, stream):
     assert read(buffer, stream) == values.tobytes()
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize(
     ("overlaps", "patience", "expected"), [(True, 4 * 10**9, [1, 1, 10]), (False, 10**8, [1, 2, 20])]
 )

@@ -25,7 +25,9 @@ SCRIBBLE = 'extern "C" __global__ void scribble(unsigned char* x) { x[threadIdx.
 CONFIG = LaunchConfig(grid=1, block=SIZE)
 
 # Each test has a control, in which the user gets only the address. That shows that the test can see an overwrite.
-with_control = pytest.mark.parametrize("is_protected", [True, False], ids=["protected", "control"])
+with_control = pytest.mark.parametrize(
+    "is_protected", [True, pytest.param(False, marks=pytest.mark.unsanitized)], ids=["protected", "control"]
+)
 
 
 @pytest.fixture(params=["cached blocks", "own pool"])
@@ -44,6 +46,7 @@ def successor(pool, stream):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 @with_control
 @pytest.mark.parametrize("work", ["launch", "fill", "copy", "slice"])
 def test_work_on_another_stream_does_not_overwrite_a_new_buffer(device, stream, pool, work, is_protected):
