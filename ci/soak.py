@@ -138,7 +138,8 @@ class Soak:
             processes = self.device.to_system_device().compute_running_processes
         except Exception:
             return {}
-        return {"device bytes of this process": each.used_gpu_memory for each in processes if each.pid == os.getpid()}
+        ours = [process.used_gpu_memory for process in processes if process.pid == os.getpid()]
+        return {"device bytes of this process": ours[0]} if ours else {}
 
 
 def main() -> int:
