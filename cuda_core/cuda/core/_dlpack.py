@@ -1,0 +1,1 @@
+"""nvshmem4py imports this module, and uses nothing in it."""
