@@ -93,7 +93,9 @@ def run_notebook(folder, first_cell=""):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.unsanitized] * (name in NEEDS)) for name in SCRIPTS]
+)
 def test_example_passes_its_checks(name, device):
     if name in ("clusters.py", "tma_transpose.py") and device.compute_capability < (9, 0):
         pytest.skip("needs compute capability 9.0")
@@ -101,6 +103,7 @@ def test_example_passes_its_checks(name, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_notebook_passes_its_checks_in_a_kernel(tmp_path):
     print(run_notebook(tmp_path))
 
@@ -135,6 +138,6 @@ def test_notebook_stores_no_output():
 
 
 def test_index_lists_every_example():
-    assert sorted(re.findall(r"^\| `(.+?)`", (EXAMPLES / "README.md").read_text(), re.M)) == sorted(
+    assert sorted(re.findall(r"^\| \[`(.+?)`", (EXAMPLES / "README.md").read_text(), re.M)) == sorted(
         [*SCRIPTS, "tuning.ipynb"]
     )

@@ -48,6 +48,7 @@ def test_blocks_are_python(page):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 @each(PAGES)
 def test_blocks_run(page, run):
     for library in LIBRARY.findall(program(page)):

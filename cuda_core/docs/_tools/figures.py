@@ -1,0 +1,148 @@
+"""Rewrite the measured figures from benchmarks.json: the tables in README.md and performance.md, and performance.svg.
+
+Run it after `benchmarks/run.py --json cuda_core/docs/benchmarks.json`. It replaces the text between a page's markers.
+"""
+
+import json
+import math
+import re
+import sys
+from pathlib import Path
+from xml.sax.saxutils import escape
+
+DOCS = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(DOCS.parent / "benchmarks"))
+
+from rows import ROWS, Row  # noqa: E402
+from run import verdict  # noqa: E402
+
+MARKED = re.compile(r"(?<=<!-- figures -->\n).*?(?=<!-- /figures -->)", re.DOTALL)
+PEERS = {"cupy": "CuPy", "torch": "torch", "triton": "Triton", "numba": "numba-cuda"}
+COLUMNS = {"floor": "Bare driver, from C", "ours": "This package", "nvidia": "NVIDIA's 1.3.1"}
+COLOURS = {"floor": "#9aa0a6", "ours": "#1a66d2", "nvidia": "#e8922b"}
+HEADLINES = {
+    "launch, 3 Buffers and 2 scalars": "Launch a kernel with 5 arguments",
+    "launch, 3 torch tensors": "The same on torch tensors (NVIDIA's: on `data_ptr()`)",
+    "graph launch, one node": "Launch a graph",
+    "allocate and free 4 KiB": "Allocate and free 4 KiB",
+    "import": "Import",
+    "compile it in a new process": "Compile a source seen before, in a new process",
+    "compile it after an edit": "Compile again after an edit",
+}
+
+
+class Run:
+    """The results of one run of the benchmarks."""
+
+    def __init__(self, text: str) -> None:
+        data = json.loads(text)
+        self.machine = data["machine"]
+        self.results = {(result["row"], result["contender"]): result for result in data["results"]}
+        names = dict.fromkeys(name for name, _ in self.results)
+        if unknown := [name for name in [*names, *HEADLINES] if name not in ROWS]:
+            raise SystemExit(f"benchmarks/rows.py has no row named {unknown[0]!r}.")
+        self.rows = [row for row in ROWS.values() if row.name in names]
+
+    def value(self, row: Row, who: str) -> float | None:
+        """A contender's result. The floor is the one timed beside ours."""
+        return self.results.get((row.name, "ours" if who == "floor" else who), {}).get(
+            who if who == "floor" else "value"
+        )
+
+    def cell(self, row: Row, who: str, *, with_ratio: bool = False) -> str:
+        result, value = self.results.get((row.name, who), {}), self.value(row, who)
+        if value is None:
+            return "failed" if "error" in result else ""
+        ratio = f" ({value / result['floor']:.2f}x)" if with_ratio and "floor" in result else ""
+        return (f"{value:,.0f} KiB" if row.method == "memory_gain" else duration(value)) + ratio
+
+
+def duration(nanoseconds: float) -> str:
+    """Three significant digits, in the unit that suits."""
+    rounded = float(f"{nanoseconds:.3g}")
+    power = min(3, int(math.log10(max(rounded, 1))) // 3)
+    number = rounded / 1000**power
+    return f"{number:.{(number < 10) + (number < 100)}f} {['ns', 'µs', 'ms', 's'][power]}"
+
+
+def table(head: list[str], alignment: str, rows: list[list[str]]) -> str:
+    rule = [{"l": "---", "r": "--:"}[side] for side in alignment]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in [head, rule, *rows])
+
+
+def headlines(run: Run) -> str:
+    rows = [[label, *(run.cell(ROWS[name], who) for who in COLUMNS)] for name, label in HEADLINES.items()]
+    return f"\n{table(['Host time', *COLUMNS.values()], 'lrrr', rows)}\nMeasured on {run.machine}.\n\n"
+
+
+def details(run: Run) -> str:
+    main, peers = [], []
+    for row in run.rows:
+        targets = "; ".join(verdict(row, run.results, *target) for target in row.targets)
+        main.append([row.name, *(run.cell(row, who, with_ratio=True) for who in COLUMNS), targets])
+        if any(cells := [run.cell(row, who) for who in PEERS]):
+            peers.append([row.name, run.cell(row, "ours"), *cells])
+    return f"""
+![Host time of each call, beside the bare driver's and NVIDIA's package's](performance.svg)
+
+Measured on {run.machine}. In brackets is the ratio to the floor, which is the bare driver as timed in the same process.
+
+{table(["Operation", *COLUMNS.values(), "Target"], "lrrrl", main)}
+Other libraries, in the same run:
+
+{table(["Operation", COLUMNS["ours"], *PEERS.values()], "lr" + "r" * len(PEERS), peers)}
+"""
+
+
+def chart(run: Run) -> str:
+    """Bars on one linear scale, for the operations that are a single call and have a floor."""
+    rows = [row for row in run.rows if row.method == "host_time" and row.calls > 1 and run.value(row, "floor")]
+    left, span, top, bar, step = 290, 450, 62, 12, 48
+    scale = span / max((run.value(row, who) or 0 for row in rows for who in COLUMNS), default=1)
+    width, height = left + span + 70, top + step * len(rows)
+
+    def text(x: float, y: float, words: str, style: str = "") -> str:
+        return f'<text x="{x:.0f}" y="{y:.0f}"{style}>{escape(words)}</text>'
+
+    def box(x: float, y: float, length: float, who: str) -> str:
+        return f'<rect x="{x}" y="{y}" width="{length:.1f}" height="{bar - 1}" fill="{COLOURS[who]}"/>'
+
+    shapes = [text(left, 22, "Host time per call (shorter is better)", ' font-weight="bold"')]
+    for index, (who, label) in enumerate(COLUMNS.items()):
+        shapes += [box(left + 165 * index, 34, bar - 1, who), text(left + 165 * index + 16, 44, label)]
+    for index, row in enumerate(rows):
+        y = top + step * index
+        shapes.append(text(left - 10, y + 22, row.name, ' text-anchor="end"'))
+        for place, who in enumerate(COLUMNS):
+            length = (run.value(row, who) or 0) * scale
+            label = text(left + length + 5, y + bar * place + 10, run.cell(row, who), ' font-size="11"')
+            shapes += [box(left, y + bar * place, length, who), label]
+    size = f'width="{width}" height="{height}"'
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {width} {height}" font-family="sans-serif"'
+            ' font-size="13" fill="#202124">',
+            f'<rect {size} rx="6" fill="white"/>',
+            *shapes,
+            "</svg>\n",
+        ]
+    )
+
+
+def with_figures(page: Path, figures: str) -> str:
+    text, count = MARKED.subn(lambda _: figures, page.read_text())
+    if count != 1:
+        raise SystemExit(f"{page.name} needs one pair of lines: <!-- figures --> and <!-- /figures -->.")
+    return text
+
+
+def current_files() -> dict[Path, str]:
+    """What each file should hold."""
+    run = Run((DOCS / "benchmarks.json").read_text())
+    pages = {DOCS.parents[1] / "README.md": headlines(run), DOCS / "performance.md": details(run)}
+    return {page: with_figures(page, text) for page, text in pages.items()} | {DOCS / "performance.svg": chart(run)}
+
+
+if __name__ == "__main__":
+    for path, content in current_files().items():
+        path.write_text(content)
