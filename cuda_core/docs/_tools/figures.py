@@ -72,7 +72,14 @@ def table(head: list[str], alignment: str, rows: list[list[str]]) -> str:
 
 def headlines(run: Run) -> str:
     rows = [[label, *(run.cell(ROWS[name], who) for who in COLUMNS)] for name, label in HEADLINES.items()]
-    return f"\n{table(['Host time', *COLUMNS.values()], 'lrrr', rows)}\nMeasured on {run.machine}.\n\n"
+    pairs = [(run.value(row, "ours"), run.value(row, "nvidia")) for row in run.rows if row.method != "memory_gain"]
+    behind = [ours > theirs for ours, theirs in pairs if ours and theirs]
+    return f"""
+{table(["Host time", *COLUMNS.values()], "lrrr", rows)}
+Measured on {run.machine}.
+These are a selection: of all {len(behind)} operations timed on both packages, NVIDIA's was faster in {sum(behind)}.
+
+"""
 
 
 def details(run: Run) -> str:

@@ -37,6 +37,11 @@ def test_table_shows_misses_and_failures(figures):
     assert "missed" in line
 
 
+def test_headlines_count_where_nvidia_is_faster(figures):
+    for ours, expected in (99, "faster in 0."), (101, "faster in 1."):
+        assert expected in figures["headlines"](run_of(figures, LAUNCH, ours={"value": ours}, nvidia={"value": 100}))
+
+
 def test_bars_are_to_scale(figures):
     run = run_of(figures, LAUNCH, ours={"value": 200, "floor": 100}, nvidia={"value": 500, "floor": 110})
     bars = [float(box.get("width")) for box in ElementTree.fromstring(figures["chart"](run)).findall("{*}rect")[-3:]]

@@ -16,11 +16,10 @@ MARKDOWN = sorted([*ROOT.glob("*.md"), *ROOT.glob("cuda_core/*/*.md")])
 PAGES = [path for path in MARKDOWN if BLOCK.search(path.read_text())]
 NEEDS_HARDWARE = ["checkpoints.md", "system.md"]
 
-pytestmark = pytest.mark.extension
-
 
 def each(paths):
-    return pytest.mark.parametrize("page", paths, ids=lambda path: str(path.relative_to(ROOT)))
+    pages = [pytest.param(path, id=str(path.relative_to(ROOT)), marks=pytest.mark.extension) for path in paths]
+    return pytest.mark.parametrize("page", pages)
 
 
 def program(page):
@@ -36,6 +35,9 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(source):
+        for library in LIBRARY.findall(source):
+            if not importlib.util.find_spec(library):
+                pytest.skip(f"needs {library}")
         (script := tmp_path / "page.py").write_text(source)
         print(run_script(script, timeout=110).stdout)
 
@@ -51,10 +53,14 @@ def test_blocks_are_python(page):
 @pytest.mark.unsanitized
 @each(PAGES)
 def test_blocks_run(page, run):
-    for library in LIBRARY.findall(program(page)):
-        if not importlib.util.find_spec(library):
-            pytest.skip(f"needs {library}")
     run(program(page))
+
+
+@pytest.mark.gpu
+@pytest.mark.unsanitized
+def test_block_said_to_run_on_both_packages_does(run):
+    page = (ROOT / "cuda_core/docs/from-nvidia.md").read_text()
+    run(BLOCK.search(page, page.index("This runs on both packages"))[2])
 
 
 @pytest.mark.fake
