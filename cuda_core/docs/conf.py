@@ -19,9 +19,7 @@ maximum_signature_line_length = 90
 
 html_theme = "furo"
 html_title = "cuda.core"
-html_theme_options = {
-    "announcement": "An independent implementation. It is not NVIDIA's, and NVIDIA does not endorse it."
-}
+html_theme_options = {"announcement": "Independent of NVIDIA, and not endorsed by it."}
 html_static_path = ["_static"]
 html_css_files = ["manual.css"]
 html_copy_source = html_show_copyright = html_show_sphinx = False

@@ -18,13 +18,13 @@ from run import verdict  # noqa: E402
 
 MARKED = re.compile(r"(?<=<!-- figures -->\n).*?(?=<!-- /figures -->)", re.DOTALL)
 PEERS = {"cupy": "CuPy", "torch": "torch", "triton": "Triton", "numba": "numba-cuda"}
-COLUMNS = {"floor": "Bare driver, from C", "ours": "This package", "nvidia": "NVIDIA's 1.3.1"}
+COLUMNS = {"floor": "Driver from C", "ours": "This package", "nvidia": "NVIDIA's 1.3.1"}
 COLOURS = {"floor": "#9aa0a6", "ours": "#1a66d2", "nvidia": "#e8922b"}
 HEADLINES = {
     "launch, 3 Buffers and 2 scalars": "Launch a kernel with 5 arguments",
     "launch, 3 torch tensors": "The same on torch tensors (NVIDIA's: on `data_ptr()`)",
     "graph launch, one node": "Launch a graph",
-    "allocate and free 4 KiB": "Allocate and free 4 KiB",
+    "allocate and free 4 KiB": "Allocate and free 4 KiB (ours reuses the block)",
     "import": "Import",
     "compile it in a new process": "Compile a source seen before, in a new process",
     "compile it after an edit": "Compile again after an edit",

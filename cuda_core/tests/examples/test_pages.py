@@ -77,3 +77,10 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"(`+).*?\1", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.extension
+def test_settings_page_lists_every_variable_of_ours():
+    sources = [path for path in (ROOT / "cuda_core/cuda").rglob("*") if path.suffix in (".py", ".pyx", ".cpp")]
+    read = {name for path in sources for name in re.findall(r'"(CUDA_(?:CORE|PYTHON)_\w+)"', path.read_text())}
+    assert read == set(re.findall(r"CUDA_(?:CORE|PYTHON)_\w+", (ROOT / "cuda_core/docs/limits.md").read_text()))
