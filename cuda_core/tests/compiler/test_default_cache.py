@@ -98,6 +98,13 @@ def test_a_remembered_compiler_is_dropped_when_its_file_changes(cache_folder, tm
         ("#include <m.h>\n", {"headers": {"m.h": '#include "inc/v.h"'}}, True),
         ('# /* a */ include /* b */ \\\n "inc/v.h"\n', {}, True),
         ('// Do not #include anything else.\n#include "inc/../inc/loop.h"\n', {}, True),
+        ('/* include " */ #include "inc/v.h"\n', {}, True),
+        ('#include "inc/<odd>.h"\n', {}, True),
+        ("#include <inc/v.h>\n", {"include_path": ["", "other"]}, True),
+        ("#include <v.h>\n", {"include_path": "inc "}, True),
+        ("#include <v.h>\n", {"extra_flags": " -I  inc"}, True),
+        ('#define NAME "inc/v.h"\n#\finclude NAME\n', {}, False),
+        ('#inc??/\nlude "inc/v.h"\n', {"std": "c++14"}, False),
         ('#define NAME "inc/v.h"\n#include NAME\n', {}, False),
         ('#define NAME "inc/v.h"\n#/**/include NAME\n', {}, False),
     ],
@@ -106,6 +113,7 @@ def test_an_edited_header_recompiles(prefix, options, is_tracked, compiles, tmp_
     monkeypatch.chdir(tmp_path)
     Path("inc").mkdir()
     Path("inc/outer.h").write_text('#include "v.h"\n')
+    Path("inc/<odd>.h").write_text('#include "v.h"\n')
     Path("inc/loop.h").write_text('#ifndef VALUE\n#include "v.h"\n#include "../inc/loop.h"\n#endif\n')
     for number in (1, 2):
         # The size and the modification time stay the same.
@@ -116,7 +124,7 @@ def test_an_edited_header_recompiles(prefix, options, is_tracked, compiles, tmp_
 
 
 def test_a_header_that_has_settled_is_still_watched(compiles, tmp_path, monkeypatch):
-    monkeypatch.setattr("cuda.core._compiler.includes._SETTLED_NS", -(10**12))
+    monkeypatch.setattr("cuda.core._compiler.dependencies._SETTLED_NS", -(10**12))
     for number in (1, 22, 333):
         (tmp_path / "v.h").write_text(f"#define VALUE {number}\n")
         assert value("#include <v.h>\n", include_path=tmp_path) == number
@@ -142,13 +150,13 @@ def test_shadowing_a_header_that_only_the_toolkit_includes_recompiles(compiles, 
 
 
 def test_an_edited_toolkit_header_is_noticed_by_the_next_process(compiles, tmp_path, monkeypatch):
-    from cuda.core._compiler import includes, toolkit
+    from cuda.core._compiler import dependencies, toolkit
 
     compiler = toolkit.load("nvrtc")._replace(include_dirs=(str(tmp_path),))
     monkeypatch.setattr(toolkit, "load", lambda _: compiler)
     monkeypatch.setitem(toolkit._known, "nvrtc", compiler)
     for number in (1, 2):
-        monkeypatch.setattr(includes, "_verified", set())
+        monkeypatch.setattr(dependencies, "_verified", set())
         (tmp_path / "v.h").write_text(f"#define VALUE {number}\n")
         assert [value("#include <v.h>\n"), value("#include <v.h>\n")] == [number, number]
     assert len(compiles) == 2
@@ -174,7 +182,7 @@ def test_a_header_edited_during_the_compile_is_not_cached(cache_folder, tmp_path
     assert value("#include <v.h>\n", include_path=tmp_path) == 1
 
 
-@pytest.mark.parametrize("reason", ["no_cache", "variable", "clock", "side effect"])
+@pytest.mark.parametrize("reason", ["no_cache", "variable", "clock", "clock in a macro", "side effect"])
 def test_some_compiles_always_run(reason, compiles, cache_folder, tmp_path, monkeypatch):
     from cuda.core._compiler import toolkit
 
@@ -182,6 +190,7 @@ def test_some_compiles_always_run(reason, compiles, cache_folder, tmp_path, monk
     cache.clear()
     monkeypatch.setenv("CUDA_CORE_CACHE", "0" if reason == "variable" else "1")
     options = {"no_cache": {"no_cache": True}, "side effect": {"time": str(tmp_path / "t.csv")}}.get(reason, {})
+    options |= {"define_macro": "NOW=__TIME__"} if reason == "clock in a macro" else {}
     for _ in range(2):
         program(SCALE + "__device__ char now[] = __TIME__;" * (reason == "clock"), **options).compile()
     assert len(compiles) == 2

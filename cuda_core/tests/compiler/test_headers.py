@@ -41,6 +41,7 @@ def test_standard_headers_work():
         static_assert(DBL_MIN == std::numeric_limits<double>::min(), "");
         static_assert(FLT_EPSILON == std::numeric_limits<float>::epsilon() && std::is_same<std::size_t, size_t>(), "");
         static_assert(INFINITY > DBL_MAX && M_PI > 3.1415 && M_PI < 3.1416, "");
+        static_assert(sizeof(CUtensorMap) == 128 && alignof(CUtensorMap) == 128 && CUDA_VERSION >= 12000, "");
         #define VALUE std::get<1>(std::make_tuple(1, std::min(7, 9))) * sizeof(std::sqrt(1.0f))
     """
     )
@@ -70,6 +71,27 @@ def test_a_missing_header_says_where_it_was_looked_for(tmp_path):
 
     with pytest.raises(NVRTCError, match=f"(?s)absent.h.*looked for in {tmp_path}"):
         program('#include "absent.h"', include_path=tmp_path).compile()
+
+
+@pytest.mark.parametrize(
+    ("source", "hint"),
+    [
+        ("__global__ void k(half* x) {}", "half needs #include <cuda_fp16.h>."),
+        ("__global__ void k(float* x) { *x = -INFINITY; }", "INFINITY needs #include <math.h>."),
+        ("__global__ void k(uint32_t n) {}", "uint32_t needs #include <stdint.h>."),
+        ("__global__ void k(const __grid_constant__ CUtensorMap m) {}", "CUtensorMap needs #include <cuda.h>."),
+        ("#include <cfloat>\n__global__ void k(float* x, int half) { *x = FLT_MAX + half, absent; }", '"k.cu".'),
+        ("kernels/softmax.cu", "use Program.from_file."),
+        ('/* é\n */ auto a = "é";\nint\xa0b;', "Line 3 has '\\xa0': no-break space."),
+        ("__device__ int a = \\ \n 1;", "Line 1 has '\\\\ ': a space after its final backslash."),
+    ],
+)
+def test_an_error_ends_with_its_cause_where_the_log_hides_that(source, hint):
+    from cuda.core import NVRTCError
+
+    with pytest.raises(NVRTCError) as error:
+        program(source, name="k.cu").compile()
+    assert str(error.value).endswith(hint)
 
 
 @pytest.mark.parametrize("form", SAVED_AS)

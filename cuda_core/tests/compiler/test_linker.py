@@ -76,6 +76,14 @@ def test_a_truncated_input_never_reaches_the_linker():
         link(ObjectCode.from_cubin(relocatable(SCALE, "cubin").code[:-100]))
 
 
+@pytest.mark.extension
+def test_a_finished_cubin_is_not_left_out_silently(recwarn):
+    assert link(relocatable(SCALE, "cubin")).kernel_names == ["scale"]
+    assert not recwarn
+    with pytest.warns(RuntimeWarning, match="relocatable_device_code"):
+        assert link(program(SCALE).compile()).kernel_names == []
+
+
 def test_links_can_be_finished_later():
     if nvjitlink.version() < (13, 3):
         pytest.skip("needs nvJitLink 13.3")

@@ -193,3 +193,23 @@ def test_a_damaged_cubin_is_read_or_refused(changes):
         assert error.code == 200
     else:
         assert all(isinstance(name, str) for name in names)
+
+
+@pytest.mark.extension
+def test_asking_for_a_kernel_again_parses_nothing(device, monkeypatch):
+    code = program("namespace n { __global__ void k(float* x) {} }").compile()
+    first = code.get_kernel("k")
+    assert str(first.signature) == "n::k(float*)"
+    for name in ("images.kernel_symbols", "kernel_facts.describe"):
+        monkeypatch.delattr(f"cuda.core._compiler.{name}")
+    assert (code.get_kernel("k"), code.get_kernel("k").signature) == (first, first.signature)
+
+
+@pytest.mark.extension
+def test_a_name_that_is_not_utf_8_is_not_found(device):
+    from cuda.core import CUDAError
+
+    code = program(SCALE).compile()
+    for find in (code.get_kernel, code.get_global):
+        with pytest.raises(CUDAError, match="NOT_FOUND"):
+            find(b"\xff")

@@ -235,3 +235,24 @@ def test_nvvm_compiles_to_a_cubin_by_default():
 def test_bad_nvvm_raises_its_error_with_the_log():
     with pytest.raises(nvvm.nvvmError, match="expected top-level entity"):
         program("nonsense", "nvvm").compile("ptx")
+
+
+@pytest.mark.extension
+def test_nothing_is_cut_short_at_a_nul():
+    with pytest.raises(TypeError, match="arch takes text without NUL"):
+        program(SCALE, arch="sm_90\0a").compile()
+    with pytest.raises(ValueError, match="NUL"):
+        program(SCALE).compile(name_expressions=["scale\0d"])
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize("cache", [True, False, "folder"])
+def test_a_cache_that_is_no_cache_is_refused(cache):
+    with pytest.raises(TypeError, match=r"ProgramCacheResource.*no_cache"):
+        program(SCALE).compile(cache=cache)
+
+
+@pytest.mark.extension
+def test_text_that_is_not_ptx_is_called_that():
+    with pytest.raises(Exception, match="is not PTX"):
+        program(SCALE, "ptx").compile()

@@ -71,6 +71,7 @@ def test_what_an_export_cannot_do_is_a_buffer_error(keywords):
 @pytest.mark.fake
 @pytest.mark.parametrize("as_view", [False, True])
 @pytest.mark.parametrize("consumer", [None, 1, 2, "other"])
+@pytest.mark.unsanitized
 def test_an_export_makes_pending_work_visible(consumer, as_view, device, stream):
     home, other = device.create_stream(), device.create_stream()
     consumer = int(other.handle) if consumer == "other" else consumer
@@ -110,6 +111,7 @@ def test_memory_outlives_a_consumer_and_its_queued_work(on_legacy, device, strea
 
 
 @extension
+@pytest.mark.unsanitized
 def test_the_cuda_interface_describes_a_view(device, stream):
     view = device.empty((4, 6), "u1,<f4", stream=stream)
     interface = view[::-1, 1].__cuda_array_interface__

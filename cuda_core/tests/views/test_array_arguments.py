@@ -112,6 +112,7 @@ def test_a_view_may_have_any_strides_but_not_any_dtype(run, memory, fake):
 
 
 @pytest.mark.fake
+@pytest.mark.unsanitized
 def test_ordering_holds_both_ways_but_not_for_a_view(library, run, memory, device, stream):
     theirs = device.create_stream()
     library.set_stream(theirs)
@@ -137,6 +138,7 @@ def test_nothing_is_added_on_the_librarys_own_stream(route, run, memory, stream,
     assert [name for name in fake.calls() if "Event" in name or "Pointer" in name] == []
 
 
+@pytest.mark.unsanitized
 def test_an_array_without_a_stream_lives_until_the_kernel_is_done(run, memory, stream):
     producer = Producer(memory.handle, (4,), device=(CUDA, 0))
     run("floats", memory)

@@ -147,6 +147,7 @@ def test_temporaries_come_from_the_allocator_and_hold_no_repeats(device, stream)
     assert turned.to_numpy(stream=stream)[:, -1].tolist() == list(range(8))
 
 
+@pytest.mark.unsanitized
 def test_only_copies_with_the_host_wait_by_default(device, stream):
     host = mirror(np.arange(4), "pinned", stream)
     first, second = (device.empty(4, host.dtype, stream=stream) for _ in "ab")
@@ -199,6 +200,7 @@ def test_copies_between_devices(device, stream):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_a_large_transpose_is_right_and_takes_no_temporary(device, stream, launches):
     array = np.arange(8192 * 8192, dtype="u4").reshape(8192, 8192)
     src, dst = device.to_device(array, stream=stream), device.empty(array.shape, "u4", stream=stream)
@@ -210,6 +212,7 @@ def test_a_large_transpose_is_right_and_takes_no_temporary(device, stream, launc
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_more_than_two_billion_elements(device, stream):
     view = device.empty((2**21 + 1, 1024), "u1", stream=stream)
     row = np.random.default_rng(0).integers(0, 256, 1024, "u1")
@@ -226,3 +229,13 @@ def test_the_kernel_is_launched_with_its_plan_and_both_addresses(device, stream,
     assert (launch.kernel, launch.grid, launch.block) == ("strided_copy", (8, 1, 1), (256, 1, 1))
     assert launch.arguments[1:] == [struct.pack("P", view.ptr) for view in (dst, src)]
     assert [axis[2:] for axis in struct.iter_unpack("QQqq", launch.arguments[0][24:])] == [(4, 1024), (512, 4)]
+
+
+def test_a_source_may_have_extra_leading_axes_of_one_element(device, stream):
+    values = np.arange(6, dtype="f4").reshape(1, 1, 2, 3)
+    for target in (device.empty((2, 3), "f4", stream=stream), StridedMemoryView.from_dlpack(0 * values[0, 0], -1)):
+        stream.sync()
+        target.copy_from(values, None)
+        np.testing.assert_array_equal(target.to_numpy(stream=None), values[0, 0])
+        with pytest.raises(ValueError, match="broadcast"):
+            target.copy_from(values.reshape(2, 1, 3), None)

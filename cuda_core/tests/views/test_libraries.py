@@ -13,7 +13,7 @@ from cuda.core import LaunchConfig, Program, launch
 from cuda.core.utils import StridedMemoryView
 from support import busy, driver, run_script, spin
 
-pytestmark = [pytest.mark.gpu, pytest.mark.extension]
+pytestmark = [pytest.mark.gpu, pytest.mark.extension, pytest.mark.unsanitized]
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 FIRST_PROGRAM = '''

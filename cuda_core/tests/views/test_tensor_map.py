@@ -2,12 +2,14 @@ import ctypes
 import gc
 import json
 import struct
+import sys
 
 import numpy as np
 import pytest
 
-from cuda.core import Device, LaunchConfig, TensorMapDescriptor, TensorMapDescriptorOptions, launch
+from cuda.core import Device, LaunchConfig, Program, TensorMapDescriptor, TensorMapDescriptorOptions, launch
 from cuda.core.utils import StridedMemoryView
+from interop.producers import CUDA, Producer, stand_in
 from support import busy, compile_kernel, read, run_script, write
 
 KERNELS = r"""
@@ -137,6 +139,7 @@ def test_a_replaced_address_is_the_one_loaded_from(device, stream):
 
 @extension
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_a_launch_follows_the_stream_of_a_foreign_array(device, stream):
     cupy = pytest.importorskip("cupy")
     array, values = cupy.zeros(MATRIX.shape, "f4"), cupy.asarray(MATRIX)
@@ -149,6 +152,49 @@ def test_a_launch_follows_the_stream_of_a_foreign_array(device, stream):
         array.data.copy_from_device_async(values.data, array.nbytes, cupy.cuda.get_current_stream())
         launch(stream, LaunchConfig(grid=1, block=1), kernel, tensor_map, out, 512, 0, 0)
     assert read(out, stream) == MATRIX[:8, :16].tobytes()
+
+
+@extension
+@pytest.mark.gpu
+def test_a_kernel_takes_cudas_own_type(device, stream):
+    source = KERNELS.replace("struct alignas(128) Map { char bytes[128]; };", "using Map = CUtensorMap;")
+    kernel = Program(f"#include <cuda.h>\n{source}").compile().get_kernel("tiled")
+    assert "CUtensorMap" in str(kernel.signature)
+    out = device.empty((8, 16), "f4", stream=stream)
+    tensor_map = device.to_device(MATRIX, stream=stream).as_tensor_map((8, 16))
+    launch(stream, LaunchConfig(grid=1, block=1), kernel, tensor_map, out, 512, 8, 3)
+    np.testing.assert_array_equal(out.to_numpy(stream=stream), MATRIX[3:11, 8:24])
+
+
+@extension
+@pytest.mark.fake
+@pytest.mark.parametrize("route", ["torch", "cupy", "interface", "dlpack"])
+def test_a_launch_is_ordered_with_any_kind_of_array(route, device, stream, view, fake, monkeypatch):
+    theirs, memory, library = device.create_stream(), view(), stand_in(route, monkeypatch)
+    library.set_stream(theirs)
+    array = Producer(memory.ptr, (4,), device=(CUDA, 0)) if route == "dlpack" else library.make(memory.ptr)
+    tensor_map = TensorMapDescriptor.from_tiled(array, (4,))
+    stream.sync()
+    with fake.held(theirs):
+        launch(stream, LaunchConfig(grid=1, block=1), compile_kernel(KERNELS, "tiled"), tensor_map, 0, 0, 0, 0)
+        assert array.streams[-1] == int(stream.handle) if route == "dlpack" else not stream.is_done
+
+
+@extension
+def test_bfloat16_needs_no_ml_dtypes(view, monkeypatch):
+    from cuda.core._interop import dtypes
+
+    monkeypatch.setitem(sys.modules, "ml_dtypes", None)
+    dtypes.known_dtypes.clear()
+    memory = view()
+    array = Producer(memory.ptr, (8, 8), dtype=(4, 16, 1), device=(CUDA, 0))
+    assert "BFLOAT16" in repr(TensorMapDescriptor.from_tiled(array, (8, 8)))
+
+
+@extension
+def test_a_blank_descriptor_has_no_bytes():
+    with pytest.raises(RuntimeError, match="from_tiled"):
+        bytes(TensorMapDescriptor.__new__(TensorMapDescriptor))
 
 
 def test_a_descriptor_describes_itself(device, view):

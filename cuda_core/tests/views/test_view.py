@@ -172,3 +172,12 @@ def test_to_device_uses_its_own_device(device):
     view = other.to_device(np.arange(3), stream=stream)
     assert (view.device_id, view.__dlpack_device__()) == (1, (2, 1))
     assert view.to_numpy(stream=None).tolist() == [0, 1, 2]
+
+
+@pytest.mark.extension
+def test_numpy_reads_a_host_view_in_place_and_refuses_any_other(device, stream):
+    records = np.zeros((4, 3), "u1,f8")[::-2]
+    seen = np.asarray(StridedMemoryView.from_any_interface(records, -1))
+    assert seen.__array_interface__ == records.__array_interface__
+    with pytest.raises(TypeError, match="to_numpy"):
+        np.asarray(device.empty(3, "f4", stream=stream))

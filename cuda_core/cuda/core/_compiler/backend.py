@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from cuda.core._compiler import default_cache, includes, toolkit
+from cuda.core._compiler import default_cache, dependencies, toolkit
 from cuda.core._compiler.kernel_facts import Facts
 from cuda.core._compiler.program_options import ProgramOptions
 from cuda.core._support.enums import CompilerBackendType, PCHStatusType
@@ -21,8 +21,8 @@ class Result(NamedTuple):
     kinds: dict[str, list[str]]
     types: dict[str, str] = {}  # noqa: RUF012
     lowered: dict[str, str] = {}  # noqa: RUF012
-    headers: Sequence[includes.Dependency] | None = ()  # None if they cannot be tracked.
-    toolkit_headers: Sequence[includes.Dependency] = ()
+    headers: Sequence[dependencies.Dependency] | None = ()  # None if they cannot be tracked.
+    toolkit_headers: Sequence[dependencies.Dependency] = ()
 
 
 class Native:
@@ -31,6 +31,14 @@ class Native:
     def __init__(self, value: Any, destroy: Callable[[Any], object]) -> None:
         self.value = value
         weakref.finalize(self, destroy, value).atexit = False
+
+
+def fetch(api: Any, what: str, native: Native) -> bytes:
+    """Read an output or a log from nvJitLink or NVVM."""
+    data = bytearray(getattr(api, f"get_{what}_size")(native.value))
+    if data:
+        getattr(api, f"get_{what}")(native.value, data)
+    return bytes(data)
 
 
 def with_log(error: Exception, log: str) -> Exception:
@@ -49,13 +57,13 @@ def cached(library: str, describe: Callable[[toolkit.Compiler], Any], build: Cal
 
     if entry := default_cache.get(key(toolkit.identify(library))):
         result = Result(entry[1], **entry[0])
-        if includes.unchanged(result.headers or ()) and includes.toolkit_unchanged(result.toolkit_headers):
+        if dependencies.unchanged(result.headers or ()) and dependencies.toolkit_unchanged(result.toolkit_headers):
             return result
     # Loading may turn up another compiler than the one remembered.
     built_key = key(toolkit.load(library))
     result = build()
     # A header that changed during the compile may have been read in either state.
-    if result.headers is not None and includes.unchanged(result.headers):
+    if result.headers is not None and dependencies.unchanged(result.headers):
         record = result._asdict()
         default_cache.put(built_key, record, record.pop("code"))
     return result

@@ -7,6 +7,7 @@ from cuda.core._compiler import default_cache, frontend, toolkit
 from cuda.core._compiler.backend import Backend
 from cuda.core._compiler.nvrtc import NvrtcBackend
 from cuda.core._compiler.program_options import ProgramOptions
+from cuda.core._driver.runtime import driver_version
 
 _WRITES_FILES = {"c++": ("create_pch", "time", "fdevice_time_trace")}
 _READS_FILES = {"c++": ("include_path", "pre_include", "pch", "use_pch", "pch_dir"), "nvvm": ("use_libdevice",)}
@@ -71,8 +72,6 @@ def _check_options(backend: Backend, *, has_digest: bool) -> None:
 
 def _key(backend: Backend, target: str, names: list[str], extra_digest: bytes | None) -> bytes:
     if backend.library is None:
-        from cuda.core._driver.runtime import driver_version
-
         compiler: object = driver_version()
     else:
         # No path or time, so that the key holds on other machines. The size tells patch releases apart.

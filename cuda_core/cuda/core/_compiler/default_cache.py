@@ -12,7 +12,7 @@ import struct
 import zlib
 from typing import Any
 
-from cuda.core._compiler.stores import FileStreamProgramCache, InMemoryProgramCache, user_cache_folder
+from cuda.core._compiler.stores import FileStreamProgramCache, InMemoryProgramCache, Key, user_cache_folder
 
 _MAGIC = b"CUCACHE\0"
 _VERSION = 1
@@ -23,6 +23,11 @@ _MAX_RECORD_BYTES = 64 << 20
 
 
 class _Folder(FileStreamProgramCache):
+    def __getitem__(self, key: Key) -> bytes:
+        if os.path.getsize(self._path(key)) > self._limit:  # We never wrote it, so do not read it into memory.
+            raise KeyError(key)
+        return super().__getitem__(key)
+
     def _make_durable(self, descriptor: int) -> None:
         """Do not wait for the disk: the checksum catches an entry that a power cut tore."""
 

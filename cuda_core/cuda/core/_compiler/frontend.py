@@ -14,6 +14,7 @@ from cuda.core._compiler.object_code import ObjectCode
 from cuda.core._compiler.program_options import DEFAULT_NAME, ProgramOptions
 from cuda.core._compiler.stores import ProgramCacheResource
 from cuda.core._driver.errors import CUDAError
+from cuda.core._driver.runtime import driver_version
 from cuda.core._support.options import as_options
 
 BACKENDS = {"c++": ("nvrtc", "NvrtcBackend"), "ptx": ("assembler", "PtxBackend"), "nvvm": ("nvvm", "NvvmBackend")}
@@ -63,6 +64,8 @@ def as_names(name_expressions: Iterable[str | bytes] | None) -> dict[str | bytes
     for item in items:
         if not isinstance(item, str | bytes):
             raise TypeError(f"A name expression must be str or bytes, not {type(item).__name__}.")
+        if "\0" in os.fsdecode(item):
+            raise ValueError(f"The name expression {item!r} has a NUL character.")
     return {item: os.fsdecode(item) for item in items}
 
 
@@ -76,6 +79,8 @@ def compile_program(
         raise ValueError(f"Unsupported target_type {target!r}: {backend.code_type} compiles to {backend.targets}.")
     if logs is not None and not hasattr(logs, "write"):
         raise TypeError(f"logs must have a write method, as sys.stdout does, but is {type(logs).__name__}.")
+    if cache is not None and not hasattr(cache, "get"):
+        raise TypeError(f"cache must be a ProgramCacheResource, not {cache!r}. To bypass the default one set no_cache.")
     names = as_names(name_expressions) if backend.code_type == "c++" else {}
     if target == "ptx" and backend.code_type == "c++":
         _warn_if_driver_is_older()
@@ -104,8 +109,6 @@ def _assemble(code: ObjectCode, options: ProgramOptions, logs: Any) -> ObjectCod
 
 
 def _warn_if_driver_is_older() -> None:
-    from cuda.core._driver.runtime import driver_version
-
     try:
         driver = divmod(driver_version() // 10, 100)
     except CUDAError:

@@ -1,11 +1,13 @@
 """Check compiled code before CUDA sees it. The driver takes no length, so it would read past a truncated image."""
 
 import struct
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from cuda.core._compiler import ptx, source_text
 
 _ELF, _FATBIN, _FATBIN_WRAPPER = b"\x7fELF", b"\x50\xed\x55\xba", b"\xb1\x43\x62\x46"
+_CUDA_EXECUTABLE = struct.pack("<HH", 2, 190)  # The ELF type and machine.
 _ELF_HEADER = struct.Struct("<4xBB26xQQ6xHHHHH")
 _SECTION = struct.Struct("<II16xQQI20x")
 _SEGMENT = struct.Struct("<8xQ16xQ16x")
@@ -26,11 +28,9 @@ class _Section(NamedTuple):
 
 def prepare(data: bytes, code_type: str) -> bytes:
     """Return an image that is safe to load or link, or raise `ValueError` with what is wrong."""
-    if not data.strip(b"\0"):
-        raise ValueError(
-            'it is empty. A compile with link_time_optimization yields only "ltoir", and one for a compute_ '
-            'architecture no "cubin"'
-        )
+    if not data.lstrip(b"\0"):
+        causes = '. A compile with link_time_optimization yields only "ltoir", and one for compute_XX no "cubin"'
+        raise ValueError(f"it is empty{causes if code_type in ('cubin', 'ptx') else ''}")
     if data.startswith(_ELF):
         _sections(data)
     elif data.startswith(_FATBIN):
@@ -38,21 +38,30 @@ def prepare(data: bytes, code_type: str) -> bytes:
     elif data.startswith(_FATBIN_WRAPPER):
         raise ValueError("it is a fatbin wrapper, which only points to the code")
     elif code_type == "ptx":
-        return ptx.to_image(source_text.decode(data, "it"))
+        data = ptx.to_image(source_text.decode(data, "it"))
+        if b".version" not in data:
+            raise ValueError("it is not PTX, which starts with a .version directive")
     return data
+
+
+def is_executable(image: bytes) -> bool:
+    """Whether a prepared image is a cubin that has already been linked."""
+    return image.startswith(_ELF) and image[16:20] == _CUDA_EXECUTABLE
 
 
 def kernel_symbols(image: bytes) -> list[str] | None:
     """List the kernels of a prepared cubin or PTX. Only the driver can choose among a fatbin's images."""
     if not image.startswith(_ELF):
         return list(ptx.parameter_kinds(image)) if ptx.version(image[:65536]) and image[:4] != _FATBIN else None
-    symbols, sections = [], _sections(image)
+    sections, symbols, spelt = _sections(image), [], 0
     for table in (section for section in sections if section.kind == _SYMTAB):
-        names = sections[table.link]
-        for name, info, other, home in _SYMBOL.iter_unpack(image[table.offset : table.offset + table.size]):
+        for name, info, other, home in _symbols(image, table):
             if info & 0xF == _FUNCTION and other & _CUDA_ENTRY and home:
-                start = names.offset + name
-                symbols.append(source_text.from_c_string(image[start : image.find(0, start)]))
+                start = sections[table.link].offset + name
+                symbols.append(source_text.from_c_string(image[start : image.index(0, start)]))
+                # Names may share their bytes, so a small file could spell an enormous list.
+                if (spelt := spelt + len(symbols[-1])) > len(image):
+                    raise ValueError("it is corrupt: its kernels' names are longer than the file")
     return symbols
 
 
@@ -76,30 +85,38 @@ def _sections(data: bytes) -> list[_Section]:
     for offset, size in _SEGMENT.iter_unpack(data[segments_at : segments_at + segments * _SEGMENT.size]):
         _need(data, offset, size, "a segment")
     sections = [_Section(*row) for row in _SECTION.iter_unpack(data[sections_at : sections_at + count * _SECTION.size])]
-    if names >= count:
-        raise ValueError("it is corrupt: the section names are missing")
     for index, section in enumerate(sections[1:], 1):
         # CUDA's own kinds for shared and zeroed memory have a size but no bytes in the file.
         has_bytes = section.kind != _NOBITS and section.kind <= _CUDA_INFO
         _need(data, section.offset, section.size * has_bytes, f"section {index}")
-        if section.name >= sections[names].size or (
-            section.kind == _SYMTAB and not _symbols_fit(data, section, sections)
-        ):
-            raise ValueError(f"it is corrupt: section {index} refers to something outside the file")
+    _check_names(data, sections, names, (section.name for section in sections[1:]))
+    tables = [section for section in sections if section.kind == _SYMTAB]
+    if len(tables) > 1 or first.kind or any(table.size % _SYMBOL.size for table in tables):
+        raise ValueError("it is corrupt: its symbol table is malformed")
+    for table in tables:
+        _check_names(data, sections, table.link, (name for name, *_ in _symbols(data, table)))
     return sections
 
 
-def _symbols_fit(data: bytes, table: _Section, sections: list[_Section]) -> bool:
-    if table.size % _SYMBOL.size or table.link >= len(sections) or sections[table.link].kind != _STRTAB:
-        return False
-    symbols = _SYMBOL.iter_unpack(data[table.offset : table.offset + table.size])
-    return all(name < sections[table.link].size for name, *_ in symbols)
+def _check_names(data: bytes, sections: list[_Section], index: int, offsets: Iterable[int]) -> None:
+    """Every name must start and end inside the string table that is section `index`."""
+    if index >= len(sections) or sections[index].kind != _STRTAB:
+        raise ValueError("it is corrupt: a table of names is missing")
+    strings = sections[index]
+    if strings.offset + max(offsets, default=0) > data.rfind(0, strings.offset, strings.offset + strings.size):
+        raise ValueError("it is corrupt: a name lies outside its table")
+
+
+def _symbols(data: bytes, table: _Section) -> Iterator[tuple[int, ...]]:
+    return _SYMBOL.iter_unpack(data[table.offset : table.offset + table.size])
 
 
 def _check_fatbin(data: bytes) -> None:
     position, size = _FATBIN_HEADER.unpack_from(_need(data, 0, _FATBIN_HEADER.size, "the fatbin header"))
-    _need(data, position, size, "the fatbin")
     end = position + size
+    data = _need(data, position, size, "the fatbin")[:end]
+    if position < _FATBIN_HEADER.size:
+        raise ValueError("it is corrupt: the fatbin's images start inside its header")
     while position < end:
         header, payload = _FATBIN_ENTRY.unpack_from(_need(data, position, _FATBIN_ENTRY.size, "an image"), position)
         if header < _FATBIN_ENTRY.size:

@@ -7,7 +7,9 @@ from cuda_h cimport driver
 from cuda.core._driver.handles cimport ContextRef, ContextScope, PythonBox, RelaxedCapture
 from cuda.core._driver.runtime cimport as_address, binding, check, skip_driver_log
 from cuda.core._execution.context cimport any_context
+from cuda.core._interop.dlpack cimport unpack_element
 
+from cuda.core._interop.dtypes import ELEMENTS
 from cuda.core._support.lazy import LazyModule, upward
 
 _attributes = LazyModule("cuda.core._compiler.attributes")
@@ -24,17 +26,6 @@ cdef dict KINDS = {
     "float32": FLOAT32,
     "float64": FLOAT64,
     "record": RECORD,
-}
-cdef dict DLPACK_TYPES = {
-    **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
-    **{f"complex{bits}": (5, bits) for bits in (64, 128)},
-    "bfloat16": (4, 16),
-    "bool": (6, 8),
-    "float8_e4m3fn": (10, 8),
-    "float8_e5m2": (12, 8),
-    "float8_e8m0fnu": (14, 8),
 }
 
 
@@ -58,7 +49,8 @@ cdef class Kernel:
             for index, known in enumerate(signature.parameters):
                 parameter = &plan[index]
                 parameter.kind, parameter.is_const = KINDS[known.kind], known.is_const
-                parameter.pointee_code, parameter.pointee_bits = DLPACK_TYPES.get(known.pointee, (0, 0))
+                pointee = unpack_element(ELEMENTS.get(known.pointee, 0))
+                parameter.pointee_code, parameter.pointee_bits = pointee.code, pointee.bits
         if signature is None or not signature.is_partial:
             level = 2
         with cython.critical_section(self):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
+from cuda.core._compiler import ptx
 from cuda.core._compiler.mangling import Type, demangle
 from cuda.core._compiler.signature import Signature, describe
 
@@ -14,6 +15,10 @@ class Facts(TypedDict):
     kinds: dict[str, list[str]]  # By symbol, from PTX.
     types: dict[str, str]  # By symbol, from a type probe. Empty if the compiler was asked in vain.
     sources: list[dict[str, Any]]  # What a later probe has to compile.
+
+
+def of_ptx(image: bytes) -> Facts:
+    return Facts(kinds=ptx.parameter_kinds(image), types={}, sources=[])
 
 
 def merge(parts: Iterable[Facts]) -> Facts:

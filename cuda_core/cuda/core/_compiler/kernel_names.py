@@ -51,5 +51,10 @@ def resolve(name: str, symbols: Sequence[str], lowered: Mapping[str, str]) -> st
     raise CUDAError(f"CUDA_ERROR_NOT_FOUND: {problem}", _NOT_FOUND)
 
 
+def variable_symbol(name: str) -> str:
+    parts = name.removeprefix("::").split("::")
+    return parts[0] if len(parts) == 1 else f"_ZN{''.join(f'{len(part)}{part}' for part in parts)}E"
+
+
 def _squeeze(name: str) -> str:
     return "".join(name.split()).removeprefix("&").removeprefix("::")

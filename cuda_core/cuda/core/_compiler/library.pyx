@@ -7,15 +7,7 @@ from cuda_h cimport driver
 
 from cuda.core._compiler.kernel cimport kernel_symbol, wrap_kernel
 from cuda.core._driver.handles cimport (
-    ON_HOST,
-    ContextRef,
-    ContextScope,
-    LibraryBox,
-    MemoryRef,
-    MemoryBox,
-    Ref,
-    RelaxedCapture,
-    StreamRef,
+    ON_HOST, ContextRef, ContextScope, LibraryBox, MemoryBox, MemoryRef, Ref, RelaxedCapture, StreamRef,
 )
 from cuda.core._driver.runtime cimport binding, check, driver_error, skip_driver_log
 from cuda.core._execution.context cimport any_context
@@ -77,10 +69,8 @@ cdef class Library:
     def find_kernel(self, symbol: str, code: ObjectCode) -> Kernel | None:
         cdef RelaxedCapture relaxed
         cdef cu.CUkernel kernel
-        cdef bytes name = symbol.encode()
+        cdef bytes name = symbol.encode(errors="surrogateescape")
         relaxed.enter()
-        if b"\0" in name:
-            return None
         if not self.found(driver.cuLibraryGetKernel(&kernel, self.box.get().handle, name), "get_kernel"):
             return None
         return wrap_kernel(kernel, self.box.get(), code, symbol)
@@ -92,7 +82,7 @@ cdef class Library:
         cdef RelaxedCapture relaxed
         cdef cu.CUdeviceptr address
         cdef size_t size
-        cdef bytes name = symbol.encode()
+        cdef bytes name = symbol.encode(errors="surrogateescape")
         cdef StreamRef no_home
         cdef MemoryRef memory
         check(scope.enter(context), "get_global")

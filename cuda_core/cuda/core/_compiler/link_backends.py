@@ -5,8 +5,8 @@ import functools
 import warnings
 from typing import Any
 
-from cuda.core._compiler import source_text, toolkit
-from cuda.core._compiler.backend import Native, with_log
+from cuda.core._compiler import images, source_text, toolkit
+from cuda.core._compiler.backend import Native, fetch, with_log
 from cuda.core._compiler.flags import current_arch, given
 from cuda.core._compiler.linker_options import LinkerOptions, nvjitlink_flags
 from cuda.core._driver.errors import CUDAError
@@ -45,6 +45,9 @@ class NvJitLink:
             raise with_log(error, f"nvJitLink refused the options {' '.join(flags)}") from None
 
     def add(self, image: bytes, code_type: str, name: str) -> None:
+        if images.is_executable(image):
+            message = f"nvJitLink leaves out the finished cubin {name!r}. Compile it with relocatable_device_code=True."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
         self._call("add_data", getattr(self._api.InputType, code_type.upper()), image, len(image), name)
 
     def refusal(self, reason: str) -> Exception:
@@ -59,19 +62,13 @@ class NvJitLink:
             self._call("complete")
             self._is_complete = True
         try:
-            return self._fetch(f"linked_{target}")
+            return fetch(self._api, f"linked_{target}", self.native)
         except self._api.nvJitLinkError as error:
             advice = f'No {target}: a link yields "ptx" with link_time_optimization and ptx set, and otherwise "cubin".'
             raise with_log(error, advice) from None
 
     def log(self, kind: str) -> str:
-        return source_text.from_c_string(self._fetch(f"{kind}_log"))
-
-    def _fetch(self, what: str) -> bytes:
-        data = bytearray(getattr(self._api, f"get_{what}_size")(self.native.value))
-        if data:
-            getattr(self._api, f"get_{what}")(self.native.value, data)
-        return bytes(data)
+        return source_text.from_c_string(fetch(self._api, f"{kind}_log", self.native))
 
     def _call(self, function: str, *arguments: Any) -> None:
         try:

@@ -57,7 +57,7 @@ class LinkerOptions:
 
 def nvjitlink_flags(options: LinkerOptions) -> list[str]:
     version = toolkit.identify("nvJitLink").version
-    flags = [f"-arch={options.arch or current_arch()}"]
+    flags = render("arch", "-arch={value}", options.arch or current_arch())
     for field, value in given(options):
         flags += render(field.name, field.metadata["flag"], value)
     if options.incremental:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 MAX_SYMBOL = 16_384
 MAX_NESTING = 48
 MAX_SPELLING = 16_384
+MAX_SPELLING_IN_ALL = 1 << 20  # Of every part of every type, since a back reference can stand for thousands.
 
 # fmt: off
 _BUILTINS = {
@@ -59,11 +60,6 @@ def demangle(symbol: str) -> Function:
         return Function(parser.function_name or symbol, parser.full_name or parser.function_name or symbol, [], None)
 
 
-def mangle_variable(name: str) -> str:
-    parts = name.removeprefix("::").split("::")
-    return parts[0] if len(parts) == 1 else f"_ZN{''.join(f'{len(part)}{part}' for part in parts)}E"
-
-
 def _named(spelling: str) -> Type:
     if len(spelling) > MAX_SPELLING:  # Back references let a short symbol spell an enormous type.
         raise ValueError
@@ -102,7 +98,7 @@ class _Parser:
         self.function_name = self.full_name = ""
         self.substitutions: list[Type] = []
         self.template_arguments: list[Type] = []
-        self.depth = 0
+        self.depth = self.spelt = 0
 
     def function(self) -> Function:
         name = self.name()
@@ -137,6 +133,12 @@ class _Parser:
             raise ValueError
         result = read()
         self.depth -= 1
+        return self.counted(result)
+
+    def counted(self, result: Type) -> Type:
+        self.spelt += sum(len(item.spelling) + 1 for item in result.pack or [result])
+        if self.spelt > MAX_SPELLING_IN_ALL:
+            raise ValueError
         return result
 
     def name(self) -> Type:
@@ -147,7 +149,7 @@ class _Parser:
         while needs_part or (not self.take("E") if is_nested else self.text.startswith("I", self.position)):
             needs_part = False
             if current and is_new:
-                self.substitutions.append(current)
+                self.substitutions.append(self.counted(current))
             is_new = True
             if current is None and (found := self.match(_SUBSTITUTION)):
                 current, is_new = self.substitutions[int(found[1] or "-1", 36) + 1], False

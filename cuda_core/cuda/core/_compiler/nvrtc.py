@@ -18,6 +18,7 @@ from cuda.core._compiler import (
     type_probe,
 )
 from cuda.core._compiler.backend import Backend, Native, Result, cached
+from cuda.core._compiler.dependencies import Dependency, unchanged
 from cuda.core._compiler.program_options import DEFAULT_NAME, nvrtc_flags
 from cuda.core._compiler.std_headers import STD_HEADERS
 from cuda.core._support.enums import CompilerBackendType
@@ -27,9 +28,9 @@ _MAKES_PCH = re.compile(r"--?(pch|create-pch)(=|$)")
 _USES_FILES = re.compile(r"--?(time|fdevice-time-trace|pch|create-pch|use-pch)(=| |$)")
 _UNCACHEABLE = re.compile(rf"{_USES_FILES.pattern}|--?no-cache$")
 _RECORDS_FOLDER = re.compile(r"-G$|-lineinfo$|--device-debug$|--generate-line-info$")
-_INCLUDE_PATH = re.compile(r"(?:--include-path|-I)[= ]?(.*)", re.DOTALL)
-_PRE_INCLUDE = re.compile(r"(?:--pre-include|-include)(?:[= ]|$)(.*)", re.DOTALL)
-_BUNDLED_HEADERS = re.compile(r"--use-bundled-headers=(.*)", re.DOTALL)
+_INCLUDE_PATH = re.compile(r"(?:--include-path|-I)(=|\s*)(.*)", re.DOTALL)
+_PRE_INCLUDE = re.compile(r"(?:--pre-include|-include)(=|\s*)(.*)", re.DOTALL)
+_BUNDLED_HEADERS = re.compile(r"--use-bundled-headers(=)(.*)", re.DOTALL)
 
 
 class _Job(NamedTuple):
@@ -41,7 +42,7 @@ class _Job(NamedTuple):
     def values(self, pattern: re.Pattern[str]) -> list[str]:
         """Return the values of a flag, whether joined to it or following it."""
         pairs = zip(self.flags, [*self.flags[1:], ""], strict=False)
-        return [found[1] or following for flag, following in pairs if (found := pattern.match(flag))]
+        return [found[2] if any(found.groups()) else after for flag, after in pairs if (found := pattern.match(flag))]
 
     def has(self, pattern: re.Pattern[str]) -> bool:
         return any(map(pattern.match, self.flags))
@@ -50,7 +51,9 @@ class _Job(NamedTuple):
         bundled = [path for root in self.values(_BUNDLED_HEADERS) for path in (root, f"{root}/cccl")]
         scan = includes.Scan(self.headers, self.values(_INCLUDE_PATH) + bundled, toolkit_dirs)
         beside = not any(flag.endswith("-no-source-include") for flag in self.flags)
-        scan.follow(self.name, self.source, self.values(_PRE_INCLUDE), beside_includer=beside)
+        # The flags are scanned too, for the macros that they define.
+        source = "\n".join([*self.flags, self.source])
+        scan.follow(self.name, source, self.values(_PRE_INCLUDE), beside_includer=beside)
         return scan
 
     def describe(self, compiler: toolkit.Compiler) -> Any:
@@ -88,14 +91,11 @@ class _Session:
 
     def check(self, run: nvrtc_api.Run) -> None:
         if run.status:
-            advice = ""
-            if "open source file" in run.log:
-                folders = ", ".join([*self.job.values(_INCLUDE_PATH), *self.compiler.include_dirs]) or "no folder"
-                advice = (
-                    f"\nHeaders were looked for in {folders}. Add yours with include_path or headers. "
-                    f"CUDA's come with this package's cu{self.compiler.version[0]} extra."
-                )
-            raise nvrtc_api.error(run.status, f"{self.job.name} did not compile:\n\n{run.log}{advice}")
+            from cuda.core._compiler.advice import hints
+
+            folders = [*self.job.values(_INCLUDE_PATH), *self.compiler.include_dirs]
+            advice = "\n".join(hints(run.log, self.job.source, self.scan.found, folders, self.compiler.version[0]))
+            raise nvrtc_api.error(run.status, f"{self.job.name} did not compile:\n\n{run.log}\n{advice}".rstrip())
 
 
 class NvrtcBackend(Backend):
@@ -119,7 +119,7 @@ class NvrtcBackend(Backend):
     def null_handle(self) -> Any:
         return toolkit.bindings("nvrtc").nvrtcProgram(0)
 
-    def user_headers(self) -> list[includes.Dependency] | None:
+    def user_headers(self) -> list[Dependency] | None:
         scan = self._job().scan(())
         return scan.dependencies(toolkit=False) if scan.is_trackable else None
 
@@ -134,7 +134,7 @@ class NvrtcBackend(Backend):
         return facts
 
     def _job(self, target: str = "") -> _Job:
-        flags = nvrtc_flags(self.options)
+        flags = [flag.strip() for flag in nvrtc_flags(self.options)]  # As NVRTC does.
         if target == "ltoir" and not self.options.link_time_optimization and "-dlto" not in flags:
             flags.append("--dlink-time-opt")
         headers = {name: source_text.clean(text, name) for name, text in (self.options.headers or {}).items()}
@@ -173,7 +173,7 @@ class NvrtcBackend(Backend):
 
 def learn_types(source: dict[str, Any], symbols: Sequence[str]) -> dict[str, str]:
     """Compile a source again, only for its kernels' types. Nothing is learnt if it would no longer read the same."""
-    if not includes.unchanged(source["files"]):
+    if not unchanged(source["files"]):
         return {}
     job = _Job(*(source[field] for field in _Job._fields))
     expressions = {symbol: expression for expression, symbol in source["lowered"].items()}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cuda.core._compiler import ptx, source_text, toolkit
-from cuda.core._compiler.backend import Backend, Native, Result, with_log
+from cuda.core._compiler.backend import Backend, Native, Result, fetch, with_log
 from cuda.core._compiler.program_options import nvvm_flags
 from cuda.core._support.enums import CompilerBackendType
 
@@ -39,21 +39,14 @@ class NvvmBackend(Backend):
     def _build(self, target: str, names: Sequence[str], native: Native | None) -> Result:
         api, flags = toolkit.bindings("nvvm"), nvvm_flags(self.options, target)
         program = native or self._create()
-
-        def fetch(what: str) -> bytes:
-            data = bytearray(getattr(api, f"get_{what}_size")(program.value))
-            getattr(api, f"get_{what}")(program.value, data)
-            return bytes(data)
-
         try:
             # The compiler proper assumes valid IR, and can crash on anything else.
             api.verify_program(program.value, len(flags), flags)
             api.compile_program(program.value, len(flags), flags)
         except api.nvvmError as error:
-            raise with_log(error, source_text.from_c_string(fetch("program_log"))) from None
-        code = fetch("compiled_result")
-        kinds = ptx.parameter_kinds(code) if target == "ptx" else {}
-        return Result(code, source_text.from_c_string(fetch("program_log")), kinds)
+            raise with_log(error, source_text.from_c_string(fetch(api, "program_log", program))) from None
+        code, log = fetch(api, "compiled_result", program), fetch(api, "program_log", program)
+        return Result(code, source_text.from_c_string(log), ptx.parameter_kinds(code) if target == "ptx" else {})
 
 
 def _read_libdevice(compiler: toolkit.Compiler) -> bytes:

@@ -4,6 +4,12 @@ import os
 from _thread import allocate_lock
 
 from cuda.core._driver.errors import CUDAError
+from cuda.core._support.lazy import LazyModule
+
+_facts = LazyModule("cuda.core._compiler.kernel_facts")
+_loading = LazyModule("cuda.core._compiler.loading")
+_names = LazyModule("cuda.core._compiler.kernel_names")
+_pickles = LazyModule("cuda.core._compiler.pickles")
 
 cdef enum:
     PICKLE_FORMAT = 1
@@ -17,7 +23,8 @@ class ObjectCode:
     """
 
     __slots__ = (
-        "_code", "_code_type", "_name", "_symbol_mapping", "_facts", "_prepared", "_library", "_lock", "__weakref__"
+        "_code", "_code_type", "_name", "_symbol_mapping", "_facts", "_prepared", "_library", "_lock", "_symbols",
+        "_signatures", "__weakref__",
     )
     # Pickles name the class by this, so that they survive any move of this file.
     __module__ = "cuda.core"
@@ -27,7 +34,7 @@ class ObjectCode:
 
     @staticmethod
     def _create(
-        code: bytes | str | os.PathLike[str],
+        code: Module,
         code_type: str,
         name: str | None = "",
         symbol_mapping: dict[Any, Any] | None = None,
@@ -41,60 +48,52 @@ class ObjectCode:
             except TypeError:
                 raise TypeError(f"module must be bytes or a file's path, not {type(code).__name__}.") from None
         self = ObjectCode.__new__(ObjectCode)
-        self.__setstate__((PICKLE_FORMAT, code, code_type, name or "", dict(symbol_mapping or {}), facts))
+        self._fill(code, code_type, name or "", dict(symbol_mapping or {}), facts)
         return self
+
+    def _fill(self, *fields: Any) -> None:
+        self._code, self._code_type, self._name, self._symbol_mapping, self._facts = fields
+        self._prepared = self._library = None
+        self._lock = allocate_lock()
+        # Kernels hold their code, so keeping them here would leave the unloading to the collector.
+        self._symbols, self._signatures = {}, {}
 
     def __getstate__(self) -> tuple[Any, ...]:
         return PICKLE_FORMAT, self._code, self._code_type, self._name, self._symbol_mapping, self._facts
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        if state[0] != PICKLE_FORMAT:
-            raise ValueError(f"This ObjectCode was pickled in format {state[0]}, which needs a newer cuda.core.")
-        _, self._code, self._code_type, self._name, self._symbol_mapping, self._facts = state
-        self._prepared = self._library = None
-        self._lock = allocate_lock()
+        _pickles.check(state, PICKLE_FORMAT)
+        self._fill(*state[1:])
 
     @staticmethod
-    def from_cubin(
-        module: bytes | str | os.PathLike[str], *, name: str = "", symbol_mapping: dict[str, str] | None = None
-    ) -> ObjectCode:
+    def from_cubin(module: Module, *, name: str = "", symbol_mapping: dict[str, str] | None = None) -> ObjectCode:
         """Wrap a cubin given as bytes or a file's path. `symbol_mapping` maps kernel names to symbols."""
         return ObjectCode._create(module, "cubin", name, symbol_mapping)
 
     @staticmethod
-    def from_ptx(
-        module: bytes | str | os.PathLike[str], *, name: str = "", symbol_mapping: dict[str, str] | None = None
-    ) -> ObjectCode:
+    def from_ptx(module: Module, *, name: str = "", symbol_mapping: dict[str, str] | None = None) -> ObjectCode:
         """Wrap PTX given as bytes, as text of several lines, or as a file's path."""
         if isinstance(module, str) and "\n" in module and ".version" in module:
             module = module.encode("utf-8", "surrogateescape")
         return ObjectCode._create(module, "ptx", name, symbol_mapping)
 
     @staticmethod
-    def from_ltoir(
-        module: bytes | str | os.PathLike[str], *, name: str = "", symbol_mapping: dict[str, str] | None = None
-    ) -> ObjectCode:
+    def from_ltoir(module: Module, *, name: str = "", symbol_mapping: dict[str, str] | None = None) -> ObjectCode:
         """Wrap LTO IR, for `Linker`, given as bytes or a file's path."""
         return ObjectCode._create(module, "ltoir", name, symbol_mapping)
 
     @staticmethod
-    def from_fatbin(
-        module: bytes | str | os.PathLike[str], *, name: str = "", symbol_mapping: dict[str, str] | None = None
-    ) -> ObjectCode:
+    def from_fatbin(module: Module, *, name: str = "", symbol_mapping: dict[str, str] | None = None) -> ObjectCode:
         """Wrap a fatbin given as bytes or a file's path."""
         return ObjectCode._create(module, "fatbin", name, symbol_mapping)
 
     @staticmethod
-    def from_object(
-        module: bytes | str | os.PathLike[str], *, name: str = "", symbol_mapping: dict[str, str] | None = None
-    ) -> ObjectCode:
+    def from_object(module: Module, *, name: str = "", symbol_mapping: dict[str, str] | None = None) -> ObjectCode:
         """Wrap a host object file with device code, for `Linker`, given as bytes or a file's path."""
         return ObjectCode._create(module, "object", name, symbol_mapping)
 
     @staticmethod
-    def from_library(
-        module: bytes | str | os.PathLike[str], *, name: str = "", symbol_mapping: dict[str, str] | None = None
-    ) -> ObjectCode:
+    def from_library(module: Module, *, name: str = "", symbol_mapping: dict[str, str] | None = None) -> ObjectCode:
         """Wrap a static library with device code, for `Linker`, given as bytes or a file's path."""
         return ObjectCode._create(module, "library", name, symbol_mapping)
 
@@ -130,9 +129,7 @@ class ObjectCode:
     @property
     def kernel_names(self) -> list[str]:
         """A name for each kernel that `get_kernel` accepts, sorted. A cubin or PTX needs no GPU for this."""
-        from cuda.core._compiler import kernel_names
-
-        return kernel_names.readable(self._kernel_symbols(), self._lowered())
+        return _names.readable(self._kernel_symbols(), self._lowered())
 
     def get_kernel(self, name: str | bytes) -> Kernel:
         """Return a kernel by its symbol, its name expression, or its C++ name if only one kernel has that.
@@ -140,15 +137,15 @@ class ObjectCode:
         Otherwise raise `CUDAError` with the candidates. "ltoir", "object" and "library" code must be linked first.
         """
         name = _as_text(name)
-        lowered = self._lowered()
-        kernel = self._find_kernel(lowered.get(name, name))
-        if kernel is None:
-            from cuda.core._compiler import kernel_names
-
-            symbol = kernel_names.resolve(name, self._kernel_symbols(), lowered)
-            kernel = self._find_kernel(symbol)
-            if kernel is None:
-                raise CUDAError(f"CUDA_ERROR_NOT_FOUND: the driver does not offer the kernel {symbol!r}.", NOT_FOUND)
+        if name not in self._symbols:
+            lowered = self._lowered()
+            symbol = lowered.get(name, name)
+            if (kernel := self._find_kernel(symbol)) is not None:
+                self._symbols[name] = symbol
+                return kernel
+            self._symbols[name] = _names.resolve(name, self._kernel_symbols(), lowered)
+        if (kernel := self._find_kernel(self._symbols[name])) is None:
+            raise CUDAError(f"CUDA_ERROR_NOT_FOUND: the driver does not offer the kernel {name!r}.", NOT_FOUND)
         return kernel
 
     def get_global(self, name: str | bytes) -> Buffer:
@@ -156,11 +153,9 @@ class ObjectCode:
 
         `name` is a symbol, a name expression or a qualified C++ name. The buffer keeps the code loaded.
         """
-        from cuda.core._compiler.mangling import mangle_variable
-
         name, lowered = _as_text(name), self._lowered()
-        buffer = self._load().find_global(lowered.get(name) or lowered.get(f"&{name}") or mangle_variable(name))
-        if buffer is None:
+        symbol = lowered.get(name) or lowered.get(f"&{name}") or _names.variable_symbol(name)
+        if (buffer := self._load().find_global(symbol)) is None:
             raise CUDAError(
                 f"CUDA_ERROR_NOT_FOUND: there is no device variable named {name!r}. Give its namespaces too, "
                 f"or compile with name_expressions=['&{name}'].",
@@ -180,18 +175,14 @@ class ObjectCode:
 
     def _image(self) -> bytes:
         if self._prepared is None:
-            from cuda.core._compiler import loading
-
-            self._prepared = loading.read_image(self)
+            self._prepared = _loading.read_image(self)
         return self._prepared
 
     def _load(self) -> Library:
         if self._library is None:
-            from cuda.core._compiler import loading
-
             with self._lock:
                 if self._library is None:
-                    self._library = loading.load(self)
+                    self._library = _loading.load(self)
         return self._library
 
     def _find_kernel(self, symbol: str) -> Kernel | None:
@@ -199,14 +190,10 @@ class ObjectCode:
         try:
             return library.find_kernel(symbol, self)
         except CUDAError as error:
-            from cuda.core._compiler import loading
-
-            raise loading.explained(error, self) from None
+            raise _loading.explained(error, self) from None
 
     def _kernel_symbols(self) -> list[str]:
-        from cuda.core._compiler import images
-
-        symbols = images.kernel_symbols(self._image())
+        symbols = _loading.kernel_symbols(self)
         return self._load().kernel_symbols() if symbols is None else symbols
 
     def _lowered(self) -> dict[str, str]:
@@ -214,16 +201,13 @@ class ObjectCode:
 
     def _kernel_facts(self) -> Facts:
         if self._facts is None:
-            from cuda.core._compiler import ptx
-
-            kinds = ptx.parameter_kinds(self._image()) if self._code_type == "ptx" else {}
-            self._facts = {"kinds": kinds, "types": {}, "sources": []}
+            self._facts = _facts.of_ptx(self._image() if self._code_type == "ptx" else b"")
         return self._facts
 
     def _signature(self, symbol: str, sizes: tuple[int, ...], pointees: bool) -> Signature | None:
-        from cuda.core._compiler import kernel_facts
-
-        return kernel_facts.signature(self._kernel_facts(), symbol, sizes, pointees)
+        if (key := (symbol, sizes, pointees)) not in self._signatures:
+            self._signatures[key] = _facts.signature(self._kernel_facts(), symbol, sizes, pointees)
+        return self._signatures[key]
 
 
 cdef str _as_text(name):

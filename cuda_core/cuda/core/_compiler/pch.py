@@ -23,7 +23,7 @@ _MOST_REMEMBERED = 256
 _MIN_FREE_BYTES = 2 << 30
 # NVRTC warns that #line rules out precompiling, even where it follows the precompiled part.
 _QUIET = ("--pch-messages=false", "--diag-suppress=20283")
-_DIRECTIVE = re.compile(r"\s*+#[ \t]*(\w*)(?:\\\n|.)*\n")
+_DIRECTIVE = re.compile(r"\s*+#[ \t]*+(\w*+)(?:\\\n|.)*+\n")
 
 # Only the main thread changes these two.
 _is_promising: OrderedDict[bytes, bool] = OrderedDict()

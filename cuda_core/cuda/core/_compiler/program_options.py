@@ -117,7 +117,7 @@ class ProgramOptions:
 
 
 def nvrtc_flags(options: ProgramOptions) -> list[str]:
-    flags = [f"-arch={options.arch}"]
+    flags = render("arch", "-arch={value}", options.arch)
     for field, value in given(options):
         if field.name == "define_macro":
             value = _macros(value)
@@ -131,7 +131,7 @@ def nvvm_flags(options: ProgramOptions, target_type: str | None) -> list[str]:
     refused = [field.name for field, _ in given(options) if "nvvm" not in field.metadata]
     if refused:
         raise CUDAError(f"NVVM has no equivalent of {', '.join(refused)}. Leave that out of the options.")
-    flags = [f"-arch={str(options.arch).replace('sm_', 'compute_')}"]
+    flags = render("arch", "-arch={value}", str(options.arch).replace("sm_", "compute_"))
     for field in table(options):
         flags += render(field.name, field.metadata.get("nvvm"), getattr(options, field.name))
     return [*flags, "-gen-lto"] if target_type and target_type.lower() == "ltoir" else flags

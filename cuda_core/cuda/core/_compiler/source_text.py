@@ -10,8 +10,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_COMMENT_OR_LITERAL = re.compile(
-    r"""//(?:\\\n|[^\n])*|/\*.*?(?:\*/|\Z)|(R"([^\s(\\]{0,16})\(.*?(?:\)\2"|\Z)|"(?:\\.|[^"\\\n])*"?|'\\?.')""",
+COMMENT_OR_LITERAL = re.compile(
+    r"""//(?:\\\n|[^\n])*+|/\*.*?(?:\*/|\Z)|(R"([^\s(\\]{0,16})\(.*?(?:\)\2"|\Z)|"(?:\\.|[^"\\\n])*+"?|'\\?.')""",
     re.DOTALL,
 )
 
@@ -50,4 +50,4 @@ def from_c_string(data: bytes | bytearray) -> str:
 
 def without_comments(text: str) -> str:
     """Blank out C++ comments. Every other character keeps its offset."""
-    return _COMMENT_OR_LITERAL.sub(lambda match: match[1] or " " * len(match[0]), text)
+    return COMMENT_OR_LITERAL.sub(lambda match: match[1] or " " * len(match[0]), text)

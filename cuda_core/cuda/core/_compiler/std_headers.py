@@ -58,6 +58,10 @@ _TEXTS = {
     "math.h": _defaults(_MATH_CONSTANTS),
     "stddef.h": "#undef offsetof\n#define offsetof(type, member) ((size_t)__INTADDR__(&((type*)0)->member))\n",
     **dict.fromkeys(["stdint.h", "inttypes.h"], "#include <cuda/std/cstdint>\n"),
+    # The real one declares the driver's host functions, which NVRTC rejects.
+    "cuda.h": _defaults({"CUDA_VERSION": "(__CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10)"})
+    + "typedef unsigned long long CUdeviceptr;\n"
+    + "typedef struct __align__(128) CUtensorMap_st { unsigned long long opaque[16]; } CUtensorMap;\n",
     **dict.fromkeys(["limits.h", "climits"], "#include <cuda/std/climits>\n"),
     **dict.fromkeys(["float.h", "cfloat"], "#include <cuda/std/cfloat>\n" + _defaults(_FLOAT_LIMITS)),
     "cmath": "#include <math.h>\n"
@@ -66,11 +70,13 @@ _TEXTS = {
     "cstddef": "#include <stddef.h>\nnamespace std { typedef decltype(nullptr) nullptr_t; }\n"
     + _in_std(["size_t", "ptrdiff_t"]),
     "cstdint": "#include <stdint.h>\n" + _in_std([*_INTEGERS, *"intptr_t uintptr_t intmax_t uintmax_t size_t".split()]),
+    "cinttypes": "#include <cstdint>\n",
+    "ctime": _in_std(["clock", "clock_t"]),
     "cstdio": _in_std(["printf", "size_t"]),
     "cstdlib": _in_std("malloc free abs labs llabs size_t".split()),
     "cstring": _in_std("memcpy memset size_t".split()),
     # NVRTC predefines what device code can use from these.
-    **dict.fromkeys("assert.h cassert initializer_list new stdbool.h stdio.h stdlib.h string.h".split(), ""),
+    **dict.fromkeys("assert.h cassert initializer_list new stdbool.h stdio.h stdlib.h string.h time.h".split(), ""),
 }
 
 STD_HEADERS = {name: f"#pragma once\n{text}" for name, text in _TEXTS.items()}

@@ -12,7 +12,7 @@ _SCOPE = "__cuda_core_probe"
 _DIRECTIVE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _PARENTHESES = r"\((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+\)"
 _ATTRIBUTE = re.compile(rf"\b__\w+__\s*{_PARENTHESES}")
-_KERNEL = re.compile(r"\b__global__\b[\w\s]*?\b([A-Za-z_]\w*)\s*\(")
+_KERNEL = re.compile(r"\b__global__\b[\w\s]{0,256}?\b([A-Za-z_]\w*+)\s*+\(")
 
 
 def guess_c_kernels(source: str) -> list[str]:

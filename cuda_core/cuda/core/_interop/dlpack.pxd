@@ -15,13 +15,9 @@ cdef enum:
     DEVICE_CUDA_MANAGED = 13
 
 cdef enum:
-    CODE_INT = 0
     CODE_UINT = 1
     CODE_FLOAT = 2
-    CODE_OPAQUE = 3
-    CODE_BFLOAT = 4
     CODE_COMPLEX = 5
-    CODE_BOOL = 6
 
 cdef struct DLPackVersion:
     uint32_t major

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from numpy import dtype as DType
 
 NO_ELEMENT = 0
+MAX_FIELDS = 16_384
+MAX_NESTING = 32
 
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _ROWS = [
@@ -73,11 +75,27 @@ def as_dtype(value: object) -> DType[Any]:
 
 def interface_dtype(interface: dict[str, Any]) -> DType[Any]:
     """The dtype in an array interface. Its `descr` gives the fields of a record, with unnamed ones for padding."""
-    dtype = as_dtype(interface["typestr"])
-    descr = interface.get("descr")
-    if dtype.kind == "V" and descr and list(descr) != [("", interface["typestr"])]:
-        record = as_dtype(numpy.lib.format.descr_to_dtype(descr))
-        if record.itemsize != dtype.itemsize:
-            raise ValueError(f"The array interface's descr {descr} does not match its typestr {dtype.str!r}.")
-        return record
-    return dtype
+    typestr, descr = interface["typestr"], interface.get("descr")
+    if not isinstance(typestr, str) or len(typestr) > 64:
+        raise TypeError('The array interface\'s typestr must be a short str such as "<f4".')
+    dtype = as_dtype(typestr)
+    if dtype.kind != "V" or not descr or (_count_fields(descr, MAX_NESTING) == 1 and descr[0] == ("", typestr)):
+        return dtype
+    record = as_dtype(numpy.lib.format.descr_to_dtype(descr))
+    if record.itemsize != dtype.itemsize:
+        raise ValueError(f"The array interface's descr has {record.itemsize} bytes, but its typestr is {typestr!r}.")
+    return record
+
+
+def _count_fields(descr: object, levels: int) -> int:
+    """Check a `descr` for NumPy, which would unfold lists that hold one another without limit."""
+    if not isinstance(descr, list | tuple):
+        raise TypeError(f"The array interface's descr must be a list of fields, not {type(descr).__name__}.")
+    count = 0
+    for field in descr:
+        if not isinstance(field, list | tuple) or len(field) not in (2, 3):
+            raise TypeError("Each field in the array interface's descr must be (name, type) or (name, type, shape).")
+        count += 1 if isinstance(field[1], str) or not levels else 1 + _count_fields(field[1], levels - 1)
+        if count > MAX_FIELDS or not levels:
+            raise ValueError(f"A record can have up to {MAX_FIELDS} fields, nested up to {MAX_NESTING} deep.")
+    return count

@@ -7,6 +7,7 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport int64_t, uint64_t
 
+from itertools import islice
 from math import gcd, prod
 
 
@@ -413,11 +414,19 @@ cdef tuple fields(StridedLayout layout):
 
 
 cdef tuple integers(values):
-    return tuple([PyNumber_Index(value) for value in values])
+    return tuple([PyNumber_Index(value) for value in bounded(values)])
+
+
+cdef tuple bounded(values):
+    """One item for each axis. An endless iterable is not read to its end."""
+    cdef tuple items = values if type(values) is tuple else tuple(islice(values, MAX_NDIM + 1))
+    if len(items) > MAX_NDIM:
+        raise ValueError(f"An array can have 0 to {<int>MAX_NDIM} axes, not {len(items)} or more.")
+    return items
 
 
 cdef list permutation(order, ndim):
-    axes = [check_axis(axis, ndim) for axis in order]
+    axes = [check_axis(axis, ndim) for axis in bounded(order)]
     if sorted(axes) != list(range(ndim)):
         raise ValueError(f"{order} must name each of the {ndim} axes once.")
     return axes

@@ -17,6 +17,7 @@ cdef class Reader:
 
     cdef bint glance(self, obj, Glance* out) except -1
     cdef uintptr_t current_stream(self, DLDevice device) except? 0
+    cdef uintptr_t ask_again(self, obj, DLDevice device, intptr_t stream) except? 0
     cdef uintptr_t read_dlpack(self, obj, Array out, intptr_t stream) except? 0
     cdef uintptr_t read(self, obj, Array out, intptr_t stream) except? 0
 

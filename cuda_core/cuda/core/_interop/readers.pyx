@@ -88,6 +88,13 @@ cdef class Reader:
     cdef uintptr_t current_stream(self, DLDevice device) except? 0:
         return 0
 
+    cdef uintptr_t ask_again(self, obj, DLDevice device, intptr_t stream) except? 0:
+        """What `read` would now return for an array that was read before, whose stream then may since have gone."""
+        try:
+            return self.current_stream(device) or self.read(obj, Array.__new__(Array), stream)
+        except BufferError:  # A wrapper around one capsule can be read once, and has no work of its own.
+            return 0
+
     cdef uintptr_t read_dlpack(self, obj, Array out, intptr_t stream) except? 0:
         kind = obj.__dlpack_device__()[0]
         consumer = None
@@ -271,7 +278,9 @@ cdef int check_address(Array array) except -1:
 
 cdef int read_interface(obj, interface, Array out) except -1:
     """What the two array interfaces have in common."""
-    if interface.get("version", 0) < 3:
+    if not hasattr(interface, "get"):
+        raise BufferError(f"An array interface must be a dict, not {type(interface).__name__}.")
+    if (interface.get("version") or 0) < 3:
         raise BufferError(f"The array interface must be of version 3 or later, not {interface.get('version')}.")
     if interface.get("mask") is not None:
         raise BufferError("Masked arrays are not supported: pass the data and the mask as two arrays.")
@@ -285,6 +294,8 @@ cdef int read_interface(obj, interface, Array out) except -1:
     else:
         out.set_dtype(dtypes.interface_dtype(interface))
     out.layout = StridedLayout(interface["shape"], interface.get("strides"), out.numpy_dtype.itemsize, True)
+    if not isinstance(interface["data"], (tuple, list)) or len(interface["data"]) != 2:
+        raise BufferError(f"The data in the array interface of {type(obj).__name__} must be (address, read_only).")
     address, out.read_only = interface["data"]
     out.address = 0 if address is None else int(address)
     out.owner = obj, interface  # A NumPy scalar's memory belongs to the dictionary.
@@ -314,7 +325,8 @@ cdef uintptr_t read_cuda_interface(obj, Array out) except? 0:
 
 cdef int read_host_interface(obj, Array out) except -1:
     interface = obj.__array_interface__
-    if not isinstance(interface.get("data"), tuple):  # The data is in a buffer object, which NumPy knows how to hold.
+    # The data may be in a buffer object, which NumPy knows how to hold.
+    if hasattr(interface, "get") and not isinstance(interface.get("data"), tuple):
         obj = numpy.asarray(obj)
         interface = obj.__array_interface__
     read_interface(obj, interface, out)

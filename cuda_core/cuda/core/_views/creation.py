@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def empty(device: Device, shape: Any, dtype: object, stream: Any) -> StridedMemoryView:
     """The body of `Device.empty`."""
     element = as_dtype(dtype)
-    shape = tuple(shape) if hasattr(shape, "__iter__") else (shape,)
+    shape = StridedLayout(shape if numpy.iterable(shape) else (shape,), None, 1).shape
     layout = StridedLayout.dense(shape + element.shape, element.base.itemsize)
     buffer = device.allocate(layout.required_size_in_bytes(), stream=stream)
     return StridedMemoryView.from_buffer(buffer, layout.shape, layout.strides, dtype=element.base)

@@ -1,7 +1,7 @@
 """Descriptors for the Tensor Memory Accelerator (TMA)."""
 
 cimport cython
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport intptr_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
@@ -11,8 +11,9 @@ from cuda_h cimport driver
 from cuda.core._driver.handles cimport ContextScope, Placement, is_reachable, locate
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport context_on
+from cuda.core._interop.array cimport UNORDERED
 from cuda.core._interop.dlpack cimport DEVICE_CPU, DEVICE_CUDA
-from cuda.core._interop.readers cimport Reader, reader_for
+from cuda.core._interop.readers cimport reader_for
 from cuda.core._launch.arguments cimport register_packer
 from cuda.core._launch.packer cimport Argument, Packer, pack_bytes, role_of
 from cuda.core._memory.buffer cimport Buffer
@@ -35,12 +36,12 @@ cdef class Target:
 
     cdef char[128] encoded  # The driver wants more alignment than a Python object has, so it works on copies.
     cdef StridedMemoryView view
-    cdef Reader library  # For another library's array, whose stream launches follow. Otherwise None.
+    cdef object foreign  # Another library's array, whose stream launches follow. Otherwise None.
     cdef int device_id
 
     def __init__(self, array: object) -> None:
         self.view = array if isinstance(array, StridedMemoryView) else StridedMemoryView.from_any_interface(array, -1)
-        self.library = None if isinstance(array, (StridedMemoryView, Buffer)) else reader_for(array)
+        self.foreign = None if isinstance(array, (StridedMemoryView, Buffer)) else array
         if self.view.device.kind == DEVICE_CPU:
             raise ValueError("A tensor map needs device-accessible memory: copy the array with Device.to_device().")
         self.device_id = self.view.device.id if self.view.device.kind == DEVICE_CUDA else Device().device_id
@@ -76,6 +77,8 @@ cdef class TensorMapDescriptor:
         fields = {name: value for name, value in dict(fields, box_dim=box_dim).items() if value is not None}
         if options is not None and fields:
             raise TypeError(f"Give either options or {', '.join(fields)}, not both.")
+        if options is None and box_dim is None:
+            raise TypeError("A tiled tensor map needs box_dim, or options that hold it.")
         cdef Encoder job = Encoder(array, replace(as_options(TensorMapDescriptorOptions, options or fields)), 1)
         box_dim = job.tensor.per_axis("box_dim", job.tensor.options.box_dim)
         job.tensor.check_row("The last axis of box_dim", box_dim[-1])
@@ -159,6 +162,8 @@ cdef class TensorMapDescriptor:
 
     cdef Target current(self):
         with cython.critical_section(self):
+            if self.target is None:
+                raise RuntimeError("This TensorMapDescriptor is blank: use from_tiled() or a view's as_tensor_map().")
             return self.target
 
     def replace_address(self, tensor: object) -> None:
@@ -213,7 +218,8 @@ cdef class Encoder:
 
     def __init__(self, array: object, options: TensorMapDescriptorOptions, least_rank: int) -> None:
         self.target = Target(array)
-        self.tensor = tensor = Tensor(self.target.view, self.target.view.layout.itemsize, options, least_rank)
+        # The elements go by name, since NumPy has no bfloat16 without ml_dtypes.
+        self.tensor = tensor = Tensor(self.target.view, self.target.view.type_name(), options, least_rank)
         self.address, self.data_type = <void*>self.target.view.address, tensor.data_type
         self.shape, self.steps = tensor.shape[::-1], tensor.element_strides[::-1]
         self.strides = (*tensor.byte_strides[::-1], 0)  # The extra entry keeps the pointer valid for rank 1.
@@ -254,11 +260,13 @@ cdef class TensorMapPacker(Packer):
                     f"{role_of(argument)} is a tensor map of an array on device {target.device_id}, "
                     f"which device {device} cannot reach."
                 )
-        if target.library is not None and (stream := target.library.current_stream(target.view.device)):
-            check(argument.work.order_with(<cu.CUstream><size_t>stream, target.device_id), "launch")
+        if target.foreign is not None:
+            check(argument.work.enter(), "launch")
+            consumer = UNORDERED if argument.work.is_capturing else <intptr_t>argument.work.handle
+            if stream := reader_for(target.foreign).ask_again(target.foreign, target.view.device, consumer):
+                check(argument.work.order_with(<cu.CUstream><size_t>stream, target.device_id), "launch")
         argument.work.use(target.view.pin())
         return 0
 
 
 register_packer(TensorMapDescriptor, TensorMapPacker())
-as_tensor_map = TensorMapDescriptor.from_tiled

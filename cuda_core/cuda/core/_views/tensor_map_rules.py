@@ -57,10 +57,10 @@ class TensorMapDescriptorOptions:
 class Tensor:
     """What every kind of tensor map says of its array. Making one checks the rules that they share."""
 
-    def __init__(self, view: Any, itemsize: int, options: TensorMapDescriptorOptions, least_rank: int) -> None:
-        self.options, self.shape, self.itemsize = options, view.shape, itemsize
+    def __init__(self, view: Any, element: str, options: TensorMapDescriptorOptions, least_rank: int) -> None:
+        self.options, self.shape, self.itemsize = options, view.shape, view._layout.itemsize
         self.rank = len(self.shape)
-        self.data_type = _data_type(view.dtype if options.data_type is None else options.data_type, self.itemsize)
+        self.data_type = _data_type(options.data_type, element, self.itemsize)
         self.alignment = 32 if options.interleave == TensorMapInterleave.INTERLEAVE_32B else 16
         least_rank = 3 if options.interleave else least_rank
         if not least_rank <= self.rank <= 5:
@@ -68,8 +68,8 @@ class Tensor:
         as_integers("shape", self.shape, 1, 2**32)
         self.check_address(view.ptr)
         self.byte_strides = self._byte_strides(view.strides)
-        steps = zip(self.shape, (*self.byte_strides, itemsize), strict=True)
-        self.size_bytes = itemsize + sum((extent - 1) * stride for extent, stride in steps)
+        steps = zip(self.shape, (*self.byte_strides, self.itemsize), strict=True)
+        self.size_bytes = self.itemsize + sum((extent - 1) * stride for extent, stride in steps)
         self.element_strides = self.per_axis("element_strides", options.element_strides or (1,) * self.rank)
         if self.alignment == 32 and options.swizzle != TensorMapSwizzle.SWIZZLE_32B:
             raise ValueError(f"INTERLEAVE_32B needs swizzle=SWIZZLE_32B, not {options.swizzle.name}.")
@@ -136,10 +136,10 @@ class Tensor:
         return channels, as_integer("pixels_per_column", pixels, least_pixels, 1024)
 
 
-def _data_type(given: object, itemsize: int) -> TensorMapDataType:
+def _data_type(given: object, element: str, itemsize: int) -> TensorMapDataType:
     if not isinstance(given, TensorMapDataType):
         name = given if isinstance(given, str) and given.upper() in TensorMapDataType.__members__ else None
-        name = (name or ("untyped" if given is None else str(as_dtype(given)))).upper()
+        name = (name or (element if given is None else str(as_dtype(given)))).upper()
         if name not in TensorMapDataType.__members__:
             raise ValueError(
                 f"A tensor map has no {name.lower()} elements. Pass a data_type of the same size, "

@@ -30,7 +30,7 @@ def copy(
     if stream is None:
         target, source = glimpse(dst), glimpse(src)
         if target.device.kind == source.device.kind == DEVICE_CPU:  # This needs no driver.
-            if check_pair(target, source, operation.decode()):
+            if (source := fitted(source, target, operation.decode())) is not None:
                 _strided.copy_on_host(target, source)
             return target
         stream = default_stream_of(target.device.id if target.device.kind == DEVICE_CUDA else source.device.id)
@@ -42,7 +42,8 @@ def copy(
         layout = source.layout.to_dense("C")
         dst = source._like(dst.allocate(layout.required_size_in_bytes(), stream=stream), layout)
     target = borrow(dst, StridedMemoryView, &work)
-    if not check_pair(target, source, operation.decode()):
+    cdef bint meets_host = is_on_host(target) or is_on_host(source)
+    if (source := fitted(source, target, operation.decode())) is None:
         pass
     elif is_plain(target, source):
         size = source.layout.volume * source.layout.itemsize
@@ -50,7 +51,7 @@ def copy(
     else:
         _strided.StridedCopy(stream, work.context.device, allocator, work.is_capturing).run(target, source)
     check(work.finish(), operation)
-    if blocking or (blocking is None and (is_on_host(target) or is_on_host(source)) and not work.is_capturing):
+    if blocking or (blocking is None and meets_host and not work.is_capturing):
         wait_for(work.stream.get(), <const char*>operation)
     return target
 
@@ -65,8 +66,8 @@ cdef inline bint is_on_host(StridedMemoryView view) noexcept:
     return view.device.kind == DEVICE_CPU or view.device.kind == DEVICE_CUDA_HOST
 
 
-cdef bint check_pair(StridedMemoryView dst, StridedMemoryView src, str operation) except -1:
-    """Raise unless `src` can be copied into `dst`. Returns whether there is anything to copy."""
+cdef StridedMemoryView fitted(StridedMemoryView src, StridedMemoryView dst, str operation):
+    """`src` with no more axes than `dst`, or None if there is nothing to copy. Raises unless it can be copied."""
     if dst.element and src.element:
         agree = dst.element == src.element
     elif dst.type_name() == "untyped" or src.type_name() == "untyped":
@@ -81,10 +82,12 @@ cdef bint check_pair(StridedMemoryView dst, StridedMemoryView src, str operation
     if dst.read_only:
         raise ValueError(f"{operation}: the destination is read-only.")
     if src.layout.shape != dst.layout.shape:
+        while len(src.layout.shape) > len(dst.layout.shape) and src.layout.shape[0] == 1:
+            src = src[0]
         src.layout.broadcast_to(dst.layout.shape)
     if not dst.layout.is_contiguous_c and not dst.layout.is_unique:
         raise ValueError(f"{operation}: the destination's elements overlap, with strides {dst.layout.strides}.")
-    return dst.layout.volume != 0
+    return src if dst.layout.volume else None
 
 
 cdef bint is_plain(StridedMemoryView dst, StridedMemoryView src) except -1:

@@ -128,18 +128,11 @@ cdef class StridedMemoryView(MemoryArray):
         return order(producer, stream, self)
 
     cdef int publish(self, uintptr_t stream) except -1:
-        # The producer is asked again, because the stream that it named before may have been destroyed.
-        cdef uintptr_t producer
         if self.is_ordered and self.device.kind != DEVICE_CPU and not any_capture():
             source = self.exporting_obj
             while isinstance(source, StridedMemoryView):
                 source = (<StridedMemoryView>source).exporting_obj
-            reader = reader_for(source)
-            try:
-                producer = reader.current_stream(self.device) or reader.read(source, Array.__new__(Array), stream)
-            except BufferError:  # A wrapper around one capsule can be read once, and has no work of its own.
-                producer = 0
-            order(producer, stream, self)
+            order(reader_for(source).ask_again(source, self.device, stream), stream, self)
         return MemoryArray.publish(self, stream)
 
     cdef int share(self, StridedMemoryView other) except -1:
@@ -241,7 +234,7 @@ cdef class StridedMemoryView(MemoryArray):
         oob_fill: object = None,
     ) -> TensorMapDescriptor:
         """A descriptor for tiled TMA copies of this array. Give `options`, or `box_dim` and the other keywords."""
-        return _tensor_map.as_tensor_map(
+        return _tensor_map.TensorMapDescriptor.from_tiled(
             self, box_dim, options=options, element_strides=element_strides, data_type=data_type,
             interleave=interleave, swizzle=swizzle, l2_promotion=l2_promotion, oob_fill=oob_fill)
 
@@ -265,19 +258,21 @@ cdef class StridedMemoryView(MemoryArray):
         """The array as version 3 describes it. Work queued on the view is made visible on the stream that it names."""
         if self.device.kind == DEVICE_CPU:
             raise AttributeError("A view of host memory has no __cuda_array_interface__.")
-        dtype = self.get_dtype()
-        if dtype is None:
-            dtype = numpy.dtype(f"V{self.layout.itemsize}")
+        interface = describe(self)
         self.publish(LEGACY_STREAM)
-        return {
-            "version": 3,
-            "shape": self.layout.shape,
-            "strides": None if self.layout.is_contiguous_c else self.layout.strides_in_bytes,
-            "typestr": dtype.str,
-            "descr": dtype.descr,
-            "data": (self.address if self.layout.volume else 0, self.read_only),
-            "stream": None if any_capture() else LEGACY_STREAM,  # A consumer would synchronise, and end the capture.
-        }
+        # During a capture a consumer would synchronise with the stream, and so end the capture.
+        return interface | {"stream": None if any_capture() else LEGACY_STREAM}
+
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        """Ordinary host memory, as `numpy.asarray` reads it."""
+        if self.device.kind != DEVICE_CPU:
+            raise AttributeError("A view of memory that a device can use has no __array_interface__.")
+        return describe(self)
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        # Without an interface NumPy would wrap the view in an array of one Python object.
+        raise TypeError("NumPy cannot read memory that a GPU may be working on: use view.to_numpy(stream=...).")
 
     @property
     def ptr(self) -> int:
@@ -353,6 +348,21 @@ cdef StridedMemoryView of_buffer(StridedMemoryView view, Buffer buffer):
     view.read_buffer(buffer)
     view.exporting_obj, view.buffer_device, view.bounds = buffer, buffer.device_id, view.span()
     return view
+
+
+cdef dict describe(StridedMemoryView view):
+    """What the two array interfaces have in common."""
+    dtype = view.get_dtype()
+    if dtype is None:
+        dtype = numpy.dtype(f"V{view.layout.itemsize}")
+    return {
+        "version": 3,
+        "shape": view.layout.shape,
+        "strides": None if view.layout.is_contiguous_c else view.layout.strides_in_bytes,
+        "typestr": dtype.str,
+        "descr": dtype.descr,
+        "data": (view.address if view.layout.volume else 0, view.read_only),
+    }
 
 
 cdef StridedMemoryView check_itemsize(StridedMemoryView view, itemsize):
