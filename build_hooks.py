@@ -25,6 +25,8 @@ BUILD = Path("build", sysconfig.get_config_var("SOABI"))
 SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
 RUNTIME = "cuda.core._driver.runtime"
 DIRECTIVES = "annotation_typing=False,auto_pickle=False,freethreading_compatible=True,cdivision=True"
+# For extension types. Cython's own method objects do not check the type of `self`, and are slower than CPython's.
+PLAIN_METHODS = "-X binding=False,embedsignature=True,embedsignature.format=clinic"
 
 RULES = """
 builddir = {build}
@@ -33,7 +35,8 @@ rule declare
   description = Declaring the driver
   restat = 1
 rule cython
-  command = {cython} -3 --cplus --depfile -X {directives} -I {source} -I {build} --module-name $module $in -o $out
+  command = {cython} -3 --cplus --depfile -X {directives} $flags -I {source} -I {build} --module-name $module $
+    $in -o $out
   depfile = $out.dep
   description = Translating $in
 rule compile
@@ -82,6 +85,8 @@ def ninja_file() -> str:
     for module, source in extension_sources().items():
         stem = BUILD / module.replace(".", "/")
         lines.append(f"build {stem}.cpp: cython {source} | {BUILD}/cuda_h.pxd\n  module = {module}")
+        if "\ncdef class " in (ROOT / source).read_text():
+            lines.append(f"  flags = {PLAIN_METHODS}")
         lines.append(f"build {stem}.o: compile {stem}.cpp")
         if module == RUNTIME:
             inputs = " ".join(map(str, native.values()))
