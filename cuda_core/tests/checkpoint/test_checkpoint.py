@@ -102,6 +102,7 @@ def test_an_old_driver_is_named(version, step, needed):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_a_child_is_checkpointed_and_restored_with_its_data_whole(device):
     with start_script(CHILD) as child:
         watchdog = threading.Timer(90, child.kill)

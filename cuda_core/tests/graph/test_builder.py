@@ -98,6 +98,18 @@ def test_split_and_join_check_their_arguments(device):
 
 
 @pytest.mark.extension
+def test_a_wild_number_of_branches_is_refused_at_once(device):
+    with device.create_graph_builder().begin_building() as builder:
+        condition = builder.create_condition()
+        for attempt in (builder.split, lambda count: builder.switch(condition, count)):
+            for count in (0, 2**31):
+                with pytest.raises(ValueError, match=f"to 65536 .*, not {count}"):
+                    attempt(count)
+        builder.switch(condition, 1)
+    assert len(builder.graph_definition.nodes()) == 1
+
+
+@pytest.mark.extension
 def test_builders_of_different_captures_are_not_joined(device):
     first, second = (device.create_graph_builder().begin_building() for _ in range(2))
     with pytest.raises(ValueError, match="same builder"):

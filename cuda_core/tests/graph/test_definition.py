@@ -8,7 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cuda.core import HOST_COPY_FN, CUDAError, LaunchConfig, LegacyPinnedMemoryResource, pack_host_copy_args
+from cuda.core import (
+    HOST_COPY_FN,
+    CUDAError,
+    LaunchConfig,
+    LegacyPinnedMemoryResource,
+    Program,
+    launch,
+    pack_host_copy_args,
+)
 from cuda.core.graph import GraphDefinition, IfElseNode, SwitchNode
 from graph.kit import HOST_FUNCTION, ONE, Callback, kernel, run, zeros
 from support import read, write
@@ -267,6 +275,22 @@ def test_a_kernel_update_keeps_what_is_not_given(device, stream, fake):
     assert list(fake.last_launch.arguments) == [struct.pack("P", buffer.handle), struct.pack("i", 8)]
     with pytest.raises(NotImplementedError, match="is_cooperative=True"):
         executable[node].update(config=ONE, kernel=kernel("nothing"), args=())
+
+
+@pytest.mark.fake
+@pytest.mark.extension
+@pytest.mark.keeps("library", "kernel")
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_new_config_keeps_arguments_of_every_known_type(device, stream, fake, is_captured):
+    source = "struct Pair { int a, b; }; __global__ void mixed(float* x, float y, bool z, Pair p, double w) {}"
+    work = ONE, Program(source).compile().get_kernel("mixed"), zeros(device, stream), 2.5, True, b"12345678", 1
+    with device.create_graph_builder().begin_building() as builder:
+        launch(builder, *work)
+    (node,) = builder.graph_definition.nodes() if is_captured else [GraphDefinition().launch(*work)]
+    node.update(config=LaunchConfig(grid=2, block=1))
+    run(node.graph.instantiate(), stream)
+    assert fake.last_launch.grid == (2, 1, 1)
+    assert b"".join(fake.last_launch.arguments) == struct.pack("=Qf?8sd", work[2].handle, *work[3:])
 
 
 @pytest.mark.fake

@@ -1,5 +1,6 @@
 """A graph keeps what it uses for as long as it can run, and no longer."""
 
+import gc
 import sys
 import threading
 import weakref
@@ -68,11 +69,12 @@ def test_an_input_lives_until_the_graph_is_closed(device, stream, way):
 
 @pytest.mark.parametrize("way", ["captured launch", "launch", "child"])
 @pytest.mark.parametrize("how", ["close", "update"])
-def test_an_input_outlasts_a_queued_launch(device, stream, way, how):
+@pytest.mark.parametrize("is_first_stream", [True, False])
+def test_an_input_outlasts_a_queued_launch(device, stream, way, how, is_first_stream):
     source, old = source_with_input(way, device, stream)
     graph = executable(source)
     source, new = source_with_input(way, device, stream)
-    run(graph, stream)
+    run(graph, stream if is_first_stream else device.create_stream())
     with busy(stream):
         graph.launch(stream)
         graph.close() if how == "close" else graph.update(source)
@@ -254,6 +256,15 @@ def test_a_long_chain_is_built_and_dropped_without_recursion():
         del node
     """)
     assert result.stdout.split() == ["100000"]
+
+
+def test_kernel_nodes_give_the_garbage_collector_nothing_to_visit(device, stream):
+    buffer, add = zeros(device, stream), kernel("add")
+    node = GraphDefinition().launch(ONE, add, buffer, 1)
+    before = len(gc.get_objects())
+    for _ in range(2000):
+        node = node.launch(ONE, add, buffer, 1)
+    assert len(gc.get_objects()) - before < 100
 
 
 def test_exit_is_quiet_with_captures_open_and_callbacks_queued():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cuda.core import CUDAError, GraphMemoryResource, LaunchConfig, launch
+from cuda.core import CUDAError, GraphMemoryResource, LaunchConfig, Program, launch
 from cuda.core.graph import GraphCompleteOptions, GraphDefinition
 from graph.kit import ONE, STEERING, kernel, number, run, zeros
 from support import compile_cubin, compile_kernel, read, write
@@ -60,7 +60,7 @@ extern "C" __global__ void count(int* total, int* seen) {
 gpu = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("source", [SOLVER, LAUNCHER, COOPERATIVE], ids=["solver", "launcher", "cooperative"])
+@pytest.mark.parametrize("source", [SOLVER, LAUNCHER], ids=["solver", "launcher"])
 def test_the_kernels_compile(source):
     assert compile_cubin(source, "-arch=sm_90").startswith(b"\x7fELF")
 
@@ -187,7 +187,7 @@ def test_a_node_launches_in_clusters(device, stream):
 def test_a_node_launches_cooperatively(device, stream):
     total, seen = zeros(device, stream), zeros(device, stream)
     config = LaunchConfig(grid=8, block=32, is_cooperative=True)
-    node = GraphDefinition().launch(config, compile_kernel(COOPERATIVE, "count"), total, seen)
+    node = GraphDefinition().launch(config, Program(COOPERATIVE).compile().get_kernel("count"), total, seen)
     run(node.graph.instantiate(), stream)
     assert (number(seen, stream), node.config) == (256, config)
 
@@ -219,6 +219,7 @@ def test_torch_work_on_the_builders_stream_is_captured(device, stream):
         launch(builder, ONE, kernel("add"), values, 1)
         values.mul_(2)
     assert values.item() == 0
+    assert builder._repr_svg_().count('class="arrow"') == 1  # One of the kernels is not ours.
     run(builder.complete(), stream, 3)
     assert values.item() == 14
 

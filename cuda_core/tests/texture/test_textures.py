@@ -160,11 +160,13 @@ def test_descriptors_tell_their_fields_and_pass_them_on(device, stream):
     assert (linear.source, linear.width) == (buffer, None)
     texture = texture_of(device, linear)
     assert (texture.resource, texture.device, texture.options.filter_mode) == (linear, device, "point")
-    seen = call(driver.cuTexObjectGetResourceDesc, texture.handle).res.linear
+    whole = call(driver.cuTexObjectGetResourceDesc, texture.handle)  # Its members do not keep it alive.
+    seen = whole.res.linear
     assert (int(seen.devPtr), int(seen.format), seen.numChannels, seen.sizeInBytes) == (int(buffer.handle), 9, 2, 64)
 
     texture = texture_of(device, ResourceDescriptor.from_pitch2d(buffer, **FLOATS, width=5, height=3, pitch_bytes=64))
-    seen = call(driver.cuTexObjectGetResourceDesc, texture.handle).res.pitch2D
+    whole = call(driver.cuTexObjectGetResourceDesc, texture.handle)
+    seen = whole.res.pitch2D
     assert (int(seen.devPtr), seen.width, seen.height, seen.pitchInBytes) == (int(buffer.handle), 5, 3, 64)
 
 

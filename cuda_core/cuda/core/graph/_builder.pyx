@@ -8,7 +8,7 @@ from cuda_h cimport driver
 from cuda.core._driver.handles cimport ContextScope, EventRef, Ref, Slot, StreamRef, drain_all
 from cuda.core._driver.runtime cimport check, driver_error
 from cuda.core._execution.stream cimport Stream, StreamHolder, bound_stream, new_stream
-from cuda.core.graph._store cimport Operation, NodeRecord, Store, root_store
+from cuda.core.graph._store cimport MAX_BRANCHES, NodeRecord, Operation, Store, root_store
 from cuda.core.graph.boxes cimport Capture, CaptureState
 
 from cuda.core._driver.errors import CUDAError
@@ -174,8 +174,8 @@ cdef class GraphBuilder(StreamHolder):
         """This builder and `count - 1` new ones, whose work may run side by side after the work so far."""
         cdef GraphBuilder fork
         cdef EventRef event
-        if count < 2:
-            raise ValueError(f"A split makes at least 2 builders, not {count}.")
+        if not 2 <= count <= MAX_BRANCHES:
+            raise ValueError(f"A split makes from 2 to {MAX_BRANCHES} builders, not {count}.")
         cdef Ref[Capture] capture = self.building("split")
         cdef StreamRef origin = bound_stream(self, "split")
         builders = [self]

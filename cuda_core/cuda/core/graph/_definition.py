@@ -1,6 +1,6 @@
 """Building a graph node by node."""
 
-# The driver picks each node's class, so node_of() cannot name it.
+# The driver picks each node's class, so the store cannot name it.
 # mypy: warn-return-any=False
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, MutableSet
 from typing import TYPE_CHECKING, Any, Never
 
 from cuda.core._support.enums import GraphMemoryType
-from cuda.core._support.lazy import LazyModule, bindings, upward
+from cuda.core._support.lazy import bindings, upward
 from cuda.core.graph import _kernels, _operations
 from cuda.core.graph._executable import finished_store, instantiate
 from cuda.core.graph._store import empty_store
@@ -27,27 +27,25 @@ if TYPE_CHECKING:
     from cuda.core.graph._options import GraphCompleteOptions, GraphDebugPrintOptions
     from cuda.core.graph._store import GraphCondition, NodeRecord, Operation, Store
 
-_node_classes = LazyModule("cuda.core.graph._nodes")
-
 
 class _Origin:
     """Where a new node can start: in a definition, with nothing before it, or after a node."""
 
-    __slots__ = ("__weakref__", "_after", "_store")
-    _after: tuple[NodeRecord, ...]
+    __slots__ = ("__weakref__", "_record", "_store")
+    _record: NodeRecord | None
     _store: Store
 
     def _add(self, operation: Operation) -> Any:
-        return node_of(self._store, self._store.add(operation, self._after))
+        return self._store.add(operation, self._record)
 
     def launch(self, config: LaunchConfig, kernel: Kernel, *args: object) -> _nodes.KernelNode:
         """Add a kernel, with the arguments and checks of `cuda.core.launch`."""
-        return self._add(_kernels.kernel_operation(self._store, None, config, kernel, args))
+        return self._store.add(_kernels.kernel_operation(self._store, None, config, kernel, args), self._record)
 
     def join(self, *nodes: GraphNode) -> _nodes.EmptyNode:
         """Add an empty node that also waits for all of `nodes`."""
-        after = (*self._after, *map(record_of, nodes))
-        return node_of(self._store, self._store.add(_operations.empty_operation(self._store), after))
+        others = dict.fromkeys(map(record_of, nodes))
+        return self._store.add(_operations.empty_operation(self._store), self._record, others)
 
     def memset(
         self, dst: Buffer | int, value: object, width: int, height: int = 1, pitch: int = 0, *, dst_owner: object = None
@@ -131,7 +129,7 @@ class GraphDefinition(_Origin):
     __slots__ = ()
 
     def __init__(self) -> None:
-        self._store, self._after = empty_store(), ()
+        self._store, self._record = empty_store(), None
         self._store.wrapper = weakref.ref(self)
 
     def _finished_store(self) -> Store:
@@ -151,7 +149,7 @@ class GraphDefinition(_Origin):
 
     def nodes(self) -> set[GraphNode]:
         """The nodes, without those inside children and bodies."""
-        return {node_of(self._store, record) for record in self._store.nodes()}
+        return self._store.nodes()
 
     def edges(self) -> set[tuple[GraphNode, GraphNode]]:
         """Each pair of a node and one that waits for it."""
@@ -284,7 +282,8 @@ class AdjacencySet(MutableSet[GraphNode]):
         return isinstance(x, GraphNode) and x._record in self._records()
 
     def __iter__(self) -> Iterator[GraphNode]:
-        return iter([node_of(self._store, record) for record in self._records()])
+        with self._store.lock:
+            return iter([self._store.wrap(record) for record in self._records()])
 
     def __len__(self) -> int:
         return len(self._records())
@@ -332,22 +331,12 @@ def record_of(node: object) -> NodeRecord:
     return node._record
 
 
-# Each node and graph has one wrapper at a time, so identity serves as equality.
-def node_of(store: Store, record: NodeRecord) -> Any:
-    with store.lock:
-        node = record.wrapper and record.wrapper()
-        if node is None:
-            node = object.__new__(getattr(_node_classes, record.kind))
-            node._store, node._record, node._after = store, record, (record,)
-            record.wrapper = weakref.ref(node)
-    return node
-
-
 def definition_of(store: Store) -> GraphDefinition:
+    """A graph has one wrapper at a time, so identity serves as equality."""
     with store.lock:
         definition: GraphDefinition | None = store.wrapper and store.wrapper()
         if definition is None:
             definition = object.__new__(GraphDefinition)
-            definition._store, definition._after = store, ()
+            definition._store, definition._record = store, None
             store.wrapper = weakref.ref(definition)
     return definition

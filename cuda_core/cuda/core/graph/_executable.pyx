@@ -27,7 +27,7 @@ from cuda.core._execution.handle cimport Handle
 from cuda.core._execution.stream cimport as_stream
 from cuda.core._launch.arguments cimport register_packer
 from cuda.core._launch.packer cimport Argument, Packer, pack_address
-from cuda.core.graph._store cimport Operation, NodeRecord, Store
+from cuda.core.graph._store cimport KernelUses, NodeRecord, Operation, Store
 from cuda.core.graph.boxes cimport ExecBox
 
 import threading
@@ -114,7 +114,7 @@ cdef class Graph(Handle):
                 <int>cu.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
             )
         self.is_launched = True
-        work.use(box.ticket.pin())
+        box.use_in(work)
         return 0
 
     def update(self, source: GraphBuilder | GraphDefinition) -> None:
@@ -133,7 +133,7 @@ cdef class Graph(Handle):
         with self.lock, store.tree.lock:
             uses = store.snapshot()
             for key, new in uses.items():  # The driver would accept a new cluster size, and ignore it.
-                if type(new) is dict and "cluster" in new and self.uses.get(key, new)["cluster"] != new["cluster"]:
+                if type(new) is KernelUses and cluster_of(self.uses.get(key, new)) != cluster_of(new):
                     raise CUDAError("Graph.update cannot change a kernel's cluster size: make a new Graph instead.")
             status = driver.cuGraphExecUpdate(box.get().handle, store.pin_finished(), &info)
             if status == cu.CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE and info.result in WHY_NOT_UPDATED:
@@ -210,6 +210,10 @@ cdef class GraphPacker(Packer):
 
 
 register_packer(Graph, GraphPacker())
+
+
+cdef object cluster_of(KernelUses uses):
+    return uses.cluster
 
 
 cdef object explained(type cls, cu.CUresult status, const char* operation, str why):

@@ -10,17 +10,18 @@ from cuda_h cimport driver
 from cuda.core._compiler.kernel cimport Kernel, kernel_symbol, wrap_kernel
 from cuda.core._driver.handles cimport PythonBox, ResourceRef, Submission
 from cuda.core._driver.runtime cimport check, skip_driver_log
-from cuda.core._launch.arguments cimport ArgumentBuffer
+from cuda.core._launch.arguments cimport ArgumentBuffer, register_packer
 from cuda.core._launch.config cimport LaunchConfig, NativeConfig
 from cuda.core._launch.launch cimport prepare
-from cuda.core.graph._store cimport Operation, NodeRecord, Store, keep
+from cuda.core._launch.packer cimport Argument, Packer, pack_bytes
+from cuda.core.graph._store cimport KernelUses, NodeRecord, Operation, Store, untracked
 
 
 cdef class KernelOperation(Operation):
     cdef vector[char] arguments
     cdef vector[void*] pointers
     cdef vector[cu.CUlaunchAttribute] attributes
-    cdef list stale  # The ids of attributes that an update starts by clearing.
+    cdef tuple stale  # The ids of attributes that an update starts by clearing.
 
     cdef int before_update(self, cu.CUgraphNode node) except -1:
         cdef cu.CUlaunchAttributeValue value
@@ -39,11 +40,24 @@ cdef class KernelOperation(Operation):
         return 0
 
 
+class Packed(bytes):
+    """An argument that a node has already, and so needs no checks."""
+
+
+cdef class Repacker(Packer):
+    cdef int pack(self, object value, Argument* argument) except -1:
+        return pack_bytes(argument, <const char*>value, len(value), "an argument")
+
+
+register_packer(Packed, Repacker())
+
+
 def kernel_operation(
     Store store, NodeRecord record: NodeRecord | None, config: LaunchConfig, kernel: Kernel, tuple args
 ) -> Operation:
     """A launch for a new node, or for `record`, checked as `launch` checks it."""
-    cdef KernelOperation operation = KernelOperation()
+    cdef KernelOperation operation = KernelOperation.__new__(KernelOperation)
+    cdef KernelUses uses = KernelUses.__new__(KernelUses)
     cdef Submission work
     cdef NativeConfig native
     cdef ArgumentBuffer packed
@@ -51,6 +65,7 @@ def kernel_operation(
     check(work.begin_node(operation.context), "Adding a kernel node")
     prepare(&work, config, kernel, PySequence_Fast_ITEMS(args), len(args), &native, &packed)
     operation.arguments.assign(packed.bytes, packed.bytes + (<Kernel>kernel).plan_bytes)
+    operation.pointers.reserve(len(args))
     for parameter in (<Kernel>kernel).plan:
         operation.pointers.push_back(operation.arguments.data() + parameter.offset)
     for index in range(native.numAttrs):
@@ -64,13 +79,12 @@ def kernel_operation(
     params.gridDimX, params.gridDimY, params.gridDimZ = native.gridDimX, native.gridDimY, native.gridDimZ
     params.blockDimX, params.blockDimY, params.blockDimZ = native.blockDimX, native.blockDimY, native.blockDimZ
     params.sharedMemBytes, params.kernelParams = native.sharedMemBytes, operation.pointers.data()
-    operation.stale = []
-    operation.uses = {
-        "kernel": kernel,
-        "cluster": config.cluster or (1, 1, 1),
-        "arguments": (args, keep(work.take().get())),
-        "attributes": [attribute.id for attribute in operation.attributes] if native.numAttrs else (),
-    }
+    uses.box.reset(work.take().get())
+    uses.kernel, uses.arguments, uses.cluster, uses.attributes = kernel, untracked(args), (1, 1, 1), ()
+    if native.numAttrs:
+        uses.cluster = config.cluster or (1, 1, 1)
+        uses.attributes = tuple([attribute.id for attribute in operation.attributes])
+    operation.uses, operation.stale = uses, ()
     return operation
 
 
@@ -78,7 +92,7 @@ def kernel_update(
     Store store, NodeRecord record, config: LaunchConfig | None, kernel: Kernel | None, args: Any
 ) -> Operation:
     """The node's launch with some parts replaced."""
-    cdef dict old = store.uses_of(record)
+    cdef KernelUses uses, old = store.uses_of(record) or KernelUses()
     if kernel is not None and args is None:
         raise ValueError("A new kernel needs its arguments: pass args, or args=() if it has none.")
     if kernel is None:
@@ -87,14 +101,15 @@ def kernel_update(
     values = read_arguments(store, record, kernel) if args is None else tuple(args)
     wanted = current if config is None else config
     cdef KernelOperation operation = kernel_operation(store, record, wanted, kernel, values)
+    uses = operation.uses
     if args is None:
-        operation.uses["arguments"] = old.get("arguments")
+        uses.box, uses.arguments = old.box, old.arguments
     if config is None:
-        operation.uses["attributes"] = old.get("attributes", ())
+        uses.attributes = old.attributes
     else:
-        operation.stale = list(old.get("attributes", ()))
-        operation.stale += [cu.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION] * (current.cluster is not None)
-        operation.stale += [cu.CU_LAUNCH_ATTRIBUTE_COOPERATIVE] * current.is_cooperative
+        operation.stale = old.attributes or ()
+        operation.stale += (cu.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,) * (current.cluster is not None)
+        operation.stale += (cu.CU_LAUNCH_ATTRIBUTE_COOPERATIVE,) * current.is_cooperative
     return operation
 
 
@@ -136,8 +151,8 @@ def read_kernel(Store store, NodeRecord record) -> Kernel:
     cdef ResourceRef keeper
     with store.tree.lock:
         params = read_params(store, record)
-        if (kernel := store.uses_of(record).get("kernel")) is not None:
-            return kernel
+        if (uses := store.uses_of(record)) is not None:
+            return (<KernelUses>uses).kernel
         if params.kern == NULL:
             raise RuntimeError("This node runs another library's function, for which there is no Kernel.")
         keeper.reset(new PythonBox(store.inherited))
@@ -145,10 +160,9 @@ def read_kernel(Store store, NodeRecord record) -> Kernel:
 
 
 cdef tuple read_arguments(Store store, NodeRecord record, Kernel kernel):
-    """The bytes of each argument."""
     params = read_params(store, record)
     if not kernel.knowledge.load():
         kernel.learn(1)
     if params.kernelParams == NULL and kernel.plan.size():
         raise ValueError("Another library packed this node's arguments, so they cannot be reused: pass args.")
-    return tuple([(<char*>params.kernelParams[i])[:kernel.plan[i].size] for i in range(kernel.plan.size())])
+    return tuple([Packed((<char*>params.kernelParams[i])[:kernel.plan[i].size]) for i in range(kernel.plan.size())])

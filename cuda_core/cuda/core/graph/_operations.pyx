@@ -15,7 +15,7 @@ from cuda.core._execution.callbacks cimport make_callback
 from cuda.core._execution.event cimport Event, wrap_event
 from cuda.core._memory.buffer cimport Buffer, as_size
 from cuda.core._memory.host_span cimport host_span
-from cuda.core.graph._store cimport GraphCondition, Operation, NodeRecord, Store, keep
+from cuda.core.graph._store cimport MAX_BRANCHES, GraphCondition, NodeRecord, Operation, Store, keep
 
 import weakref
 
@@ -71,7 +71,7 @@ def memset_operation(
 ) -> Operation:
     cdef Operation operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_MEMSET)
     cdef cu.CUDA_MEMSET_NODE_PARAMS_v2* params = &operation.params.memset
-    old = None if record is None else store.uses_of(record)
+    old = None if record is None else store.uses_of(record) or {}
     now = {} if record is None else read_memset(store, record)
     params.ctx = operation.context.get().handle
     params.dst = operand(operation, "dst", dst, owner, old, now.get("dptr", 0))
@@ -129,7 +129,7 @@ def memcpy_operation(
     before.dstMemoryType = before.srcMemoryType = cu.CU_MEMORYTYPE_UNIFIED
     old, now = None, {}
     if record is not None:
-        old, now = store.uses_of(record), read_copy(store, record, &before)
+        old, now = store.uses_of(record) or {}, read_copy(store, record, &before)
         if (
             before.Height * before.Depth > 1
             or cu.CU_MEMORYTYPE_ARRAY in (before.dstMemoryType, before.srcMemoryType)
@@ -242,6 +242,8 @@ def conditional_operation(Store store, condition: GraphCondition, str kind, coun
     operation.context = (<GraphCondition>condition).context
     params.handle, params.size, params.ctx = (<GraphCondition>condition).value, count, operation.context.get().handle
     params.type = <cu.CUgraphConditionalNodeType><int>("if", "while", "switch").index(kind)
+    if not 1 <= params.size <= MAX_BRANCHES:
+        raise InvalidNodeError(f"A switch has from 1 to {MAX_BRANCHES} branches, not {count}.")
     if kind == "switch" or count > 1:
         require_driver(12080, "A switch node" if kind == "switch" else "An if-else node")
     return operation

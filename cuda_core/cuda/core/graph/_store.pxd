@@ -1,7 +1,11 @@
+cimport cython
 cimport cuda_h as cu
 
 from cuda.core._driver.handles cimport ContextRef, Ref, Resource, ResourceRef
 from cuda.core.graph.boxes cimport GraphBox
+
+cdef enum:
+    MAX_BRANCHES = 65536  # Of a split or a switch. Each takes memory, so a wild count must not be attempted.
 
 
 cdef class Kept:
@@ -22,6 +26,12 @@ cdef class GraphCondition:
     cdef object __weakref__
 
 
+@cython.no_gc
+cdef class KernelUses(Kept):
+    cdef object kernel, arguments, cluster, attributes
+
+
+@cython.no_gc
 cdef class NodeRecord:
     cdef cu.CUgraphNode node
     cdef ContextRef context
@@ -30,13 +40,13 @@ cdef class NodeRecord:
     cdef readonly str kind
     cdef readonly tuple bodies
     cdef readonly GraphCondition condition
-    cdef public object wrapper
+    cdef object wrapper
 
 
 cdef class Operation:
     cdef cu.CUgraphNodeParams params
     cdef ContextRef context
-    cdef dict uses
+    cdef object uses
 
     cdef int before_update(self, cu.CUgraphNode node) except -1
     cdef int configure(self, cu.CUgraphNode node) except -1
@@ -54,14 +64,17 @@ cdef class Store:
     cdef cu.CUgraph pin_finished(self) except NULL
     cdef cu.CUgraphNode node_of(self, NodeRecord record) except NULL
     cdef ContextRef context_for(self, NodeRecord record) except *
-    cdef dict uses_of(self, NodeRecord record)
+    cdef object uses_of(self, NodeRecord record)
     cdef int hold(self, Resource* captured) except -1
     cdef dict snapshot(self)
     cdef NodeRecord insert(self, Operation operation, const cu.CUgraphNode* after, size_t count)
+    cpdef object add(self, Operation operation, NodeRecord after, object others=*)
+    cpdef object wrap(self, NodeRecord record)
     cdef NodeRecord record_of(self, cu.CUgraphNode node)
     cdef int adopt_bodies(self, NodeRecord record, cu.CUgraphNodeParams* params) except -1
     cdef int forget_bodies(self, NodeRecord record) except -1
 
 
+cdef object untracked(object container)
 cdef Kept keep(Resource* box)
 cdef Store root_store(GraphBox* box, ContextRef context)

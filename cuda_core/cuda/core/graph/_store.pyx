@@ -2,8 +2,11 @@
 
 Nothing here refers back to its owner or to a public wrapper, so a graph's resources go with its last reference.
 We keep those ourselves, because even one of the driver's user objects doubles the cost of each launch.
+A node adds nothing that the garbage collector tracks, as its passes would make large graphs cost more for each node.
 """
 
+cimport cython
+from cpython.weakref cimport PyWeakref_NewRef
 from libcpp.vector cimport vector
 
 from cuda_h cimport driver
@@ -23,7 +26,11 @@ from cuda.core._driver.runtime import driver_version
 from cuda.core._support.lazy import LazyModule
 from cuda.core._support.options import as_options
 
+_nodes = LazyModule("cuda.core.graph._nodes")
 _options = LazyModule("cuda.core.graph._options")
+
+cdef extern from "Python.h":
+    void PyObject_GC_UnTrack(void*)
 
 cdef object keys = itertools.count()  # The driver reuses the addresses of nodes.
 cdef dict KINDS = {
@@ -58,6 +65,16 @@ cdef Kept keep(Resource* box):
     return kept
 
 
+cdef object untracked(object container):
+    PyObject_GC_UnTrack(<void*>container)
+    return container
+
+
+@cython.no_gc
+cdef class KernelUses(Kept):
+    """What a kernel node uses, and the ids of the launch attributes that we gave it."""
+
+
 cdef class Tree:
     """What an outermost graph shares with its children and bodies.
 
@@ -65,6 +82,7 @@ cdef class Tree:
     """
 
 
+@cython.no_gc
 cdef class NodeRecord:
     """One node. `kind` names its public class, and `wrapper` refers weakly to the instance."""
 
@@ -164,8 +182,8 @@ cdef class Store:
             context = self.context
         return any_context("Adding a node") if context.get() == NULL else context
 
-    cdef dict uses_of(self, NodeRecord record):
-        return self.tree.uses.get(record.key, {})
+    cdef object uses_of(self, NodeRecord record):
+        return self.tree.uses.get(record.key)
 
     cdef int hold(self, Resource* captured) except -1:
         """Keep what a capture into this graph uses."""
@@ -186,12 +204,25 @@ cdef class Store:
                 self.tree.is_exposed = True
             return binding("CUgraph", self.address if self.is_valid else 0)
 
-    def add(self, Operation operation, after: Iterable[NodeRecord]) -> NodeRecord:
+    cpdef object add(self, Operation operation, NodeRecord after: NodeRecord | None, object others=()):
+        """A new node that waits for `after`, unless that is None, and for the records in `others`."""
         cdef vector[cu.CUgraphNode] nodes
         with self.tree.lock:
-            for record in dict.fromkeys(after):
-                nodes.push_back(self.node_of(record))
-            return self.insert(operation, nodes.data(), nodes.size())
+            if after is not None:
+                nodes.push_back(self.node_of(after))
+            for record in others:
+                if record is not after:
+                    nodes.push_back(self.node_of(record))
+            return self.wrap(self.insert(operation, nodes.data(), nodes.size()))
+
+    cpdef object wrap(self, NodeRecord record):
+        """The public node. There is one at a time, so identity serves as equality. The caller holds the lock."""
+        node = None if record.wrapper is None else record.wrapper()
+        if node is None:
+            node = object.__new__(getattr(_nodes, record.kind))
+            node._store, node._record = self, record
+            record.wrapper = untracked(PyWeakref_NewRef(node, None))
+        return node
 
     cdef NodeRecord insert(self, Operation operation, const cu.CUgraphNode* after, size_t count):
         cdef cu.CUgraphNode node
@@ -293,7 +324,7 @@ cdef class Store:
             self.records[<size_t>node] = record
         return record
 
-    def nodes(self) -> list[NodeRecord]:
+    def nodes(self) -> set[Any]:
         cdef vector[cu.CUgraphNode] nodes
         cdef size_t count = 0
         with self.tree.lock:
@@ -301,7 +332,7 @@ cdef class Store:
             if count:
                 nodes.resize(count)
                 check(driver.cuGraphGetNodes(self.graph, nodes.data(), &count), "GraphDefinition.nodes")
-            return [self.record_of(node) for node in nodes]
+            return {self.wrap(self.record_of(node)) for node in nodes}
 
     def neighbours(self, NodeRecord record, bint is_forward) -> list[NodeRecord]:
         cdef vector[cu.CUgraphNode] nodes

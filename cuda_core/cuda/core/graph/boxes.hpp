@@ -200,6 +200,14 @@ struct ExecBox : Resource {
         report(relaxed_in(context, [this] { return driver.cuGraphExecDestroy(handle); }), "Destroying a graph");
     }
 
+    void use_in(Submission& work) {
+        MemoryRef memory = ticket.pin();
+        // The first stream becomes the ticket's home, where a use costs one comparison.
+        bool is_first = !memory->is_home(*work.stream) && work.stream->kind == StreamBox::owned && !memory->home();
+        if (is_first) memory->move_home(work.stream);
+        work.use(std::move(memory));
+    }
+
     const CUgraphExec handle;
     const ContextRef context;
     // Stands for all that the nodes use. Each launch uses it as it would memory, so that it outlasts the launch.

@@ -6,7 +6,9 @@ from libcpp.vector cimport vector
 
 cimport cuda_h as cu
 
-from cuda.core._driver.handles cimport ContextRef, MemoryBox, MemoryRef, Ref, Resource, Slot, StreamBox, StreamRef
+from cuda.core._driver.handles cimport (
+    ContextRef, MemoryBox, MemoryRef, Ref, Resource, Slot, StreamBox, StreamRef, Submission,
+)
 
 
 cdef extern from "graph/boxes.hpp" namespace "cuda_core" nogil:
@@ -38,6 +40,7 @@ cdef extern from "graph/boxes.hpp" namespace "cuda_core" nogil:
 
     cdef cppclass ExecBox(Resource):
         ExecBox(cu.CUgraphExec, ContextRef)
+        void use_in(Submission&)
         cu.CUgraphExec handle
         ContextRef context
         Slot[MemoryBox] ticket

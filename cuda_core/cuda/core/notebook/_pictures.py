@@ -61,7 +61,7 @@ def _describe(node: graph.GraphNode) -> _Label:
         case graph.KernelNode():
             shape = f"grid {_dimensions(node.grid)}, block {_dimensions(node.block)}"
             shared = [f"{in_bytes(node.shmem_size)} shared"] if node.shmem_size else []
-            return _Label(_KERNEL, [demangle(node.kernel.name).full_name, shape, *shared])
+            return _Label(_KERNEL, [_kernel_name(node), shape, *shared])
         case graph.MemcpyNode():
             _, copy = bindings.cuGraphMemcpyNodeGetParams(node.handle)  # `size` is only one row of a strided copy.
             return _Label(_MEMORY, ["copy", in_bytes(node.size * (copy.Height * copy.Depth if copy else 1))])
@@ -86,6 +86,13 @@ def _describe(node: graph.GraphNode) -> _Label:
         case graph.EmptyNode():
             return _Label(_OTHER, ["join"])
     return _Label(_OTHER, [getattr(node.type, "name", "node").removeprefix("CU_GRAPH_NODE_TYPE_").lower()])
+
+
+def _kernel_name(node: graph.KernelNode) -> str:
+    try:
+        return demangle(node.kernel.name).full_name
+    except RuntimeError:  # Another library's function has no Kernel.
+        return "kernel"
 
 
 def _dimensions(sizes: tuple[int, ...]) -> str:

@@ -160,9 +160,6 @@ cdef class MappedBuffer(Buffer):
             end_mapping(self.slot.pin(), stream)
         Buffer.close(self)
 
-    def __repr__(self) -> str:
-        return f"<Buffer ptr={self.handle:#x} size={self.size}>"
-
 
 cdef class MappedArray(OpaqueArray):
     """An OpenGL image while it is mapped. Closing it unmaps it, after which its textures must not be used."""
