@@ -27,7 +27,6 @@ from cuda.core import (
     ObjectCode,
     Program,
     ProgramOptions,
-    Stream,
     launch,
 )
 from cuda.core._utils import cuda_utils
@@ -139,7 +138,7 @@ def test_a_streams_address_may_be_an_enum(device):
 
     wrapper = device.create_stream(DefaultStream())
     wrapper.sync()
-    assert int(wrapper.handle) == int(Stream.from_handle(0).handle)
+    assert int(wrapper.handle) in (0, driver.CU_STREAM_LEGACY)
 
 
 def test_a_client_may_unload_a_library_itself():

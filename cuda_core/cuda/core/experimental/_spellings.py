@@ -4,6 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
+from types import ClassMethodDescriptorType
 from typing import Any
 
 from cuda import core
@@ -68,8 +69,7 @@ def old_call(cls: type, new: str, old: str | None = None, /, **keywords: str) ->
 
 def old_stream(cls: type, name: str) -> None:
     """Let a method's `stream` be its last positional argument, or be left out for the default stream."""
-    member = vars(cls)[name]
-    function = getattr(member, "__func__", member)
+    function = vars(cls)[name]
     signature = inspect.signature(function)
     *others, stream = signature.parameters.values()
     is_required, label = stream.default is stream.empty, f"Calling {name}"
@@ -87,7 +87,7 @@ def old_stream(cls: type, name: str) -> None:
 
     stream = stream.replace(kind=stream.POSITIONAL_OR_KEYWORD, default=None)
     vars(method)["__signature__"] = signature.replace(parameters=[*others, stream])
-    amend(cls, name, classmethod(method) if isinstance(member, classmethod) else method)
+    amend(cls, name, classmethod(method) if isinstance(function, ClassMethodDescriptorType) else method)
 
 
 old_attribute(Event, "is_sync_busy_waited", "is_blocking_sync", bool)
