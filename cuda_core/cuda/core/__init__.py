@@ -53,6 +53,8 @@ __getattr__, __dir__, __all__ = _lazy_exports(
         "utils": "utils",
     },
 )
+# `import *` must not replace a program's own `typing` or `utils`.
+__all__ = [name for name in __all__ if name not in ("checkpoint", "graph", "system", "texture", "typing", "utils")]
 
 
 def load_ipython_extension(shell: object) -> None:

@@ -7,7 +7,7 @@ import pickle
 import struct
 import sys
 import warnings
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -57,6 +57,13 @@ class RawResource(MemoryResource):
 
 def test_the_version_is_three_plain_numbers():
     assert [int(part) for part in cuda.core.__version__.split(".")] == [1, 3, 1]
+
+
+def test_importing_everything_brings_no_modules():
+    namespace = {}
+    exec("from cuda.core import *", namespace)
+    assert "Device" in namespace
+    assert [name for name, value in namespace.items() if isinstance(value, ModuleType)] == []
 
 
 def test_private_paths_give_the_public_objects():
