@@ -67,7 +67,7 @@ def _unpack_bundled(api: Any, library: str, version: tuple[int, ...]) -> list[st
             return _unpack(api, os.path.join(root, name))
     with contextlib.suppress(OSError):
         root, owner = tempfile.mkdtemp(prefix="cuda-core-headers-"), os.getpid()
-        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(root, ignore_errors=True))
+        atexit.register(lambda: shutil.rmtree(root, ignore_errors=True) if os.getpid() == owner else None)
         return _unpack(api, os.path.join(root, name))
     return []
 
