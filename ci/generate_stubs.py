@@ -20,7 +20,7 @@ from Cython.Compiler.TreeFragment import parse_from_strings
 SOURCE = Path(__file__).resolve().parent.parent / "cuda_core"
 FOREIGN = {
     "collections.abc": "Callable Generator Iterable Iterator Mapping MutableSet Sequence",
-    "typing": "Any ClassVar Literal NamedTuple NoReturn Self overload",
+    "typing": "Any ClassVar Literal NamedTuple NoReturn Self final overload",
     "numpy.typing": "DTypeLike NDArray",
     "os": "PathLike",
     "types": "EllipsisType TracebackType",
@@ -38,6 +38,7 @@ C_TYPES = {"bint": "bool", "double": "float", "float": "float", "char": "bytes",
 C_TYPES |= {"tuple": "tuple[Any, ...]", "list": "list[Any]", "dict": "dict[Any, Any]"}
 BUFFER_PROTOCOL = ["def __buffer__(self, flags: int, /) -> memoryview: ..."]
 BUFFER_PROTOCOL += ["def __release_buffer__(self, buffer: memoryview, /) -> None: ..."]
+OPERATORS = {"__eq__", "__sub__", "__getitem__", "__contains__"}  # As C slots, they take no keywords.
 SLOTS = {"__getbuffer__": BUFFER_PROTOCOL, "__releasebuffer__": [], "__dealloc__": [], "__richcmp__": []}
 
 
@@ -86,7 +87,7 @@ def parameter(node: Any) -> str:
     return name if name in ("self", "cls") and not node.annotation else f"{name}: {annotation}{default}"
 
 
-def function(node: Any) -> list[str]:
+def function(node: Any, in_extension_type: bool) -> list[str]:
     def starred(stars: str, star: Any) -> list[str]:
         return [f"{stars}{star.name}: {text(star.annotation) if star.annotation else 'Any'}"] if star else []
 
@@ -94,25 +95,27 @@ def function(node: Any) -> list[str]:
         return SLOTS[node.name]
     keywords = [parameter(argument) for argument in node.args if argument.kw_only]
     parameters = [parameter(argument) for argument in node.args if not argument.kw_only]
-    if count := sum(argument.pos_only for argument in node.args):
+    is_operator = in_extension_type and node.name in OPERATORS
+    if count := sum(argument.pos_only or is_operator for argument in node.args):
         parameters.insert(count, "/")
     parameters += (starred("*", node.star_arg) or ["*"] * bool(keywords)) + keywords + starred("**", node.starstar_arg)
-    name = "__init__" if node.name == "__cinit__" else node.name
-    result = (
-        "None" if name == "__init__" else text(node.return_type_annotation) if node.return_type_annotation else "Any"
-    )
+    name, result = node.name, text(node.return_type_annotation) if node.return_type_annotation else "Any"
+    if name == "__cinit__":
+        name, parameters[0], result = "__new__", "cls", "Self"
+    elif name == "__init__":
+        result = "None"
     decorators = [text(decorator.decorator) for decorator in node.decorators or []]
     kept = [f"@{name}" for name in decorators if re.fullmatch(r"property|\w+method|\w+\.setter", name)]
     return kept + block(f"def {name}({', '.join(parameters)}) -> {result}", node.doc, [])
 
 
-def declarations(nodes: list[Any], declared: dict[str, Any]) -> list[str]:
+def declarations(nodes: list[Any], declared: dict[str, Any], in_extension_type: bool = False) -> list[str]:
     """The stub of a module's or a class's statements. `declared` holds the classes of the module's `.pxd`."""
     lines: list[str] = []
     has_init = any(getattr(node, "name", "") == "__init__" for node in nodes)
     for node in nodes:
         if isinstance(node, Nodes.DefNode) and not (has_init and node.name == "__cinit__"):
-            lines += function(node)
+            lines += function(node, in_extension_type)
         elif isinstance(node, Nodes.CFuncDefNode) and node.overridable:
             parameters = ", ".join(map(parameter, node.declarator.args))
             lines += block(
@@ -123,7 +126,9 @@ def declarations(nodes: list[Any], declared: dict[str, Any]) -> list[str]:
             members = [*statements(declared[name].body)] if name in declared else []
             members = [member for member in members if isinstance(member, Nodes.CVarDefNode)] + [*statements(node.body)]
             bases = ", ".join(text(base) for base in getattr(node.bases, "args", []))
-            lines += block(f"class {name}({bases})".removesuffix("()"), node.doc, declarations(members, {}))
+            lines += ["@final"] * any(text(each.decorator) == "cython.final" for each in node.decorators or [])
+            body = declarations(members, {}, isinstance(node, Nodes.CClassDefNode))
+            lines += block(f"class {name}({bases})".removesuffix("()"), node.doc, body)
         elif isinstance(node, Nodes.CVarDefNode) and node.visibility in ("public", "readonly"):
             for declarator in node.declarators:
                 name = declarator.name
@@ -138,6 +143,8 @@ def declarations(nodes: list[Any], declared: dict[str, Any]) -> list[str]:
                     None,
                     [f"{field.value}: int" for field in node.rhs.args[1].args],
                 )
+            elif node.lhs.name == "__all__":
+                lines.append(f"__all__ = {[str(item.value) for item in node.rhs.args]}")
             elif node.lhs.annotation or not (is_import or node.lhs.name.startswith("_")):
                 lines.append(f"{node.lhs.name}: {text(node.lhs.annotation) if node.lhs.annotation else 'Any'}")
     return lines

@@ -104,7 +104,7 @@ cdef class Operation:
 cdef class GraphCondition:
     """The value that steers a conditional node. A kernel takes it as a `cudaGraphConditionalHandle` to set it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         raise RuntimeError("GraphCondition objects are not constructed directly: use create_condition().")
 
     @property
