@@ -313,3 +313,7 @@ def test_a_slice_shares_memory_and_keeps_it_alive(device, stream):
     parent.close()
     device.allocate(1 << 22, stream=stream).fill(0, stream=stream)
     assert read(part, stream) == DATA[8:24]
+
+
+def test_a_size_may_be_a_whole_float(device, stream):
+    assert device.allocate(1e3, stream=stream).size == 1000

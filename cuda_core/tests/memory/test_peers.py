@@ -110,3 +110,18 @@ def test_devices_that_are_not_peers_are_refused():
             DeviceMemoryResource(0, {}).peer_accessible_by = [1]
     """
     run_script(script, peer_access=False)
+
+
+def test_peer_access_has_the_bulk_methods_of_a_set(device, peer):
+    peers = DeviceMemoryResource(device, {"max_size": 1 << 21}).peer_accessible_by
+    for method, arguments, expected in [
+        (peers.update, ([1], [device]), [peer]),
+        (peers.intersection_update, ([1], [peer]), [peer]),
+        (peers.symmetric_difference_update, ([1],), []),
+        (peers.symmetric_difference_update, ([peer],), [peer]),
+        (peers.difference_update, ([7], [1]), []),
+        (peers.update, ([peer],), [peer]),
+        (peers.intersection_update, ([1], []), []),
+    ]:
+        method(*arguments)
+        assert list(peers) == expected, method

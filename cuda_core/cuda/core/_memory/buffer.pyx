@@ -296,7 +296,9 @@ cdef Buffer wrap_buffer(type cls, MemoryBox* box, object resource):
 
 
 cdef size_t as_size(object size) except? 1:
-    if type(size) is not int:
+    if isinstance(size, float) and size.is_integer():  # Programs write 1e9.
+        size = int(size)
+    elif type(size) is not int:
         if not hasattr(size, "__index__"):
             raise TypeError(f"A size must be a whole number of bytes, not {type(size).__name__}")
         size = size.__index__()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, MutableSet
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from cuda.core._driver.attributes import Attribute, WritableAttribute
@@ -81,6 +82,22 @@ class PeerAccessibleBySet(LiveSet[Device]):
         """Give access to exactly these devices."""
         wanted, present = self._peers(values), {device.device_id for device in self}
         self._pool._set_access({peer: peer in wanted for peer in wanted ^ present})
+
+    def update(self, *others: Iterable[Device | int]) -> None:
+        """Give these devices access too."""
+        self.replace(chain(self, *others))
+
+    def difference_update(self, *others: Iterable[Device | int]) -> None:
+        """Take these devices' access away."""
+        self.replace(set(map(int, self)).difference(map(int, chain(*others))))
+
+    def intersection_update(self, *others: Iterable[Device | int]) -> None:
+        """Take access away from all devices but those in each of `others`."""
+        self.replace(set(map(int, self)).intersection(*(map(int, other) for other in others)))
+
+    def symmetric_difference_update(self, other: Iterable[Device | int]) -> None:
+        """Give access to those of these devices that lack it, and take it from the rest of them."""
+        self.replace(set(map(int, self)) ^ self._peers(other))
 
     def _peers(self, values: Iterable[Device | int]) -> set[int]:
         owner = self._pool.device_id
