@@ -351,3 +351,15 @@ class TestFailure:
                     print(str(error).split("CUDA ")[1][:4])
         """
         assert run_script(source, driver_version=12040).stdout.split() == ["12.8", "12.8", "13.1", "13.1", "13.1"]
+
+
+def test_a_builders_stream_outlives_it(device):
+    builder = device.create_graph_builder().begin_building()
+    fork = builder.split(2)[1]
+    streams = builder.stream, fork.stream
+    graph = GraphBuilder.join(builder, fork).end_building().complete()
+    builder.close()
+    for stream in streams:
+        graph.launch(stream)
+        stream.sync()
+        assert not stream.is_closed

@@ -242,7 +242,7 @@ class Device:
 
     def create_graph_builder(self) -> GraphBuilder:
         """A builder that captures work as a graph, on a stream of its own."""
-        return upward("graph._builder.builder_on")(self.create_stream(), True)
+        return upward("graph._builder.builder_on")(self.create_stream())
 
     @property
     def resources(self) -> DeviceResources:

@@ -105,17 +105,21 @@ cdef class Stream(Handle):
     def create_graph_builder(self) -> GraphBuilder:
         """A builder that captures this stream's work as a graph."""
         self.pin()
-        return upward("graph._builder.builder_on")(self, False)
+        return upward("graph._builder.builder_on")(self)
 
     def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, <size_t>self.pin().get().handle
+        self.pin()
+        return 0, self.address
 
     @staticmethod
     def from_handle(handle: int | CUstream) -> Stream:
         """Wrap another library's stream, which must stay alive for as long as the wrapper is used."""
         cdef StreamRef box
-        check(borrow_stream(<cu.CUstream>as_address(handle, "A stream handle"), NULL, box), "Stream.from_handle")
-        return wrap_stream(box)
+        cdef size_t address = as_address(handle, "A stream handle")
+        check(borrow_stream(<cu.CUstream>address, NULL, box), "Stream.from_handle")
+        cdef Stream stream = wrap_stream(box)
+        stream.address = address  # 0 runs as the legacy stream, but numba-cuda must read back what it gave.
+        return stream
 
     @property
     def handle(self) -> CUstream:

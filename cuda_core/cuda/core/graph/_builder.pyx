@@ -41,7 +41,6 @@ cdef class GraphBuilder(StreamHolder):
     """
 
     cdef Stream own_stream  # None once closed.
-    cdef bint owns_stream
     cdef Role role
     cdef Slot[Capture] capture  # A fork shares its origin's.
     cdef Store store
@@ -154,10 +153,8 @@ cdef class GraphBuilder(StreamHolder):
         try:
             self.end(False, True)
         finally:
-            stream, self.own_stream, self.store = self.own_stream, None, None
             self.capture.reset()
-            if self.owns_stream and stream is not None:
-                stream.close()
+            self.own_stream = self.store = None
 
     def __enter__(self) -> Self:
         self.blocks.append(self.is_building and self.role != FORK)
@@ -181,7 +178,7 @@ cdef class GraphBuilder(StreamHolder):
         builders = [self]
         check(origin.get().record(event), "split")
         for _ in range(count - 1):
-            fork = new_builder(new_stream(origin.get().context, None), True, FORK, self.store)
+            fork = new_builder(new_stream(origin.get().context, None), FORK, self.store)
             check(fork.own_stream.pin().get().wait(event.get()[0]), "split")
             fork.capture.reset(capture.get())
             capture.get().add_fork(fork.own_stream.pin())
@@ -238,7 +235,7 @@ cdef class GraphBuilder(StreamHolder):
     cdef tuple branch(self, str method, object condition, str kind, object count):
         self.building(method)
         record = self.append(_operations.conditional_operation(self.store, condition, kind, count))
-        return tuple([new_builder(new_stream(record.context, None), True, BODY, body) for body in record.bodies])
+        return tuple([new_builder(new_stream(record.context, None), BODY, body) for body in record.bodies])
 
     def embed(self, child: GraphBuilder | GraphDefinition) -> None:
         """Add a copy of a finished graph as one step of this one."""
@@ -312,12 +309,12 @@ cdef class GraphBuilder(StreamHolder):
         return self.own_stream is None
 
 
-cdef GraphBuilder new_builder(Stream stream, bint owns_stream, Role role, Store store):
+cdef GraphBuilder new_builder(Stream stream, Role role, Store store):
     cdef GraphBuilder builder = GraphBuilder.__new__(GraphBuilder)
-    builder.own_stream, builder.owns_stream, builder.role, builder.store = stream, owns_stream, role, store
+    builder.own_stream, builder.role, builder.store = stream, role, store
     builder.blocks = []
     return builder
 
 
-def builder_on(Stream stream, bint owns_stream) -> GraphBuilder:
-    return new_builder(stream, owns_stream, PRIMARY, None)
+def builder_on(Stream stream) -> GraphBuilder:
+    return new_builder(stream, PRIMARY, None)
