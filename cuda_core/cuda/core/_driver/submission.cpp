@@ -82,6 +82,7 @@ CUresult Submission::begin_node(const ContextRef& target) {
 Ref<Bundle> Submission::take() {
     Ref<Bundle> bundle = new Bundle;
     bundle->items.swap(pinned_);
+    bundle->items.reserve(bundle->items.size() + inline_count_);
     while (inline_count_) bundle->items.push_back(Ref<Resource>::adopt(inline_[--inline_count_]));
     return bundle;
 }

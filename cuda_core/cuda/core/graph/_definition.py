@@ -44,7 +44,7 @@ class _Origin:
 
     def join(self, *nodes: GraphNode) -> _nodes.EmptyNode:
         """Add an empty node that also waits for all of `nodes`."""
-        others = dict.fromkeys(map(record_of, nodes))
+        others = tuple(dict.fromkeys(map(record_of, nodes)))
         return self._store.add(_operations.empty_operation(self._store), self._record, others)
 
     def memset(
@@ -188,7 +188,7 @@ class GraphNode(_Origin):
     _record: NodeRecord
     _final: dict[str, Any] | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         raise RuntimeError(f"{type(self).__name__} objects are not constructed directly: add one to a GraphDefinition.")
 
     def destroy(self) -> None:

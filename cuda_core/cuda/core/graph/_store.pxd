@@ -40,7 +40,7 @@ cdef class NodeRecord:
     cdef readonly str kind
     cdef readonly tuple bodies
     cdef readonly GraphCondition condition
-    cdef object wrapper
+    cdef object graph_key, wrapper
 
 
 cdef class Operation:
@@ -52,12 +52,14 @@ cdef class Operation:
     cdef int configure(self, cu.CUgraphNode node) except -1
 
 
+@cython.final
 cdef class Store:
     cdef Tree tree
     cdef cu.CUgraph graph
     cdef ContextRef context
-    cdef dict records
-    cdef object inherited
+    cdef dict index
+    cdef list unindexed
+    cdef object key, inherited
     cdef public object wrapper
 
     cdef cu.CUgraph pin(self) except NULL
@@ -68,8 +70,9 @@ cdef class Store:
     cdef int hold(self, Resource* captured) except -1
     cdef dict snapshot(self)
     cdef NodeRecord insert(self, Operation operation, const cu.CUgraphNode* after, size_t count)
-    cpdef object add(self, Operation operation, NodeRecord after, object others=*)
+    cpdef object add(self, Operation operation, NodeRecord after, tuple others=*)
     cpdef object wrap(self, NodeRecord record)
+    cdef dict records(self)
     cdef NodeRecord record_of(self, cu.CUgraphNode node)
     cdef int adopt_bodies(self, NodeRecord record, cu.CUgraphNodeParams* params) except -1
     cdef int forget_bodies(self, NodeRecord record) except -1

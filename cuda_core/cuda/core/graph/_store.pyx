@@ -32,7 +32,7 @@ _options = LazyModule("cuda.core.graph._options")
 cdef extern from "Python.h":
     void PyObject_GC_UnTrack(void*)
 
-cdef object keys = itertools.count()  # The driver reuses the addresses of nodes.
+cdef object keys = itertools.count()  # The driver reuses the addresses of nodes and graphs.
 cdef dict KINDS = {
     cu.CU_GRAPH_NODE_TYPE_KERNEL: "KernelNode",
     cu.CU_GRAPH_NODE_TYPE_MEMCPY: "MemcpyNode",
@@ -132,6 +132,7 @@ cdef class ConditionPacker(Packer):
 register_packer(GraphCondition, ConditionPacker())
 
 
+@cython.final
 cdef class Store:
     """One graph. The driver does not synchronise graphs, so every use of one holds its tree's lock."""
 
@@ -164,7 +165,7 @@ cdef class Store:
         self.pin()
         if record.node == NULL:
             raise RuntimeError(f"This {record.kind} has been destroyed, and cannot be used any more.")
-        if self.records.get(<size_t>record.node) is not record:
+        if record.graph_key is not self.key:
             raise InvalidNodeError(f"This {record.kind} belongs to another graph.")
         return record.node
 
@@ -204,7 +205,7 @@ cdef class Store:
                 self.tree.is_exposed = True
             return binding("CUgraph", self.address if self.is_valid else 0)
 
-    cpdef object add(self, Operation operation, NodeRecord after: NodeRecord | None, object others=()):
+    cpdef object add(self, Operation operation, NodeRecord after: NodeRecord | None, tuple others=()):
         """A new node that waits for `after`, unless that is None, and for the records in `others`."""
         cdef vector[cu.CUgraphNode] nodes
         with self.tree.lock:
@@ -219,7 +220,8 @@ cdef class Store:
         """The public node. There is one at a time, so identity serves as equality. The caller holds the lock."""
         node = None if record.wrapper is None else record.wrapper()
         if node is None:
-            node = object.__new__(getattr(_nodes, record.kind))
+            cls = <type>getattr(_nodes, record.kind)
+            node = cls.__new__(cls)
             node._store, node._record = self, record
             record.wrapper = untracked(PyWeakref_NewRef(node, None))
         return node
@@ -240,9 +242,9 @@ cdef class Store:
             if driver.cuGraphDestroyNode(node) != cu.CUDA_SUCCESS:
                 self.tree.uses[next(keys)] = operation.uses
             raise
-        cdef NodeRecord record = new_record(node, operation.params.type)
+        cdef NodeRecord record = new_record(self, node, operation.params.type)
         record.context = operation.context
-        self.records[<size_t>node] = record
+        self.unindexed.append(record)
         if operation.uses:
             self.tree.uses[record.key] = operation.uses
         self.adopt_bodies(record, &operation.params)
@@ -268,7 +270,7 @@ cdef class Store:
         with self.tree.lock:
             self.pin_finished()
             check(driver.cuGraphDestroyNode(self.node_of(record)), "GraphNode.destroy")
-            del self.records[<size_t>record.node]
+            del self.records()[<size_t>record.node]
             record.node = NULL
             self.forget_bodies(record)
             self.tree.uses.pop(record.key, None)
@@ -300,28 +302,36 @@ cdef class Store:
         while pending:
             body = pending.pop()
             body.graph = NULL
-            for inner in body.records.values():
+            for inner in body.records().values():
                 inner.node = NULL
                 pending += inner.bodies
                 self.tree.uses.pop(inner.key, None)
-            body.records, body.inherited = {}, None
+            body.index, body.inherited = {}, None
         return 0
+
+    cdef dict records(self):
+        """By address. Most graphs are never searched, and filling a large table would slow each new node."""
+        cdef NodeRecord record
+        for record in self.unindexed:
+            self.index[<size_t>record.node] = record
+        self.unindexed.clear()
+        return self.index
 
     cdef NodeRecord record_of(self, cu.CUgraphNode node):
         """The record of a node, which may have been captured, cloned or added by another library."""
-        cdef NodeRecord record = self.records.get(<size_t>node)
+        cdef NodeRecord record = self.records().get(<size_t>node)
         cdef cu.CUgraphNodeType type_
         cdef Operation found
         if record is None:
             check(driver.cuGraphNodeGetType(node, &type_), "Reading a node")
-            record = new_record(node, type_)
+            record = new_record(self, node, type_)
             if type_ == cu.CU_GRAPH_NODE_TYPE_CONDITIONAL and driver_version() >= 13020:
                 found = Operation()
                 check(driver.cuGraphNodeGetParams(node, &found.params), "Reading a node")
                 self.adopt_bodies(record, &found.params)
             else:
                 self.adopt_bodies(record, NULL)
-            self.records[<size_t>node] = record
+            self.index[<size_t>node] = record
         return record
 
     def nodes(self) -> set[Any]:
@@ -419,10 +429,10 @@ cdef int read_edges(
     return 0
 
 
-cdef NodeRecord new_record(cu.CUgraphNode node, cu.CUgraphNodeType type_):
+cdef NodeRecord new_record(Store store, cu.CUgraphNode node, cu.CUgraphNodeType type_):
     cdef NodeRecord record = NodeRecord.__new__(NodeRecord)
     record.node, record.key, record.type, record.bodies = node, next(keys), type_, ()
-    record.kind = KINDS.get(type_, "GraphNode")
+    record.graph_key, record.kind = store.key, KINDS.get(type_, "GraphNode")
     return record
 
 
@@ -436,7 +446,8 @@ cdef GraphCondition new_condition(cu.CUgraphConditionalHandle value, ContextRef 
 cdef Store new_store(Tree tree, cu.CUgraph graph, ContextRef context, object inherited):
     """`inherited` keeps what cloned and captured nodes use."""
     cdef Store store = Store.__new__(Store)
-    store.tree, store.graph, store.context, store.records, store.inherited = tree, graph, context, {}, inherited
+    store.tree, store.graph, store.context, store.inherited = tree, graph, context, inherited
+    store.key, store.index, store.unindexed = next(keys), {}, []
     return store
 
 
