@@ -3,9 +3,11 @@
 import ctypes
 import sys
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int, c_int32, c_int64, c_void_p, py_object
+from dataclasses import make_dataclass
 from types import SimpleNamespace
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 CPU, CUDA = 1, 2
 FLOAT32 = (2, 32, 1)
@@ -145,11 +147,14 @@ def stand_in(library, monkeypatch):
         if library == "torch":
             monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=state))
 
-    class ndarray(SimpleNamespace):
-        __dlpack__ = None
+    MemoryPointer = make_dataclass("MemoryPointer", ["ptr", "device_id"], slots=True)
+    fields = ["data", "dtype", "_shape", "_strides", "_c_contiguous"]
+    ndarray = make_dataclass("ndarray", fields, namespace={"__dlpack__": None}, slots=True, weakref_slot=True)
 
     if library == "cupy":
-        cuda = SimpleNamespace(get_current_stream=lambda _: SimpleNamespace(ptr=state.stream))
+        cuda = SimpleNamespace(
+            MemoryPointer=MemoryPointer, get_current_stream=lambda _: SimpleNamespace(ptr=state.stream)
+        )
         monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=ndarray, __version__="14.0.0", cuda=cuda))
 
     def make(address, shape=(4,), strides=(1,), dtype="f4", device=0):
@@ -158,8 +163,8 @@ def stand_in(library, monkeypatch):
         if library == "interface":
             return CudaInterface(address, shape, dtype.str, strides=in_bytes, stream=state.stream or 1)
         if library == "cupy":
-            data = SimpleNamespace(ptr=address, device_id=device)
-            return ndarray(data=data, dtype=dtype, shape=shape, strides=in_bytes, _c_contiguous=strides == (1,))
+            is_dense = as_strided(np.empty(0, dtype), shape, in_bytes).flags.c_contiguous
+            return ndarray(MemoryPointer(address, device), dtype, list(shape), list(in_bytes), is_dense)
         return state(address, shape, strides, dtype=(codes[dtype.kind], 8 * dtype.itemsize, 1), device=(CUDA, device))
 
     return SimpleNamespace(make=make, set_stream=lambda stream: setattr(state, "stream", int(stream.handle)))

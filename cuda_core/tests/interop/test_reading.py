@@ -284,3 +284,23 @@ def test_torch_tensors_on_the_host():
     before = sys.getrefcount(tensor)
     view_of(tensor)
     assert sys.getrefcount(tensor) == before
+
+
+@extension
+@pytest.mark.parametrize(
+    ("shape", "strides"),
+    [((), ()), ((2, 3, 4), (12, 4, 1)), ((2, 1, 4), (4, 7, 1)), ((3, 2), (1, 3)), ((0, 3), (3, 1))],
+)
+def test_cupys_route_keeps_the_strides_and_each_dtype(shape, strides, monkeypatch):
+    library = stand_in("cupy", monkeypatch)
+    for dtype in ("f4", "i2", "f4", "u8"):
+        view = StridedMemoryView.from_dlpack(library.make(ADDRESS, shape, strides, dtype), -1)
+        assert (view.ptr, view.shape, view.strides, view.dtype) == (ADDRESS, shape, strides, dtype)
+        assert view._layout.itemsize == view.dtype.itemsize
+
+
+@extension
+def test_a_cupy_with_other_internals_is_read_through_dlpack(monkeypatch):
+    ndarray = type("ndarray", (Producer,), {})
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=ndarray, __version__="99.0", cuda=None))
+    assert StridedMemoryView.from_dlpack(ndarray(ADDRESS, (2, 3)), -1).shape == (2, 3)

@@ -28,17 +28,17 @@ ELEMENTS = {name: code | bits << 8 | 1 << 16 for name, code, bits in _ROWS}
 _NAMES = {element: name for name, element in ELEMENTS.items()}
 
 # Filled as types are met, because naming a dtype is slow. Both hold at most one entry for each row.
-known_elements: dict[DType[Any], int] = {}
-known_dtypes: dict[int, DType[Any]] = {}
+_known_elements: dict[DType[Any], int] = {}
+_known_dtypes: dict[int, DType[Any]] = {}
 
 
 def element_of(dtype: DType[Any]) -> int:
     """The element type of `dtype`, or NO_ELEMENT for one that DLPack lacks: records, dates, foreign byte orders."""
-    element = known_elements.get(dtype)
+    element = _known_elements.get(dtype)
     if element is None:
         element = ELEMENTS.get(dtype.name, NO_ELEMENT) if dtype.isnative else NO_ELEMENT
         if element:
-            known_elements[dtype] = element
+            _known_elements[dtype] = element
     return element
 
 
@@ -51,7 +51,7 @@ def element_name(element: int) -> str:
 
 def dtype_of(element: int) -> DType[Any]:
     """The NumPy dtype of an element type. Raises NotImplementedError if there is none."""
-    if element not in known_dtypes:
+    if element not in _known_dtypes:
         name = element_name(element)
         if element not in _NAMES:
             raise NotImplementedError(f"NumPy has no dtype for {name}. Use view(dtype=...) to choose one of its size.")
@@ -59,8 +59,8 @@ def dtype_of(element: int) -> DType[Any]:
             scalar = getattr(import_module("ml_dtypes"), name) if name.startswith(("bfloat", "float8")) else name
         except (ImportError, AttributeError):
             raise NotImplementedError(f"The dtype {name} needs a recent ml_dtypes: pip install -U ml_dtypes") from None
-        known_dtypes[element] = numpy.dtype(scalar)
-    return known_dtypes[element]
+        _known_dtypes[element] = numpy.dtype(scalar)
+    return _known_dtypes[element]
 
 
 def as_dtype(value: object) -> DType[Any]:

@@ -7,7 +7,7 @@ caller to order with, or 0 if there is none: the producer has then ordered the `
 cimport cython
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_SetName
-from libc.stdint cimport int64_t, intptr_t, uintptr_t
+from libc.stdint cimport int64_t, intptr_t, uint32_t, uintptr_t
 
 cimport cuda_h as cu
 from cuda_h cimport driver
@@ -18,9 +18,9 @@ from cuda.core._interop.array cimport LEGACY_STREAM, UNORDERED, Array
 from cuda.core._interop.dlpack cimport (
     CODE_COMPLEX, CODE_FLOAT, DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST, DEVICE_CUDA_MANAGED, DLPACK_MAJOR,
     DLPACK_MINOR, FLAG_READ_ONLY, DLDevice, DLManagedTensor, DLManagedTensorVersioned, DLPackExchangeAPI, DLTensor,
-    pack_element,
+    pack_element, unpack_element,
 )
-from cuda.core._interop.layout cimport StridedLayout, in_c_order, layout_from_c, make_layout
+from cuda.core._interop.layout cimport MAX_NDIM, StridedLayout, in_c_order, layout_from_c, make_layout
 
 import sys
 
@@ -28,7 +28,11 @@ from cuda.core._driver.errors import CUDAError
 from cuda.core._interop import dtypes
 from cuda.core._support.lazy import numpy
 
-cdef dict known_elements = dtypes.known_elements
+
+cdef extern from *:
+    "#define call_descriptor(descriptor, obj) Py_TYPE(descriptor)->tp_descr_get(descriptor, obj, NULL)"
+    object get "call_descriptor"(object descriptor, object obj)
+
 cdef dict readers = {}
 cdef tuple NEWEST = (DLPACK_MAJOR, DLPACK_MINOR)
 
@@ -55,7 +59,10 @@ cdef Reader choose_reader(type kind):
         exchange.api = api
         return exchange
     if belongs(kind, "cupy", "ndarray") and int(sys.modules["cupy"].__version__.split(".")[0]) >= 13:
-        return CuPyReader(sys.modules["cupy"].cuda.get_current_stream)
+        try:
+            return CuPyReader(sys.modules["cupy"])
+        except AttributeError:  # The protocols below work with any release.
+            pass
     cdef Reader reader = Reader()
     reader.takes_stream = not belongs(kind, "numpy", "ndarray")
     # JAX would use -1 as a stream's address. Given None, it waits on the host for the array.
@@ -186,34 +193,63 @@ cdef int refuse_lazy_values(obj, const DLTensor* tensor) except -1:
 
 @cython.final
 cdef class CuPyReader(Reader):
-    """CuPy's attributes are several times faster than its protocols."""
+    """CuPy's attributes are several times faster than its protocols, and their descriptors are faster still."""
 
-    cdef object get_current_stream
+    cdef object data, dtype, c_contiguous, shape, strides, ptr, device_id, get_current_stream
+    cdef list seen_types  # (dtype, element) pairs, placed by the dtype's address, as hashing one is slow.
 
-    def __init__(self, get_current_stream: object) -> None:
-        self.get_current_stream = get_current_stream
+    def __init__(self, cupy: Any) -> None:
+        array, pointer = cupy.ndarray, cupy.cuda.MemoryPointer
+        self.data, self.dtype, self.c_contiguous, self.shape, self.strides, self.ptr, self.device_id = descriptors = (
+            array.data, array.dtype, array._c_contiguous, array._shape, array._strides, pointer.ptr, pointer.device_id)
+        if not all([hasattr(descriptor, "__get__") for descriptor in descriptors]):
+            raise AttributeError("This CuPy's arrays are laid out in another way.")
+        self.get_current_stream, self.seen_types = cupy.cuda.get_current_stream, [(None, 0)] * 31
+
+    cdef inline uint32_t element_of(self, dtype) except? 0:
+        cdef int slot = (<uintptr_t><PyObject*>dtype >> 4) % 31
+        cdef tuple seen = <tuple>self.seen_types[slot]
+        if seen[0] is not dtype:
+            self.seen_types[slot] = seen = dtype, dtypes.element_of(dtype)
+        return seen[1]
 
     cdef bint glance(self, obj, Glance* out) except -1:
-        element = known_elements.get(obj.dtype)
-        if element is None or not obj._c_contiguous:
-            return False
-        data = obj.data
-        out[0] = Glance(data.ptr, element, DLDevice(DEVICE_CUDA, data.device_id))
-        return out.address != 0
+        data = get(self.data, obj)
+        out.address, out.element = get(self.ptr, data), self.element_of(get(self.dtype, obj))
+        out.device = DLDevice(DEVICE_CUDA, get(self.device_id, data))
+        return out.address and out.element and get(self.c_contiguous, obj) is True
 
     cdef uintptr_t current_stream(self, DLDevice device) except? 0:
         return <uintptr_t>self.get_current_stream(device.id).ptr or LEGACY_STREAM
 
     cdef uintptr_t read_dlpack(self, obj, Array out, intptr_t stream) except? 0:
-        data, dtype = obj.data, obj.dtype
-        out.numpy_dtype, out.element = dtype, known_elements.get(dtype) or dtypes.element_of(dtype)
-        out.layout = make_layout(obj.shape, obj.strides, dtype.itemsize, True)
-        out.address, out.device, out.owner = data.ptr, DLDevice(DEVICE_CUDA, data.device_id), obj
+        cdef Glance seen
+        cdef bint is_dense = self.glance(obj, &seen)
+        out.address, out.element, out.device, out.owner = seen.address, seen.element, seen.device, obj
+        out.numpy_dtype = get(self.dtype, obj)
+        cdef int64_t itemsize = unpack_element(seen.element).bits // 8 if seen.element else out.numpy_dtype.itemsize
+        cdef list shape = get(self.shape, obj)
+        out.layout = dense_layout(shape, itemsize) if is_dense else None
+        if out.layout is None:
+            out.layout = make_layout(tuple(shape), tuple(get(self.strides, obj)), itemsize, True)
         check_address(out)
         return 0 if stream == UNORDERED else self.current_stream(out.device)
 
     cdef uintptr_t read(self, obj, Array out, intptr_t stream) except? 0:
         return self.read_dlpack(obj, out, stream)
+
+
+cdef StridedLayout dense_layout(list shape, int64_t itemsize):
+    """A C-contiguous array's layout, or None if it has an axis whose stride contiguity leaves open."""
+    cdef int64_t[MAX_NDIM] extents, strides
+    cdef int64_t stride = 1
+    cdef int axis, ndim = len(shape)
+    for axis in range(ndim - 1, -1, -1):
+        if ndim > MAX_NDIM or <int64_t>shape[axis] < 2:
+            return None
+        extents[axis], strides[axis] = shape[axis], stride
+        stride *= extents[axis]
+    return layout_from_c(ndim, extents, strides, itemsize)
 
 
 @cython.final
