@@ -29,6 +29,7 @@ def entries(folder):
 
 
 def forget_memory():
+    cache.memo.clear()
     cache._stores.cache_clear()
 
 
@@ -69,6 +70,7 @@ def test_another_compiler_misses(change, compiles, monkeypatch):
 
     program(SCALE).compile()
     monkeypatch.setitem(toolkit._known, "nvrtc", toolkit.load("nvrtc")._replace(**change))
+    cache.memo.clear()
     program(SCALE).compile()
     assert len(compiles) == 2
 
@@ -157,6 +159,7 @@ def test_an_edited_toolkit_header_is_noticed_by_the_next_process(compiles, tmp_p
     monkeypatch.setitem(toolkit._known, "nvrtc", compiler)
     for number in (1, 2):
         monkeypatch.setattr(dependencies, "_verified", set())
+        forget_memory()
         (tmp_path / "v.h").write_text(f"#define VALUE {number}\n")
         assert [value("#include <v.h>\n"), value("#include <v.h>\n")] == [number, number]
     assert len(compiles) == 2

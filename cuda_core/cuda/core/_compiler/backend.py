@@ -63,9 +63,10 @@ def cached(library: str, describe: Callable[[toolkit.Compiler], Any], build: Cal
     built_key = key(toolkit.load(library))
     result = build()
     # A header that changed during the compile may have been read in either state.
-    if result.headers is not None and dependencies.unchanged(result.headers):
-        record = result._asdict()
-        default_cache.put(built_key, record, record.pop("code"))
+    if result.headers is None or not dependencies.unchanged(result.headers):
+        return result._replace(headers=None)
+    record = result._asdict()
+    default_cache.put(built_key, record, record.pop("code"))
     return result
 
 
@@ -111,6 +112,10 @@ class Backend(abc.ABC):
     def is_cacheable(self) -> bool:
         return not self.options.no_cache
 
+    def is_repeatable(self) -> bool:
+        """Whether the result depends on nothing but the arguments and the headers."""
+        return False
+
     def facts(self, result: Result) -> Facts:
         return Facts(kinds=result.kinds, types=dict(result.types), sources=[])
 
@@ -123,15 +128,16 @@ class Backend(abc.ABC):
                 self.library, lambda c: self.describe(target, names, c), lambda: self._build(target, names, None)
             )
 
-    def handle(self) -> Any:
+    def handle(self, recalled: tuple[str, Sequence[str]] | None) -> Any:
+        """Return the handle. `recalled` is the last request, if it never came here."""
         with self._lock:
             native = self._exposed
             if native is None:
                 native = self._exposed = self._create()
-                if self._last_request:
+                if request := recalled or self._last_request:
                     # A failure was reported when it first happened. Now the handle holds its log.
                     with contextlib.suppress(Exception):
-                        self._build(*self._last_request, native)
+                        self._build(*request, native)
             return native.value
 
     def null_handle(self) -> Any:

@@ -12,12 +12,13 @@ import struct
 import zlib
 from typing import Any
 
+from cuda.core._compiler import memo
 from cuda.core._compiler.stores import FileStreamProgramCache, InMemoryProgramCache, Key, user_cache_folder
 
 _MAGIC = b"CUCACHE\0"
 _VERSION = 1
 _PREFIX = struct.Struct("<8sII32s")
-_MEMORY_BYTES = 64 << 20
+_MEMORY_BYTES = 32 << 20
 _DISK_BYTES = 512 << 20
 _MAX_RECORD_BYTES = 64 << 20
 
@@ -55,6 +56,7 @@ def usage() -> tuple[int, int]:
 
 
 def clear() -> None:
+    memo.clear()
     for store in _stores(directory(), max_size()):
         if store is not None:
             store.clear()
@@ -89,11 +91,11 @@ def get(key: bytes) -> tuple[Any, bytes] | None:
 
 
 def put(key: bytes, record: Any, payload: bytes = b"") -> None:
-    data = encode(key, record, payload)
-    for store in _stores(directory(), max_size()):
-        if store is not None:
-            with contextlib.suppress(OSError):
-                store[key] = data
+    memory, disk = _stores(directory(), max_size())
+    memory[key] = data = encode(key, record, payload)
+    with contextlib.suppress(OSError):
+        if disk is not None:
+            disk[key] = data
 
 
 def keep_file(data: bytes) -> str | None:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from cuda.core._compiler import source_text, toolkit
+from cuda.core._compiler import default_cache, memo, source_text, toolkit
 from cuda.core._compiler.backend import Backend, Result
 from cuda.core._compiler.flags import as_list
 from cuda.core._compiler.object_code import ObjectCode
@@ -28,7 +28,7 @@ def create_backend(code: Any, code_type: str, options: Any) -> Backend:
     code_type = code_type.lower()
     if code_type not in BACKENDS:
         raise RuntimeError(f'Unsupported code_type {code_type!r}: use "c++", "ptx" or "nvvm".')
-    options = as_options(ProgramOptions, options)
+    options = checked_options(options, code_type)
     if isinstance(code, str):
         code = source_text.clean(code, str(options.name))
     elif code_type != "nvvm" or not isinstance(code, bytes | bytearray):
@@ -36,11 +36,16 @@ def create_backend(code: Any, code_type: str, options: Any) -> Backend:
         raise TypeError(
             f"{code_type} code must be {expected}, not {type(code).__name__}. For a file use Program.from_file."
         )
-    if options.extra_sources is not None and code_type != "nvvm":
-        raise ValueError(f"extra_sources is for NVVM IR, not {code_type}. Use Linker to join several programs.")
     module, name = BACKENDS[code_type]
     backend: Backend = getattr(importlib.import_module(f"cuda.core._compiler.{module}"), name)(code, options)
     return backend
+
+
+def checked_options(given: Any, code_type: str = "c++") -> ProgramOptions:
+    options = as_options(ProgramOptions, given)
+    if options.extra_sources is not None and code_type != "nvvm":
+        raise ValueError(f"extra_sources is for NVVM IR, not {code_type}. Use Linker to join several programs.")
+    return options
 
 
 def read_file(
@@ -70,20 +75,25 @@ def as_names(name_expressions: Iterable[str | bytes] | None) -> dict[str | bytes
 
 
 def compile_program(
-    backend: Backend, target_type: str | None, name_expressions: Any, logs: Any, cache: ProgramCacheResource | None
+    backend: Backend,
+    target_type: str | None,
+    name_expressions: Any,
+    logs: Any,
+    cache: ProgramCacheResource | None,
+    memo_key: tuple[Any, ...] | None = None,
 ) -> ObjectCode:
     if target_type is None and backend.code_type == "nvvm":
         return _assemble(compile_program(backend, "ptx", (), logs, cache), backend.options, logs)
     target = "cubin" if target_type is None else str(target_type).lower()
     if target not in backend.targets:
         raise ValueError(f"Unsupported target_type {target!r}: {backend.code_type} compiles to {backend.targets}.")
-    if logs is not None and not hasattr(logs, "write"):
-        raise TypeError(f"logs must have a write method, as sys.stdout does, but is {type(logs).__name__}.")
     if cache is not None and not hasattr(cache, "get"):
         raise TypeError(f"cache must be a ProgramCacheResource, not {cache!r}. To bypass the default one set no_cache.")
     names = as_names(name_expressions) if backend.code_type == "c++" else {}
-    if target == "ptx" and backend.code_type == "c++":
-        _warn_if_driver_is_older()
+    request = target, sorted(set(names.values()))
+    if target == "ptx" and backend.code_type == "c++" and (warning := _driver_is_older()):
+        warnings.warn(warning, RuntimeWarning, stacklevel=2)
+        memo_key = None
 
     key = code = None
     if cache is not None:
@@ -91,14 +101,17 @@ def compile_program(
 
         key = key_for_compile(backend, target, bool(names))
         code = cache.get(key) if key else None
-    result = Result(code, "", {}) if code is not None else backend.compile(target, sorted(set(names.values())))
+    result = Result(code, "", {}) if code is not None else backend.compile(*request)
     if cache is not None and key and code is None:
         cache[key] = result.code
 
     if logs is not None and result.log.strip():
         logs.write(result.log)
     mapping = {given: source_text.encode(result.lowered[text]) for given, text in names.items()}
-    return ObjectCode._create(result.code, target, backend.options.name, mapping, backend.facts(result))
+    made = ObjectCode._create(result.code, target, backend.options.name, mapping, backend.facts(result))
+    if memo_key and result.headers is not None and default_cache.is_enabled() and backend.is_repeatable():
+        memo.remember(memo_key, made, result, request)
+    return made
 
 
 def _assemble(code: ObjectCode, options: ProgramOptions, logs: Any) -> ObjectCode:
@@ -108,16 +121,14 @@ def _assemble(code: ObjectCode, options: ProgramOptions, logs: Any) -> ObjectCod
     )
 
 
-def _warn_if_driver_is_older() -> None:
+def _driver_is_older() -> str | None:
     try:
         driver = divmod(driver_version() // 10, 100)
     except CUDAError:
-        return
-    compiler = toolkit.identify("nvrtc").version
-    if driver < compiler:
-        warnings.warn(
-            f"PTX from NVRTC {compiler[0]}.{compiler[1]} will not load in this driver (CUDA {driver[0]}.{driver[1]}). "
-            'Link it, or compile to "cubin".',
-            RuntimeWarning,
-            stacklevel=3,
-        )
+        return None
+    if driver >= (compiler := toolkit.identify("nvrtc").version):
+        return None
+    return (
+        f"PTX from NVRTC {compiler[0]}.{compiler[1]} will not load in this driver (CUDA {driver[0]}.{driver[1]}). "
+        'Link it, or compile to "cubin".'
+    )

@@ -31,6 +31,7 @@ _RECORDS_FOLDER = re.compile(r"-G$|-lineinfo$|--device-debug$|--generate-line-in
 _INCLUDE_PATH = re.compile(r"(?:--include-path|-I)(=|\s*)(.*)", re.DOTALL)
 _PRE_INCLUDE = re.compile(r"(?:--pre-include|-include)(=|\s*)(.*)", re.DOTALL)
 _BUNDLED_HEADERS = re.compile(r"--use-bundled-headers(=)(.*)", re.DOTALL)
+_STD_HEADERS_DIGEST = default_cache.make_key(STD_HEADERS)
 
 
 class _Job(NamedTuple):
@@ -57,7 +58,7 @@ class _Job(NamedTuple):
         return scan
 
     def describe(self, compiler: toolkit.Compiler) -> Any:
-        return self, STD_HEADERS, compiler.include_dirs, self.has(_RECORDS_FOLDER) and os.getcwd()
+        return self, _STD_HEADERS_DIGEST, compiler.include_dirs, self.has(_RECORDS_FOLDER) and os.getcwd()
 
 
 class _Session:
@@ -115,6 +116,9 @@ class NvrtcBackend(Backend):
 
     def is_cacheable(self) -> bool:
         return not self._job().has(_UNCACHEABLE)
+
+    def is_repeatable(self) -> bool:
+        return self.is_cacheable() and not self._job().has(_RECORDS_FOLDER)
 
     def null_handle(self) -> Any:
         return toolkit.bindings("nvrtc").nvrtcProgram(0)

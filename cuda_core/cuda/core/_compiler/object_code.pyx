@@ -48,10 +48,10 @@ class ObjectCode:
             except TypeError:
                 raise TypeError(f"module must be bytes or a file's path, not {type(code).__name__}.") from None
         self = ObjectCode.__new__(ObjectCode)
-        self._fill(code, code_type, name or "", dict(symbol_mapping or {}), facts)
+        self._fill((code, code_type, name or "", dict(symbol_mapping or {}), facts))
         return self
 
-    def _fill(self, *fields: Any) -> None:
+    def _fill(self, fields: tuple[Any, ...]) -> None:
         self._code, self._code_type, self._name, self._symbol_mapping, self._facts = fields
         self._prepared = self._library = None
         self._lock = allocate_lock()
@@ -63,7 +63,7 @@ class ObjectCode:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         _pickles.check(state, PICKLE_FORMAT)
-        self._fill(*state[1:])
+        self._fill(state[1:])
 
     @staticmethod
     def from_cubin(module: Module, *, name: str = "", symbol_mapping: dict[str, str] | None = None) -> ObjectCode:

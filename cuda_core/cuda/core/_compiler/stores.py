@@ -146,7 +146,8 @@ class FileStreamProgramCache(ProgramCacheResource):
             _remove(path)
             return
         for folder in (os.path.dirname(path), self._staging):
-            os.makedirs(folder, exist_ok=True)
+            if not os.path.isdir(folder):
+                os.makedirs(folder, exist_ok=True)
         staged = os.path.join(self._staging, os.urandom(16).hex())
         try:
             with open(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from cuda.core._compiler import default_cache
+from cuda.core._compiler import default_cache, memo
 
 _SEARCH_VARIABLES = ("CONDA_PREFIX", "LD_LIBRARY_PATH", "CUDA_PATH", "CUDA_HOME")
 
@@ -63,6 +63,7 @@ def _load(library: str) -> Compiler:
         ) from error
     include_dirs = toolkit_headers.find(path, version, api) if library == "nvrtc" else ()
     compiler = _known[library] = Compiler(path, _stamp(path), version, include_dirs)
+    memo.clear()  # It may hold the work of another compiler, which `identify` remembered.
     if default_cache.is_enabled():
         default_cache.put(key, compiler)
     return compiler
