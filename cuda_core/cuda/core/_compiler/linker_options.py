@@ -50,7 +50,7 @@ class LinkerOptions:
 
     def as_bytes(self, backend: str = "nvjitlink") -> list[bytes]:
         """Return the flags for nvJitLink, the only backend that takes text."""
-        if backend.lower() != "nvjitlink":
+        if str(backend).lower() != "nvjitlink":
             raise ValueError(f'backend must be "nvjitlink", not {backend!r}.')
         return [os.fsencode(flag) for flag in nvjitlink_flags(self)]
 

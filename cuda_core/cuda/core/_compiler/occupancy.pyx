@@ -9,6 +9,7 @@ from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport any_context
 
 from collections import namedtuple
+from operator import index
 
 from cuda.core._support.lazy import upward
 
@@ -39,12 +40,11 @@ cdef class KernelOccupancy:
     def max_active_blocks_per_multiprocessor(self, block_size: int, dynamic_shared_memory_size: int) -> int:
         """How many such blocks can run at once on one multiprocessor."""
         cdef ContextScope scope
-        cdef cu.CUfunction function = self.function(scope, dynamic_shared_memory_size)
+        cdef size_t shared_bytes = index(dynamic_shared_memory_size)
+        cdef cu.CUfunction function = self.function(scope, shared_bytes)
         cdef int blocks
         check(
-            driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(
-                &blocks, function, block_size, dynamic_shared_memory_size
-            ),
+            driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, function, index(block_size), shared_bytes),
             "max_active_blocks_per_multiprocessor",
         )
         return blocks
@@ -76,7 +76,7 @@ cdef class KernelOccupancy:
         cdef cu.CUfunction function = self.function(scope, shared_bytes)
         check(
             driver.cuOccupancyMaxPotentialBlockSize(
-                &grid, &block, function, <cu.CUoccupancyB2DSize>callback, shared_bytes, block_size_limit
+                &grid, &block, function, <cu.CUoccupancyB2DSize>callback, shared_bytes, index(block_size_limit)
             ),
             "max_potential_block_size",
         )
@@ -86,9 +86,10 @@ cdef class KernelOccupancy:
         """The most dynamic shared memory that each block may use if that many are to share a multiprocessor."""
         cdef ContextScope scope
         cdef cu.CUfunction function = self.function(scope, 0)
+        cdef int blocks = index(num_blocks_per_multiprocessor)
         cdef size_t size
         check(
-            driver.cuOccupancyAvailableDynamicSMemPerBlock(&size, function, num_blocks_per_multiprocessor, block_size),
+            driver.cuOccupancyAvailableDynamicSMemPerBlock(&size, function, blocks, index(block_size)),
             "available_dynamic_shared_memory_per_block",
         )
         return size

@@ -106,7 +106,7 @@ class ProgramOptions:
 
     def as_bytes(self, backend: str, target_type: str | None = None) -> list[bytes]:
         """Return the flags for "nvrtc" or "nvvm". An option that NVVM lacks raises `CUDAError`."""
-        match backend.lower():
+        match str(backend).lower():
             case "nvrtc":
                 flags = nvrtc_flags(self)
             case "nvvm":

@@ -159,6 +159,9 @@ cdef SMResource sm_resource(cu.CUdevResource* parts, size_t count, int device_id
 cdef class WorkqueueResource(Share):
     """How a green context's streams are spread over the device's hardware queues."""
 
+    def __cinit__(self):
+        self.parts.push_back(BLANK)
+
     def configure(self, options: WorkqueueResourceOptions | dict[str, Any]) -> None:
         """Change the settings, for contexts that are created from this object afterwards."""
         options = replace(as_options(WorkqueueResourceOptions, options))  # The copy checks fields that were set later.
@@ -215,7 +218,7 @@ cdef class DeviceResources:
         """The work queues' settings. They need a driver for CUDA 13.1."""
         require_driver(13010, "A work queue resource")
         cdef WorkqueueResource resource = WorkqueueResource.__new__(WorkqueueResource)
-        resource.parts.push_back(self.query(cu.CU_DEV_RESOURCE_TYPE_WORKQUEUE_CONFIG))
+        resource.parts[0] = self.query(cu.CU_DEV_RESOURCE_TYPE_WORKQUEUE_CONFIG)
         resource.device_id = self.device_id
         return resource
 

@@ -80,7 +80,7 @@ cdef class Array:
         if max_version is not None and not (isinstance(max_version, tuple) and len(max_version) == 2):
             raise BufferError(f"max_version must be None or (major, minor), not {max_version!r}.")
         consumer = LEGACY_STREAM if stream is None else int(stream)
-        if consumer < UNORDERED:
+        if consumer < UNORDERED or isinstance(stream, float):
             raise ValueError(f"stream must be a stream's address, 1 (legacy), 2 (per thread) or -1, not {stream}.")
         self.describe(&tensor)
         if consumer != UNORDERED and self.device.kind != DEVICE_CPU:

@@ -33,7 +33,7 @@ cdef class StridedLayout:
     ) -> None:
         if self.shape is not None:
             raise TypeError("A StridedLayout is immutable: make a new one.")
-        steps = None if strides is None else integers(strides)
+        steps, itemsize = None if strides is None else integers(strides), PyNumber_Index(itemsize)
         self.assign(integers(shape), in_elements(steps, itemsize) if divide_strides else steps, itemsize, 0)
 
     cdef int assign(self, tuple shape, tuple strides, int64_t itemsize, int64_t slice_offset) except -1:
@@ -93,7 +93,7 @@ cdef class StridedLayout:
             order = order[::-1]
         elif stride_order != "C":
             raise ValueError(f"stride_order must be 'C', 'F' or a permutation of the axes, not {stride_order!r}.")
-        return make_layout(shape, dense_strides(shape, order), itemsize, False)
+        return make_layout(shape, dense_strides(shape, order), PyNumber_Index(itemsize), False)
 
     @classmethod
     def dense_like(cls, StridedLayout other not None, stride_order: str | tuple[int, ...] = "K") -> StridedLayout:
@@ -298,7 +298,8 @@ cdef class StridedLayout:
         To join, the extent, the other strides, the slice offset and the address `data_ptr` must all divide evenly.
         With `keep_dim=False` the axis is dropped if one element is left on it.
         """
-        itemsize = check_itemsize(itemsize)
+        itemsize, data_ptr = check_itemsize(PyNumber_Index(itemsize)), PyNumber_Index(data_ptr)
+        axis = PyNumber_Index(axis)
         if itemsize == self.itemsize:
             return self
         axis = check_axis(axis, len(self.shape))

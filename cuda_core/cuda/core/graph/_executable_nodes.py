@@ -25,7 +25,7 @@ class ExecutableGraphNode:
     _store: Store
     _record: NodeRecord
 
-    def __init__(self) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         raise RuntimeError(f"{type(self).__name__} objects are not constructed directly: use graph[node].")
 
     def _update(self, make: Callable[..., Operation], *values: object) -> None:

@@ -17,6 +17,7 @@ from cuda.core._memory.buffer cimport Buffer, as_size
 from cuda.core._memory.host_span cimport host_span
 from cuda.core.graph._store cimport MAX_BRANCHES, GraphCondition, NodeRecord, Operation, Store, keep
 
+import operator
 import weakref
 
 from cuda.core._execution.device import Device
@@ -240,10 +241,10 @@ def conditional_operation(Store store, condition: GraphCondition, str kind, coun
     cdef Operation operation = begin(store, None, cu.CU_GRAPH_NODE_TYPE_CONDITIONAL)
     cdef cu.CUDA_CONDITIONAL_NODE_PARAMS* params = &operation.params.conditional
     operation.context = (<GraphCondition>condition).context
+    if not 1 <= operator.index(count) <= MAX_BRANCHES:
+        raise InvalidNodeError(f"A switch has from 1 to {MAX_BRANCHES} branches, not {count}.")
     params.handle, params.size, params.ctx = (<GraphCondition>condition).value, count, operation.context.get().handle
     params.type = <cu.CUgraphConditionalNodeType><int>("if", "while", "switch").index(kind)
-    if not 1 <= params.size <= MAX_BRANCHES:
-        raise InvalidNodeError(f"A switch has from 1 to {MAX_BRANCHES} branches, not {count}.")
     if kind == "switch" or count > 1:
         require_driver(12080, "A switch node" if kind == "switch" else "An if-else node")
     return operation

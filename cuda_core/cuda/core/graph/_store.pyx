@@ -18,6 +18,7 @@ from cuda.core._launch.arguments cimport register_packer
 from cuda.core._launch.packer cimport Argument, Packer, pack_bytes
 
 import itertools
+import operator
 import os
 import threading
 
@@ -375,7 +376,7 @@ cdef class Store:
         cdef cu.CUgraphConditionalHandle handle
         cdef ContextRef context = self.context
         cdef unsigned flags = 0 if default_value is None else cu.CU_GRAPH_COND_ASSIGN_DEFAULT
-        cdef unsigned value = default_value or 0
+        cdef unsigned value = 0 if default_value is None else operator.index(default_value)
         cdef RelaxedCapture relaxed
         if context.get() == NULL:
             context = any_context("create_condition")

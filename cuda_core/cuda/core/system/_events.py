@@ -39,13 +39,13 @@ class EventSet:
         weakref.finalize(self, free, f"{prefix}_free", self._handle, os.getpid()).atexit = False
 
     def _wait(self, function: str, timeout_ms: int, *arguments: int) -> Any:
-        if timeout_ms < 0:
+        if not timeout_ms >= 0:
             raise ValueError(f"timeout_ms must be 0 or more, not {timeout_ms}.")
         while timeout_ms > WAIT_SLICE_MS:
             with suppress(nvml.TimeoutError):
                 return call(function, self._handle, WAIT_SLICE_MS, *arguments)
             timeout_ms -= WAIT_SLICE_MS
-        return call(function, self._handle, timeout_ms, *arguments)
+        return call(function, self._handle, int(timeout_ms), *arguments)
 
 
 class EventData(Record):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import nvml
 
+from cuda.core._support.values import as_integer
 from cuda.core.system._nvml import Field, Live, Reading, Record, handle_of
 
 if TYPE_CHECKING:
@@ -64,4 +65,4 @@ class NvlinkInfo(Live, metaclass=NvlinkInfoType):
     version = Reading(nvlink_version, "nvlink_version", "The NVLink version, as (major, minor).")
 
     def __init__(self, device: Device, link: int) -> None:
-        super().__init__(handle_of(device), link)
+        super().__init__(handle_of(device), as_integer("link", link, 0))

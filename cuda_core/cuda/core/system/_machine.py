@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from cuda.bindings import nvml
 
+from cuda.core._support.values import as_integer
 from cuda.core.system._device import Device
 from cuda.core.system._events import EventSet, event_mask
 from cuda.core.system._nvml import Field, Record, Records, call, handle_of, items
@@ -83,8 +84,7 @@ class RegisteredSystemEvents(EventSet):
 
     def wait(self, timeout_ms: int = 0, buffer_size: int = 1) -> SystemEvents:
         """Take up to `buffer_size` events, or raise `NvmlTimeoutError` if none comes within `timeout_ms`."""
-        if buffer_size < 1:
-            raise ValueError(f"buffer_size must be at least 1, not {buffer_size}.")
+        buffer_size = as_integer("buffer_size", buffer_size, 1)
         # One at a time, because cuda-bindings 13.3 fails, and loses the events, when a buffer is not filled.
         events = self._take_one(timeout_ms)
         with suppress(nvml.TimeoutError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import StrEnum
@@ -25,6 +26,9 @@ def initialize(pid: int) -> None:
 
 def call(function: str, *arguments: object) -> Any:
     """Call a function of `cuda.bindings.nvml`. NVML's errors are a bare "Not Supported", so add what was asked."""
+    for argument in arguments:
+        if isinstance(argument, float) and not argument.is_integer():  # cuda-bindings would drop the fraction.
+            raise TypeError(f"NVML's {function} takes whole numbers, not {argument}.")
     try:
         initialize(os.getpid())
         return getattr(nvml, function)(*arguments)
@@ -38,14 +42,14 @@ def call(function: str, *arguments: object) -> Any:
 
 
 def check_index(kind: str, index: int, count: int) -> None:
-    if not 0 <= index < count:
+    if not 0 <= operator.index(index) < count:
         raise ValueError(f"There is no {kind} {index}: the device has {count}, numbered from 0.")
 
 
-def as_number(name: str, value: T) -> T:
+def as_number(name: str, value: Any) -> Any:
     """Refuse what would change a GPU's setting by accident: the string "off" is true."""
-    if not hasattr(value, "__int__"):
-        raise TypeError(f"{name} takes a number or a bool, not {value!r}.")
+    if not hasattr(value, "__int__") or value % 1:
+        raise TypeError(f"{name} takes a whole number or a bool, not {value!r}.")
     return value
 
 

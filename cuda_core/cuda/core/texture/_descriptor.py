@@ -30,7 +30,7 @@ class ResourceDescriptor:
     height: int | None = _field("height", "Rows in a pitched image.")
     pitch_bytes: int | None = _field("pitch_bytes", "The distance from one row of a pitched image to the next.")
 
-    def __init__(self) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         raise RuntimeError("ResourceDescriptor objects are not constructed directly: use one of its from_* methods.")
 
     @classmethod
