@@ -1,7 +1,9 @@
+import pickle
+
 import pytest
 
 from cuda.core import EventOptions
-from support import busy, driver, spin
+from support import busy, driver, spin, start_script
 
 TIMED = {"timing_enabled": True}
 
@@ -121,3 +123,39 @@ def test_an_event_is_a_context_manager(stream):
     with stream.record() as event:
         assert not event.is_closed
     assert event.is_closed
+
+
+@pytest.mark.extension
+def test_a_descriptor_of_the_wrong_length_is_refused(stream):
+    rebuild, (name, *rest) = stream.record(options={"ipc_enabled": True}).ipc_descriptor.__reduce__()
+    for damaged in (b"", name[:-1], name + b"x"):
+        with pytest.raises(ValueError, match=f"64 bytes, but this has {len(damaged)}"):
+            rebuild(damaged, *rest)
+
+
+@pytest.mark.gpu
+@pytest.mark.unsanitized
+def test_another_process_sees_a_shared_event_finish(device, stream):
+    source = """
+        import pickle
+        from cuda.core import Device
+        Device().set_current()
+        event = pickle.loads(bytes.fromhex(input()))
+        print("opened", flush=True)
+        input()
+        print(event.is_done, flush=True)
+        event.sync()
+        print(event.is_done)
+    """
+    event = stream.record(options=EventOptions(ipc_enabled=True))
+    with start_script(source) as child:
+
+        def ask(line):
+            print(line, file=child.stdin, flush=True)
+            return child.stdout.readline()
+
+        assert ask(pickle.dumps(event).hex()) == "opened\n"
+        with busy(stream, limit=30):
+            stream.record(event)
+            assert ask("") == "False\n"
+        assert child.communicate(timeout=30) == ("True\n", "")

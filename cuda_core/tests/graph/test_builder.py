@@ -335,6 +335,35 @@ class TestFailure:
             assert call(driver.cuStreamIsCapturing, builder.stream.handle).name.endswith("ACTIVE")
         run(builder.complete(), stream)
 
+    def test_a_global_capture_survives_the_very_first_allocation_and_the_collector(self):
+        result = run_script("""
+            import gc, weakref
+            from cuda.core import Device, LaunchConfig, Program, launch
+            from cuda.core.graph import GraphDefinition
+            from support import FakeDriver
+
+            def compiled(name):
+                return Program(f'extern "C" __global__ void {name}() {{}}', options={"no_cache": True}).compile()
+
+            gc.disable()
+            stream, one = Device().create_stream(), LaunchConfig(grid=1, block=1)
+            cycle = [GraphDefinition().launch(one, compiled("old").get_kernel("old")).graph.instantiate()]
+            cycle[0].launch(stream)
+            stream.sync()
+            reference = weakref.ref(cycle[0])
+            cycle.append(cycle)
+            del cycle
+            with Device().create_graph_builder().begin_building("global") as builder:
+                Device().allocate(4, stream=stream).close()
+                launch(builder, one, compiled("fresh").get_kernel("fresh"))
+                print(reference() is None, gc.collect() and reference() is None)
+            builder.complete().launch(stream)
+            stream.sync()
+            print(len(builder.graph_definition.nodes()))
+            assert not (FakeDriver.is_loaded() and FakeDriver().take_violations())
+        """)
+        assert (result.stdout.split(), result.stderr) == (["False", "True", "1"], "")
+
     def test_an_old_driver_names_what_it_lacks(self):
         source = """
             from cuda.core import CUDAVersionError
@@ -344,13 +373,15 @@ class TestFailure:
             for attempt in (
                 lambda: graph.if_else(graph.create_condition()), lambda: graph.switch(graph.create_condition(), 1),
                 lambda: graph.id, lambda: node.local_id, lambda: graph.instantiate().id,
+                lambda: graph.allocate(8, memory_type="managed"),
             ):
                 try:
                     attempt()
                 except CUDAVersionError as error:
                     print(str(error).split("CUDA ")[1][:4])
         """
-        assert run_script(source, driver_version=12040).stdout.split() == ["12.8", "12.8", "13.1", "13.1", "13.1"]
+        needs = run_script(source, driver_version=12040).stdout.split()
+        assert needs == ["12.8", "12.8", "13.1", "13.1", "13.1", "13.0"]
 
 
 def test_a_builders_stream_outlives_it(device):

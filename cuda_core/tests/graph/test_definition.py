@@ -19,7 +19,7 @@ from cuda.core import (
 )
 from cuda.core.graph import GraphDefinition, IfElseNode, SwitchNode
 from graph.kit import HOST_FUNCTION, ONE, Callback, kernel, run, zeros
-from support import read, write
+from support import read, run_script, write
 from support.raw import driver
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -343,3 +343,40 @@ def test_the_host_copy_runs_at_each_launch(stream):
 def test_a_bad_host_copy_is_refused(dst, src, size, error):
     with pytest.raises(error):
         pack_host_copy_args(dst, src, size)
+
+
+def test_an_executable_outlives_the_nodes_that_it_was_made_from(stream):
+    node = GraphDefinition().callback(callback := Callback())
+    graph = node.graph.instantiate()
+    node.destroy()
+    with pytest.raises(RuntimeError):
+        graph[node]
+    run(graph, stream)
+    assert len(callback.log) == 1
+
+
+@pytest.mark.fake
+@pytest.mark.parametrize("memory_type", ["device", "host", "managed"])
+def test_an_allocations_place_and_peers_reach_the_driver(memory_type):
+    block = GraphDefinition().allocate(8, device=1, memory_type=memory_type, peer_access=[0])
+    assert (block.memory_type, block.peer_access) == (memory_type, (0,))
+    assert block.device_id == (0 if memory_type == "host" else 1)
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize(("version", "expected"), [(13000, "ConditionalNode 0"), (13020, "WhileNode 1")])
+def test_another_librarys_conditional_is_read_where_the_driver_can(version, expected):
+    source = """
+        from cuda.core import Device
+        from cuda.core.graph import GraphDefinition
+        from support import call, driver
+        Device().set_current()
+        graph, params = GraphDefinition(), driver.CUgraphNodeParams()
+        params.type = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+        params.conditional.type = driver.CUgraphConditionalNodeType.CU_GRAPH_COND_TYPE_WHILE
+        params.conditional.handle, params.conditional.size = graph.create_condition().handle, 1
+        call(driver.cuGraphAddNode, graph.handle, None, None, 0, params)
+        (node,) = graph.nodes()
+        print(type(node).__name__, len(node.branches))
+    """
+    assert run_script(source, driver_version=version).stdout.strip() == expected

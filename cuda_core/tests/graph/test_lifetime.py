@@ -4,10 +4,11 @@ import gc
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cuda.core import CUDAError, launch
+from cuda.core import CUDAError, CUDAWarning, launch
 from cuda.core.graph import GraphDefinition
 from graph.kit import ONE, Callback, is_released, kernel, owned, run, stays, zeros
 from support import busy, call, run_script
@@ -213,6 +214,60 @@ def test_closing_and_destroying_race_safely_with_other_threads(device, stream):
         thread.join()
     stream.sync()
     assert ["closed" in outcome for outcome in outcomes] == [False, True] * 10
+
+
+def test_closing_a_builder_that_another_thread_launches_into_raises_there(device):
+    def use(builder, started):
+        with pytest.raises(RuntimeError, match="closed"):
+            while True:
+                launch(builder, ONE, nothing)
+                started.set()
+
+    nothing = kernel("nothing")
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(20):
+            builder, started = device.create_graph_builder().begin_building(), threading.Event()
+            user = pool.submit(use, builder, started)
+            assert started.wait(30)
+            builder.close()
+            user.result()
+    device.sync()
+
+
+@pytest.mark.fake
+@pytest.mark.parametrize("kind", ["Graph", "GraphExec"])
+def test_a_graph_that_a_client_destroyed_costs_a_warning(device, fake, kind):
+    graph = GraphDefinition() if kind == "Graph" else GraphDefinition().instantiate()
+    call(getattr(driver, f"cu{kind}Destroy"), graph.handle)
+    with pytest.warns(CUDAWarning, match="Destroying a graph"):
+        del graph
+    device.sync()
+    assert ["stale" in violation for violation in fake.take_violations()] == [True]
+
+
+def test_a_forked_child_leaves_the_parents_graphs_alone():
+    result = run_script("""
+        import os, sys, warnings
+        from cuda.core import CUDAError, Device
+        from cuda.core.graph import GraphDefinition
+        warnings.simplefilter("ignore", DeprecationWarning)
+        stream = Device().create_stream()
+        node = GraphDefinition().callback(lambda: print("ran"))
+        graph, builder = node.graph.instantiate(), Device().create_graph_builder().begin_building()
+        if os.fork() == 0:
+            for use in (lambda: graph.launch(stream), node.join, builder.end_building):
+                try:
+                    use()
+                except CUDAError as error:
+                    print("spawn" in str(error))
+            del graph, node, builder
+            sys.exit()
+        print(os.wait()[1], flush=True)
+        builder.end_building().complete()
+        graph.launch(stream)
+        stream.sync()
+    """)
+    assert (result.stdout.split(), result.stderr) == (["True"] * 3 + ["0", "ran"], "")
 
 
 def test_many_graphs_with_callbacks_leave_memory_flat():

@@ -102,6 +102,12 @@ def test_an_empty_array_may_have_a_null_pointer():
     assert (view.ptr, view.shape, view.size) == (0, (0, 3), 0)
 
 
+@extension
+def test_an_empty_cuda_interface_may_have_a_null_pointer(device):
+    view = view_of(CudaInterface(0, (0, 3)))
+    assert (view.ptr, view.shape, view.size) == (0, (0, 3), 0)
+
+
 def test_the_read_only_flag_is_read_and_passed_on():
     view = view_of(Producer(ADDRESS, (2,), flags=1))
     assert view.readonly

@@ -228,3 +228,22 @@ def test_a_kernel_can_use_all_the_shared_memory(device, stream):
     config = LaunchConfig(grid=1, block=256, shmem_size=values.nbytes)
     launch(stream, config, compile_kernel(SOURCE, "reverse"), data, values.size)
     assert read(data, stream) == values[::-1].tobytes()
+
+
+@pytest.mark.extension
+def test_a_device_without_clusters_or_cooperative_launches_says_so():
+    source = """
+        from cuda.core import CUDAError, Device, LaunchConfig, launch
+        from cuda.core.graph import GraphDefinition
+        from support import compile_kernel
+        Device().set_current()
+        kernel, stream = compile_kernel('extern "C" __global__ void empty() {}', "empty"), Device().create_stream()
+        for feature in ({"cluster": 2}, {"is_cooperative": True}):
+            for use in (lambda *rest: launch(stream, *rest), GraphDefinition().launch):
+                try:
+                    use(LaunchConfig(grid=1, block=1, **feature), kernel)
+                except CUDAError as error:
+                    print(error)
+    """
+    output = run_script(source, attributes={"CLUSTER_LAUNCH": 0, "COOPERATIVE_LAUNCH": 0}).stdout
+    assert (output.count("need compute capability 9.0"), output.count("no cooperative launches")) == (2, 2)

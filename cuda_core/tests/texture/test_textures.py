@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from cuda.core import Device, LaunchConfig, launch
+from cuda.core.graph import GraphDefinition
 from cuda.core.texture import (
     MipmappedArrayOptions,
     OpaqueArrayOptions,
@@ -13,7 +14,7 @@ from cuda.core.texture import (
     TextureObject,
     TextureObjectOptions,
 )
-from support import call, compile_kernel, driver, read, write
+from support import FakeDriver, call, compile_kernel, driver, read, write
 
 KERNELS = """
 extern "C" __global__ void sample(cudaTextureObject_t texture, const float3* at, float* out) {
@@ -296,3 +297,18 @@ def test_textures_stay_on_their_device(device, stream):
         texture_of(device, resource)
     with pytest.raises(ValueError, match="of device 1, but the launch is on device 0"):
         launch(stream, LaunchConfig(grid=1, block=1), compile_kernel(KERNELS, "paint"), texture_of(other, resource))
+
+
+@pytest.mark.extension
+def test_a_graph_node_keeps_a_closed_surface(device, stream):
+    resource = array_of(device, stream, IMAGE, is_surface_load_store=True)
+    with device.create_surface_object(resource=resource) as surface:
+        config, handle = LaunchConfig(grid=1, block=(8, 6)), surface.handle
+        graph = GraphDefinition().launch(config, compile_kernel(KERNELS, "paint"), surface).graph.instantiate()
+    graph.launch(stream)
+    found = resource.source.copy_to(np.zeros_like(IMAGE), stream=stream)
+    if FakeDriver.is_loaded():
+        assert FakeDriver().last_launch.arguments == [struct.pack("Q", handle)] and FakeDriver().is_live(handle)
+    else:
+        y, x = np.indices(IMAGE.shape)
+        np.testing.assert_allclose(found, 2 * IMAGE + 100 * y + x, rtol=1e-6)

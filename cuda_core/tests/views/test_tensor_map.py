@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from cuda.core import Device, LaunchConfig, Program, TensorMapDescriptor, TensorMapDescriptorOptions, launch
+from cuda.core.graph import GraphDefinition
 from cuda.core.utils import StridedMemoryView
 from interop.producers import CUDA, Producer, stand_in
 from support import busy, compile_kernel, read, run_script, write
@@ -87,6 +88,19 @@ def load(device, stream, name, tensor_map, shape, *coordinates):
 def encoded(fake):
     fake.library.fake_last_tensor_map.restype = ctypes.c_char_p
     return json.loads(fake.library.fake_last_tensor_map())
+
+
+@extension
+@pytest.mark.gpu
+def test_a_graph_node_loads_through_a_dropped_map(device, stream):
+    out, tensor_map = device.allocate(4 * 8 * 16, stream=stream), upload(device, stream, MATRIX).as_tensor_map((8, 16))
+    one, tiled = LaunchConfig(grid=1, block=1), compile_kernel(KERNELS, "tiled")
+    graph = GraphDefinition().launch(one, tiled, tensor_map, out, out.size, 8, 3).graph.instantiate()
+    del tensor_map
+    other = upload(device, stream, -MATRIX)  # It would get the array's memory.
+    graph.launch(stream)
+    assert read(out, stream) == MATRIX[3:11, 8:24].tobytes()
+    del other
 
 
 @pytest.mark.gpu
@@ -185,7 +199,7 @@ def test_bfloat16_needs_no_ml_dtypes(view, monkeypatch):
     from cuda.core._interop import dtypes
 
     monkeypatch.setitem(sys.modules, "ml_dtypes", None)
-    dtypes.known_dtypes.clear()
+    dtypes._known_dtypes.clear()
     memory = view()
     array = Producer(memory.ptr, (8, 8), dtype=(4, 16, 1), device=(CUDA, 0))
     assert "BFLOAT16" in repr(TensorMapDescriptor.from_tiled(array, (8, 8)))
