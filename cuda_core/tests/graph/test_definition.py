@@ -79,6 +79,13 @@ def test_conditional_nodes_hold_their_bodies(device, stream):
     assert read(buffer, stream) == b"\3" * 4
 
 
+def test_one_node_may_be_assigned_as_the_neighbours():
+    graph = GraphDefinition()
+    first, middle, last = graph.empty(), graph.empty(), graph.empty()
+    middle.pred, middle.succ = first, last
+    assert graph.edges() == {(first, middle), (middle, last)}
+
+
 def test_edges_behave_as_sets():
     @given(st.lists(st.tuples(st.sampled_from(["add", "discard", "assign"]), st.integers(0, 4), st.integers(0, 4))))
     def check(steps):

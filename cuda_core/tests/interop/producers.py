@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-CPU, CUDA = 1, 2
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 FLOAT32 = (2, 32, 1)
 
 

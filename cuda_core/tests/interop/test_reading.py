@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cuda.core.utils import StridedMemoryView, args_viewable_as_strided_memory
-from interop.producers import CUDA, CudaInterface, Producer, exchange_type, stand_in
+from interop.producers import CUDA, CUDA_HOST, CUDA_MANAGED, CudaInterface, Producer, exchange_type, stand_in
 from support import busy, run_script
 
 extension = pytest.mark.extension
@@ -174,6 +174,12 @@ def test_a_bad_interface_is_refused_at_construction(array, error, words):
 def test_stream_ptr_must_be_given():
     with pytest.raises(BufferError):
         StridedMemoryView.from_dlpack(DATA)
+
+
+@pytest.mark.parametrize("read", [StridedMemoryView.from_dlpack, StridedMemoryView.from_any_interface])
+@pytest.mark.parametrize("kind", [CUDA_HOST, CUDA_MANAGED])
+def test_pinned_and_managed_memory_needs_no_stream_ptr(device, read, kind):
+    assert read(Producer(ADDRESS, (2,), device=(kind, 0))).ptr == ADDRESS
 
 
 @extension

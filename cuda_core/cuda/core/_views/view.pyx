@@ -7,7 +7,7 @@ from cuda.core._driver.handles cimport StreamRef, any_capture
 from cuda.core._driver.runtime cimport as_address, check
 from cuda.core._execution.stream cimport as_stream
 from cuda.core._interop.array cimport LEGACY_STREAM, UNORDERED, Array
-from cuda.core._interop.dlpack cimport DEVICE_CPU, DLDevice
+from cuda.core._interop.dlpack cimport DEVICE_CPU, DEVICE_CUDA_HOST, DEVICE_CUDA_MANAGED, DLDevice
 from cuda.core._interop.layout cimport make_layout
 from cuda.core._interop.readers cimport Reader, is_torch, read_cuda_interface, read_host_interface, reader_for
 from cuda.core._memory.buffer cimport Buffer
@@ -22,6 +22,8 @@ from cuda.core._support.lazy import LazyModule, numpy, upward
 _transfer = LazyModule("cuda.core._views.transfer")
 _tensor_map = LazyModule("cuda.core._views.tensor_map")
 
+cdef tuple SHARED_WITH_HOST = (DEVICE_CUDA_HOST, DEVICE_CUDA_MANAGED)
+
 
 cdef class StridedMemoryView(MemoryArray):
     """An array in host or device memory: an address, a shape, strides and a dtype.
@@ -30,7 +32,8 @@ cdef class StridedMemoryView(MemoryArray):
     can be a kernel argument, and is accepted by libraries that read DLPack or `__cuda_array_interface__`.
 
     `stream_ptr` is the stream on which you will use the view, as an address or a stream. It is made to wait for the
-    work that the array's library has queued. Pass -1 for no ordering.
+    work that the array's library has queued. Pass -1 for no ordering. For pinned or managed memory that comes
+    through DLPack it may be left out, which means the legacy default stream.
     """
 
     __dlpack_c_exchange_api__ = CAPSULE
@@ -43,7 +46,7 @@ cdef class StridedMemoryView(MemoryArray):
         if self.layout is not EMPTY:
             raise TypeError("A StridedMemoryView is immutable: make a new one.")
         if obj is not None:
-            self.read_any(obj, consumer_of(stream_ptr), False)
+            self.read_any(obj, consumer_of(stream_ptr, obj), False)
         warnings.warn(
             "Calling StridedMemoryView is deprecated: use from_any_interface or another from_* method.",
             DeprecationWarning,
@@ -53,14 +56,14 @@ cdef class StridedMemoryView(MemoryArray):
     def from_any_interface(cls, obj: object, stream_ptr: int | None = None) -> StridedMemoryView:
         """A view through DLPack if possible, else `__cuda_array_interface__`, else `__array_interface__`."""
         cdef StridedMemoryView view = blank(cls)
-        view.read_any(obj, consumer_of(stream_ptr), False)
+        view.read_any(obj, consumer_of(stream_ptr, obj), False)
         return view
 
     @classmethod
     def from_dlpack(cls, obj: object, stream_ptr: int | None = None) -> StridedMemoryView:
         """A view of an array that supports DLPack."""
         cdef StridedMemoryView view = blank(cls)
-        view.read_any(obj, consumer_of(stream_ptr), True)
+        view.read_any(obj, consumer_of(stream_ptr, obj), True)
         return view
 
     @classmethod
@@ -373,9 +376,11 @@ cdef StridedMemoryView check_itemsize(StridedMemoryView view, itemsize):
     return view
 
 
-cdef intptr_t consumer_of(stream_ptr) except 0:
+cdef intptr_t consumer_of(stream_ptr, obj=None) except 0:
     if type(stream_ptr) is not int:
         if stream_ptr is None:
+            if hasattr(obj, "__dlpack_device__") and obj.__dlpack_device__()[0] in SHARED_WITH_HOST:
+                return LEGACY_STREAM
             raise BufferError("stream_ptr is needed: pass the stream that will use the array, or -1 for no ordering.")
         if hasattr(stream_ptr, "__cuda_stream__"):
             return <intptr_t>as_stream(stream_ptr).get().handle

@@ -213,7 +213,7 @@ class GraphNode(_Origin):
         return AdjacencySet(self, is_forward=False)
 
     @pred.setter
-    def pred(self, nodes: Iterable[GraphNode]) -> None:
+    def pred(self, nodes: Iterable[GraphNode] | GraphNode) -> None:
         self.pred._assign(nodes)
 
     @property
@@ -222,7 +222,7 @@ class GraphNode(_Origin):
         return AdjacencySet(self, is_forward=True)
 
     @succ.setter
-    def succ(self, nodes: Iterable[GraphNode]) -> None:
+    def succ(self, nodes: Iterable[GraphNode] | GraphNode) -> None:
         self.succ._assign(nodes)
 
     @property
@@ -299,21 +299,21 @@ class AdjacencySet(MutableSet[GraphNode]):
 
     def update(self, *others: Iterable[GraphNode] | GraphNode) -> None:
         """Add an edge for each node in each of `others`."""
-        for node in self._checked(n for other in others for n in ([other] if isinstance(other, GraphNode) else other)):
+        for node in self._checked(*others):
             self.add(node)
 
     def clear(self) -> None:
         """Remove all the edges."""
         self._assign(())
 
-    def _checked(self, nodes: Iterable[GraphNode]) -> dict[GraphNode, None]:
+    def _checked(self, *groups: Iterable[GraphNode] | GraphNode) -> dict[GraphNode, None]:
         """All the nodes are checked before any edge changes."""
-        unique = dict.fromkeys(nodes)
+        unique = dict.fromkeys(n for group in groups for n in ([group] if isinstance(group, GraphNode) else group))
         for node in unique:
             self._store.require(record_of(node))
         return unique
 
-    def _assign(self, nodes: Iterable[GraphNode]) -> None:
+    def _assign(self, nodes: Iterable[GraphNode] | GraphNode) -> None:
         with self._store.lock:
             wanted = self._checked(nodes)
             for node in self:
