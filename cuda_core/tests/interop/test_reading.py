@@ -20,6 +20,10 @@ def view_of(array):
     return StridedMemoryView.from_any_interface(array, -1)
 
 
+def in_bytes(data, **fields):
+    return SimpleNamespace(__array_interface__={"version": 3, "typestr": "|u1", "data": data, **fields})
+
+
 @pytest.mark.parametrize("read", [view_of, StridedMemoryView.from_array_interface])
 @pytest.mark.parametrize("array", [MATRIX, MATRIX.T, MATRIX[::-1, 1::2], MATRIX[1, 2, ...], MATRIX[:0]])
 def test_numpy_arrays_are_viewed_in_place(read, array):
@@ -76,8 +80,7 @@ def test_dtypes_that_dlpack_lacks_come_through_the_array_interface(dtype):
 @extension
 def test_memory_in_a_scalar_or_a_buffer_object_is_kept():
     scalar = view_of(np.float64(2.5))
-    interface = {"version": 3, "shape": (2,), "typestr": "|u1", "data": b"abc", "offset": 1}
-    text = view_of(SimpleNamespace(__array_interface__=interface))
+    text = view_of(in_bytes(b"abc", shape=(2,), offset=1))
     assert [np.zeros(()) for _ in range(9)][-1] == 0  # These would take the scalar's memory, had it been freed.
     assert np.from_dlpack(scalar) == 2.5
     assert (np.from_dlpack(text).tobytes(), text.readonly) == (b"bc", True)
@@ -138,6 +141,9 @@ def test_a_tensor_is_given_back_once_with_its_last_view(kind):
         (Producer(ADDRESS, (-2,), version=None), ValueError, "negative"),
         (Producer(ADDRESS, (1,) * 65), ValueError, "65"),
         (Producer(ADDRESS, (2**40, 2**40)), OverflowError, "64-bit"),
+        (Producer(ADDRESS, (2,), byte_offset=2**64 - 8), OverflowError, "byte_offset"),
+        (Producer(2**64 - 4, (2,)), OverflowError, "64-bit"),
+        (Producer(64, (2,), (-17,)), OverflowError, "64-bit"),
     ],
 )
 def test_a_bad_tensor_is_refused_and_given_back(producer, error, words):
@@ -159,7 +165,11 @@ def test_a_bad_tensor_is_refused_and_given_back(producer, error, words):
         (CudaInterface(64, version=2), BufferError, "version 3"),
         (CudaInterface(64, mask=DATA), BufferError, "Masked"),
         (CudaInterface(64, typestr="|V8", descr=[("a", "<f4")]), ValueError, "descr"),
+        (CudaInterface(64, typestr="|V8", descr=[("a", ())]), TypeError, "list of fields"),
         (CudaInterface(64), Exception, "not CUDA memory"),
+        (in_bytes(b"abc", shape=(4,)), BufferError, "bytes 0 to 4, but its data has only 3"),
+        (in_bytes(b"abc", shape=(2,), offset=2), BufferError, "bytes 2 to 4"),
+        (in_bytes(b"abc", shape=(2,), strides=(-1,)), BufferError, "bytes -1 to 1"),
         (SimpleNamespace(__cuda_array_interface__={"version": 3}), BufferError, "lacks 'shape'"),
         (SimpleNamespace(__dlpack__=lambda **_: 5, __dlpack_device__=lambda: (1, 0)), BufferError, "capsule"),
         (np.array([None]), TypeError, "Python objects"),
@@ -316,3 +326,13 @@ def test_a_cupy_with_other_internals_is_read_through_dlpack(monkeypatch):
     ndarray = type("ndarray", (Producer,), {})
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=ndarray, __version__="99.0", cuda=None))
     assert StridedMemoryView.from_dlpack(ndarray(ADDRESS, (2, 3)), -1).shape == (2, 3)
+
+
+@extension
+@pytest.mark.parametrize(("dtype", "flag"), [((5, 64, 1), "conj"), ((2, 32, 1), "neg")])
+def test_a_torch_tensor_whose_values_are_not_in_its_memory_is_refused(dtype, flag, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=(kind := exchange_type())))
+    tensor = kind(ADDRESS, (2,), (2,), dtype=dtype)
+    setattr(tensor, f"is_{flag}", lambda: True)
+    with pytest.raises(BufferError, match=f"resolve_{flag}"):
+        view_of(tensor)

@@ -76,8 +76,7 @@ def as_dtype(value: object) -> DType[Any]:
 def interface_dtype(interface: dict[str, Any]) -> DType[Any]:
     """The dtype in an array interface. Its `descr` gives the fields of a record, with unnamed ones for padding."""
     typestr, descr = interface["typestr"], interface.get("descr")
-    if not isinstance(typestr, str) or len(typestr) > 64:
-        raise TypeError('The array interface\'s typestr must be a short str such as "<f4".')
+    _check_typestr(typestr)
     dtype = as_dtype(typestr)
     if dtype.kind != "V" or not descr or (_count_fields(descr, MAX_NESTING) == 1 and descr[0] == ("", typestr)):
         return dtype
@@ -87,15 +86,25 @@ def interface_dtype(interface: dict[str, Any]) -> DType[Any]:
     return record
 
 
+def _check_typestr(typestr: object) -> None:
+    """NumPy would also read a count or a list of types here, of any length."""
+    if not isinstance(typestr, str) or len(typestr) > 64 or "," in typestr or typestr.lstrip("<>|=") < "?":
+        raise TypeError('A type in an array interface must be a short str such as "<f4".')
+
+
 def _count_fields(descr: object, levels: int) -> int:
     """Check a `descr` for NumPy, which would unfold lists that hold one another without limit."""
-    if not isinstance(descr, list | tuple):
+    if not isinstance(descr, list):
         raise TypeError(f"The array interface's descr must be a list of fields, not {type(descr).__name__}.")
     count = 0
     for field in descr:
         if not isinstance(field, list | tuple) or len(field) not in (2, 3):
             raise TypeError("Each field in the array interface's descr must be (name, type) or (name, type, shape).")
-        count += 1 if isinstance(field[1], str) or not levels else 1 + _count_fields(field[1], levels - 1)
+        count += 1
+        if isinstance(field[1], str):
+            _check_typestr(field[1])
+        elif levels:
+            count += _count_fields(field[1], levels - 1)
         if count > MAX_FIELDS or not levels:
             raise ValueError(f"A record can have up to {MAX_FIELDS} fields, nested up to {MAX_NESTING} deep.")
     return count

@@ -23,6 +23,7 @@ from cuda.core._interop.dlpack cimport (
 from cuda.core._interop.layout cimport MAX_NDIM, StridedLayout, in_c_order, layout_from_c, make_layout
 
 import sys
+from operator import index
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._interop import dtypes
@@ -302,13 +303,21 @@ cdef int read_tensor(const DLTensor* tensor, Array out) except -1:
         raise BufferError(f"The array's elements have {bits} bits, which is not a whole number of bytes.")
     out.layout = layout_from_c(tensor.ndim, tensor.shape, tensor.strides, bits // 8)
     out.address = <uintptr_t>tensor.data + tensor.byte_offset if tensor.data else 0
+    if out.address < <uintptr_t>tensor.data:
+        raise OverflowError(f"The array's byte_offset of {tensor.byte_offset} reaches beyond a 64-bit address.")
     out.element, out.device = pack_element(tensor.dtype), tensor.device
     return check_address(out)
 
 
 cdef int check_address(Array array) except -1:
-    if array.layout.volume and not array.address:
+    if not array.layout.volume:
+        return 0
+    if not array.address:
         raise BufferError(f"The array has shape {array.layout.shape} but no memory: its data pointer is null.")
+    cdef uintptr_t before = -array.layout.min_offset * array.layout.itemsize
+    cdef uintptr_t after = (<uintptr_t>array.layout.max_offset + 1) * array.layout.itemsize
+    if before > array.address or array.address + after < array.address:
+        raise OverflowError(f"{array.layout!r} at {array.address:#x} reaches beyond a 64-bit address.")
     return 0
 
 
@@ -361,10 +370,14 @@ cdef uintptr_t read_cuda_interface(obj, Array out) except? 0:
 
 cdef int read_host_interface(obj, Array out) except -1:
     interface = obj.__array_interface__
-    # The data may be in a buffer object, which NumPy knows how to hold.
-    if hasattr(interface, "get") and not isinstance(interface.get("data"), tuple):
-        obj = numpy.asarray(obj)
-        interface = obj.__array_interface__
-    read_interface(obj, interface, out)
     out.device = DLDevice(DEVICE_CPU, 0)
+    if not hasattr(interface, "get") or isinstance(data := interface.get("data"), (tuple, list)):
+        return read_interface(obj, interface, out)
+    # The data is a buffer object, or else the array is one.
+    memory, offset = numpy.frombuffer(obj if data is None else data, "u1"), index(interface.get("offset") or 0)
+    read_interface(obj, {**interface, "data": (memory.ctypes.data + offset, not memory.flags.writeable)}, out)
+    out.owner = obj, memory
+    low, high = [offset + at * out.layout.itemsize for at in (out.layout.min_offset, out.layout.max_offset + 1)]
+    if out.layout.volume and (low < 0 or high > memory.size):
+        raise BufferError(f"The array interface covers bytes {low} to {high}, but its data has only {memory.size}.")
     return 0
