@@ -1,6 +1,7 @@
 """Sources and shorthands for the compiler's tests."""
 
 import re
+import struct
 
 from cuda.core import Linker, LinkerOptions, Program, ProgramOptions
 
@@ -43,6 +44,11 @@ def program(source, code_type="c++", **options):
 
 def link(*codes, target="cubin", **options):
     return Linker(*codes, options=LinkerOptions(**{"arch": ARCH, **options})).link(target)
+
+
+def fatbin(*cubins):
+    entries = b"".join(struct.pack("<HHIQ48x", 2, 0x101, 64, len(cubin)) + cubin for cubin in cubins)
+    return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries
 
 
 def stored_value(code) -> int:

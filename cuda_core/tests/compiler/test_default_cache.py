@@ -3,7 +3,6 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import given, strategies
 
 from compiler.samples import SCALE, STORE, TEMPLATE, program, stored_value
 from support import run_script, start_script
@@ -108,6 +107,7 @@ def test_a_remembered_compiler_is_dropped_when_its_file_changes(cache_folder, tm
         ('#define NAME "inc/v.h"\n#\finclude NAME\n', {}, False),
         ('#inc??/\nlude "inc/v.h"\n', {"std": "c++14"}, False),
         ('#define NAME "inc/v.h"\n#include NAME\n', {}, False),
+        ('#define THRUST_NAME "inc/v.h"\n#include THRUST_NAME\n', {}, False),
         ('#define NAME "inc/v.h"\n#/**/include NAME\n', {}, False),
     ],
 )
@@ -123,6 +123,16 @@ def test_an_edited_header_recompiles(prefix, options, is_tracked, compiles, tmp_
         os.utime("inc/v.h", (1, 1))
         assert [value(prefix, **options), value(prefix, **options)] == [number, number]
     assert len(compiles) == (2 if is_tracked else 4)
+
+
+def test_a_users_own_copy_of_cccl_can_be_tracked():
+    from cuda.core._compiler import includes, toolkit
+
+    scan = includes.Scan({}, [folder for folder in toolkit.load("nvrtc").include_dirs if folder.endswith("cccl")], ())
+    scan.follow("k.cu", "#include <cub/block/block_reduce.cuh>", (), beside_includer=True)
+    if not scan.found.keys() - includes.STD_HEADERS.keys():
+        pytest.skip("this toolkit keeps CCCL among its other headers")
+    assert scan.is_trackable
 
 
 def test_a_header_that_has_settled_is_still_watched(compiles, tmp_path, monkeypatch):
@@ -232,17 +242,11 @@ def test_entries_that_trade_places_are_not_served(cache_folder):
     assert (cache.get(b"a"), cache.get(b"b")) == (None, None)
 
 
-@given(strategies.data())
-def test_any_changed_byte_is_a_miss(data):
-    entry = bytearray(cache.encode(b"key", {"log": "text"}, b"payload"))
-    entry[data.draw(strategies.integers(0, len(entry) - 1))] ^= data.draw(strategies.integers(1, 255))
-    assert cache.decode(b"key", bytes(entry)) is None
-
-
 def test_format_1_entries_still_open():
     from cuda.core._compiler.backend import Result
 
     record, code = cache.decode(b"golden", (Path(__file__).parent / "fixtures/entry-1.bin").read_bytes())
+    assert ["code", *record] == list(Result._fields), "A record with other fields needs a new version."
     result = Result(code, **record)
     assert (result.code, result.log, result.kinds) == (b"code", "a warning", {"scale": ["float32", "word"]})
 

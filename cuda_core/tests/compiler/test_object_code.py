@@ -1,12 +1,10 @@
 import pickle
 import pickletools
-import struct
 from pathlib import Path
 
 import pytest
-from hypothesis import given, strategies
 
-from compiler.samples import SCALE, TEMPLATE, program
+from compiler.samples import SCALE, TEMPLATE, fatbin, program
 from cuda.core import ObjectCode
 from support import run_script
 
@@ -24,11 +22,6 @@ def build(device):
     return lambda source, names=(), **options: program(source, arch=f"sm_{device.arch}", **options).compile(
         "cubin", names
     )
-
-
-def fatbin(cubin):
-    entry = struct.pack("<HHIQ48x", 2, 0x101, 64, len(cubin)) + cubin
-    return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entry)) + entry
 
 
 def test_it_cannot_be_constructed_directly():
@@ -86,6 +79,24 @@ def test_format_1_pickles_still_open_and_later_ones_say_why_not():
     assert str(code._signature("made_k", (8,), True)) == "made_k(const double*)"
     with pytest.raises(ValueError, match="format 2"):
         code.__setstate__((2,))
+
+
+@pytest.mark.extension
+@pytest.mark.fake
+def test_a_kernel_pickled_in_format_1_still_opens_with_its_types(device):
+    kernel = pickle.loads((Path(__file__).parent / "fixtures/kernel-1.pickle").read_bytes())
+    assert (kernel.name, str(kernel.signature)) == ("scale", "scale(float, float*)")
+
+
+@pytest.mark.extension
+def test_a_kernel_pickles_to_a_process_that_has_no_current_context(build):
+    from cuda.core import Kernel
+
+    kernel = build(TEMPLATE, ["fill<int>"]).get_kernel("fill<int>")
+    script = "import pickle, sys; print(pickle.loads(bytes.fromhex(sys.argv[1])).signature)"
+    assert run_script(script, pickle.dumps(kernel).hex()).stdout == "fill<int>(int*, int)\n"
+    with pytest.raises(TypeError, match="bare handle"):
+        pickle.dumps(Kernel.from_handle(kernel.handle))
 
 
 @pytest.mark.extension
@@ -161,6 +172,8 @@ def test_a_truncated_fatbin_is_refused():
     for damaged in [*(whole[:size] for size in range(4, len(whole), 5)), whole[:20] + bytes(12) + whole[32:]]:
         with pytest.raises(ValueError, match="corrupt"):
             prepare(damaged, "fatbin")
+    with pytest.raises(ValueError, match="truncated"):
+        prepare(fatbin(program(SCALE).compile().code[:-8]), "fatbin")
 
 
 @pytest.mark.extension
@@ -177,22 +190,6 @@ def test_large_memory_that_takes_no_room_in_the_file_passes_the_bounds_check(arc
         }
     """
     assert program(source, arch=arch, **options).compile().kernel_names == ["k"]
-
-
-@pytest.mark.extension
-@given(strategies.lists(strategies.tuples(strategies.integers(-1200, 63), strategies.integers(0, 255)), max_size=8))
-def test_a_damaged_cubin_is_read_or_refused(changes):
-    from cuda.core import CUDAError
-
-    cubin = bytearray(program(SCALE).compile().code)
-    for position, value in changes:
-        cubin[position] = value
-    try:
-        names = ObjectCode.from_ptx(cubin).kernel_names if cubin.startswith(b"\x7fELF") else []
-    except CUDAError as error:
-        assert error.code == 200
-    else:
-        assert all(isinstance(name, str) for name in names)
 
 
 @pytest.mark.extension

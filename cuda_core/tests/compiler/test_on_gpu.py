@@ -77,6 +77,7 @@ def test_a_template_linked_by_lto_is_fetched_by_its_name(run):
     code = pickle.loads(pickle.dumps(Linker(*parts, options={"link_time_optimization": True}).link("cubin")))
     for name in ("apply<float>", "apply", "apply_c"):
         assert run(code.get_kernel(name), np.zeros(1, "f4"), 2.5)[0] == 5
+    assert run(pickle.loads(pickle.dumps(code.get_kernel("apply_c"))), np.zeros(1, "f4"), 2.5)[0] == 5
 
 
 def test_an_nvvm_kernel_calls_libdevice(run):

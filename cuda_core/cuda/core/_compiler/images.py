@@ -123,3 +123,5 @@ def _check_fatbin(data: bytes) -> None:
             raise ValueError(f"it is corrupt: the image at byte {position} has no header")
         _need(data, position, header + payload, "an image")
         position += header + payload
+        if data.startswith(_ELF + b"\2", position - payload, position):  # A 64-bit cubin that is not compressed.
+            _sections(data[position - payload : position])

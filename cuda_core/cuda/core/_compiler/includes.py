@@ -21,9 +21,8 @@ _NAME = rf'(?:<[^<>\n]{{1,{MAX_NAME}}}+>|"[^"\n]{{1,{MAX_NAME}}}+")'
 _INCLUDE = re.compile(rf"include(_next)?[ \t]*+(?:\([ \t]*+)?(?=({_NAME}))")
 _QUOTED_INCLUDE = re.compile(r'(#[ \t]*include[ \t]*")([^"\n]+)"')
 # Clocks, the main file's name (a precompiled header would freeze it), trigraphs, and headers named by a macro.
-# CCCL's macros are let through, as they only name more of CCCL.
 # These are separate patterns because a search for one that starts with plain text is many times faster.
-_COMPUTED = rf"[ \t]*+(?!{_NAME}|_*THRUST_|_X\b)"
+_COMPUTED = rf"[ \t]*+(?!{_NAME})"
 _UNTRACKABLE = [
     re.compile(pattern)
     for pattern in (
@@ -32,6 +31,9 @@ _UNTRACKABLE = [
         *("__TIME(?:STAMP)?__", "__DATE__", "__BASE_FILE__", r"\?\?[=/]"),
     )
 ]
+# In a user's copy of CCCL these macros only name more of CCCL.
+_CCCL_PATH = re.compile("/(?:thrust|cub|cuda)/")
+_CCCL_MACRO = re.compile(r"include[ \t(]+(?:_*THRUST_|_X\b)")
 _COMMENT_IN_DIRECTIVE = re.compile(r"\*/[ \t]*(?:include|\()")
 
 _Include = tuple[str, str]  # "_next" or "", and the name in its quotes or brackets.
@@ -165,7 +167,7 @@ def _read_header(path: str, *, is_toolkit: bool) -> _Header | None:
     repaired = None
     if data.replace(b"\r\n", b"\n") != source_text.encode(text):
         text = repaired = _relocate(text, os.path.abspath(path), os.path.isfile)
-    return _Header(dependency, *_parse(text), repaired)
+    return _Header(dependency, *_parse(_CCCL_MACRO.sub("", text) if _CCCL_PATH.search(path) else text), repaired)
 
 
 def _parse(text: str) -> tuple[list[_Include], bool]:

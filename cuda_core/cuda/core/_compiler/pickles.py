@@ -15,7 +15,7 @@ _SOURCE = {
 }
 _FACTS = {"kinds": {str: [_KINDS]}, "types": {str: str}, "sources": [_SOURCE]}
 _CODE_TYPES = {"cubin", "ptx", "ltoir", "fatbin", "object", "library"}
-_STATE = (int, bytes | str, _CODE_TYPES, object, {object: object}, _FACTS)
+_STATE = (int, bytes | str, _CODE_TYPES, object, {str | bytes: str | bytes}, _FACTS)
 
 
 def check(state: Any, newest: int) -> None:
