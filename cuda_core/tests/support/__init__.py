@@ -3,13 +3,14 @@
 from support.fake import FakeDriver, Launch
 from support.kernels import busy, compile_cubin, compile_kernel, spin
 from support.raw import call, current_context, driver, read, write
-from support.scripts import run_script, start_script
+from support.scripts import cap_memory, run_script, start_script
 
 __all__ = [
     "FakeDriver",
     "Launch",
     "busy",
     "call",
+    "cap_memory",
     "compile_cubin",
     "compile_kernel",
     "current_context",

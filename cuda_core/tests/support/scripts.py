@@ -1,6 +1,7 @@
 """Runs Python in a child process, for whatever could kill the process or needs another driver."""
 
 import os
+import resource
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,12 @@ from support.fake import attribute_number, error_code
 
 def prepend(variable: str, folder: object) -> str:
     return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
+
+
+def cap_memory(more_bytes: int) -> None:
+    """In a script: make any allocation fail that takes the process this far beyond its present size."""
+    limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + more_bytes
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
 def _environment(driver: str | None, env: dict[str, str] | None, settings: dict) -> dict[str, str]:
