@@ -27,13 +27,20 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def include_folder() -> Path:
-    """Where cuda.h is: FAKE_CUDA_INCLUDE, the nvidia-cuda-runtime wheel, or a toolkit."""
-    candidates = [Path(folder) for folder in [os.environ.get("FAKE_CUDA_INCLUDE")] if folder]
-    candidates += [Path(folder, "nvidia/cu13/include") for folder in sys.path]
+def header_folders() -> list[Path]:
+    """FAKE_CUDA_INCLUDE, then the wheels' headers, then a toolkit's. A machine may have CCCL in only one of them."""
+    folders = [Path(folder) for folder in [os.environ.get("FAKE_CUDA_INCLUDE")] if folder]
+    folders += [Path(folder, "nvidia/cu13/include") for folder in sys.path]
     toolkits = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
-    candidates += [Path(folder, "include") for folder in toolkits if folder]
-    for folder in candidates:
+    folders += [Path(folder, "include") for folder in toolkits if folder]
+    folders += [Path(folder, "nvidia/cuda_cccl/include") for folder in sys.path]
+    return [each for folder in folders for each in (folder, folder / "cccl") if each.is_dir()]
+
+
+@functools.cache
+def include_folder() -> Path:
+    """Where cuda.h is."""
+    for folder in header_folders():
         if (folder / "cudaTypedefs.h").is_file():
             return folder
     raise RuntimeError("The fake driver needs CUDA 13's cuda.h: pip install nvidia-cuda-runtime, or set CUDA_HOME.")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from cuda.bindings import nvrtc
 
-from support.build import include_folder
+from support.build import header_folders
 from support.fake import FakeDriver
 from support.raw import call, driver
 
@@ -38,7 +38,7 @@ def compile_cubin(source: str, *flags: str) -> bytes:
     if not any(flag.startswith("-arch") for flag in flags):
         flags += (f"-arch=sm_{_architecture()}",)
     if "#include" in source:
-        flags += (f"-I{include_folder()}", f"-I{include_folder() / 'cccl'}")
+        flags += tuple(f"-I{folder}" for folder in header_folders())
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"test.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
