@@ -1,7 +1,6 @@
 """Chooses the driver, checks which cuda.core is under test, and audits the fake driver after each test."""
 
 import ctypes
-import gc
 import importlib
 import os
 import shutil
@@ -49,6 +48,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow, hypothesis.HealthCheck.function_scoped_fixture],
 )
 hypothesis.settings.load_profile("seeded")
+hypothesis.settings.register_profile("thorough", max_examples=1000)
 
 
 def pytest_addoption(parser):
@@ -127,14 +127,6 @@ def pytest_runtest_makereport(item, call):
     return (yield)
 
 
-def settle(fake):
-    """Let go of everything that is unreachable, deferred or cached."""
-    gc.collect()
-    if runtime := sys.modules.get("cuda.core._driver.runtime"):
-        runtime.reclaim()
-    fake.wait_until_idle()
-
-
 @pytest.fixture(autouse=True)
 def _audit(request):
     """On the fake, a test of our package fails if it leaks a handle or misuses the driver."""
@@ -151,10 +143,8 @@ def _audit(request):
         return
     request.node.funcargs.clear()
     kept = {kind for marker in request.node.iter_markers("keeps") for kind in marker.args}
-    # Releasing one thing can queue the release of the next.
-    for _ in range(3):
-        if fake.ledger().keys() - kept:
-            settle(fake)
+    if fake.ledger().keys() - kept:
+        fake.settle()
     problems = fake.take_violations()
     problems += [f"{count} {kind} handle(s) leaked" for kind, count in fake.ledger().items() if kind not in kept]
     if problems:

@@ -44,7 +44,6 @@ Action action_for(Operation& operation, Position& position) {
     case Operation::copy: params.type = CU_GRAPH_NODE_TYPE_MEMCPY; return action;
     case Operation::memset: params.type = CU_GRAPH_NODE_TYPE_MEMSET; return action;
     case Operation::host_function: params.type = CU_GRAPH_NODE_TYPE_HOST; return action;
-    case Operation::other: params.type = CU_GRAPH_NODE_TYPE_EMPTY; return action;
     case Operation::allocate:
         params.type = CU_GRAPH_NODE_TYPE_MEM_ALLOC;
         params.alloc.poolProps = operation.pool->props;

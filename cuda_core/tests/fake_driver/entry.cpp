@@ -3,6 +3,7 @@
 
 #include <condition_variable>
 #include <mutex>
+#include <thread>
 
 #include "fake.h"
 
@@ -19,6 +20,7 @@ struct Failure {
     std::string name;  // Empty for any entry point.
     int skip, times;
     CUresult code;
+    bool is_late;  // The call takes effect, and then fails.
 };
 
 struct State {
@@ -27,6 +29,7 @@ struct State {
     std::map<std::string, std::map<int, Entry>> entries;
     std::vector<void (*)(const char*)> hooks;
     std::vector<Failure> failures;
+    std::map<std::string, int> delays;  // In milliseconds, for each entry point's next call.
     std::deque<const char*> calls;
     std::string violations;
     bool initialized = false, forked = false;
@@ -65,17 +68,20 @@ bool works_before_init(const std::string& name) {
     return name == "cuInit" || name == "cuDriverGetVersion" || name.rfind("cuGetError", 0) == 0;
 }
 
-void inject_failure(const char* name) {
+// Throws the failure that is due, or returns one that is to come after the call's effect.
+CUresult inject_failure(const char* name) {
     for (Failure& failure : state().failures) {
         // An error's own text must stay readable while every other call fails.
         bool matches = failure.name.empty() ? !works_before_init(name) : failure.name == name;
         if (!matches || failure.times == 0 || failure.skip-- > 0) continue;
         failure.times--;
-        throw Error{failure.code};
+        require(failure.is_late, failure.code);
+        return failure.code;
     }
+    return CUDA_SUCCESS;
 }
 
-void admit(const char* name) {
+CUresult admit(const char* name) {
     State& s = state();
     if (s.calls.size() == call_log_limit) s.calls.pop_front();
     s.calls.push_back(name);
@@ -84,8 +90,13 @@ void admit(const char* name) {
         if (s.forked) violation(CUDA_ERROR_NOT_INITIALIZED, "called in a forked child");
         require(s.initialized, CUDA_ERROR_NOT_INITIALIZED);
     }
-    inject_failure(name);
+    if (auto delay = s.delays.empty() ? decltype(s.delays)::node_type() : s.delays.extract(name)) {
+        Unlocked unlocked;
+        std::this_thread::sleep_for(std::chrono::milliseconds(delay.mapped()));
+    }
+    CUresult late_failure = inject_failure(name);
     for (auto hook : s.hooks) hook(name);
+    return late_failure;
 }
 
 const char* error_name(CUresult code) {
@@ -164,7 +175,7 @@ CUresult dispatch(const char* name, void (*run)(void*), void* closure) {
     const char* outer = std::exchange(current_call, name);
     CUresult result = CUDA_SUCCESS;
     try {
-        admit(name);
+        result = admit(name);
         run(closure);
     } catch (const Error& error) {
         result = error.code;
@@ -244,15 +255,21 @@ FAKE_EXPORT CUresult cuGetExportTable(const void** table, const CUuuid*) {
     return CUDA_ERROR_NOT_SUPPORTED;
 }
 
-FAKE_EXPORT void fake_fail(const char* name, int skip, int times, CUresult code) {
+FAKE_EXPORT void fake_fail(const char* name, int skip, int times, CUresult code, bool is_late) {
     Locked lock;
-    state().failures.push_back({name, skip, times, code});
+    state().failures.push_back({name, skip, times, code, is_late});
+}
+
+FAKE_EXPORT void fake_delay(const char* name, int milliseconds) {
+    Locked lock;
+    state().delays[name] = milliseconds;
 }
 
 // Returns how many of them had yet to happen.
 FAKE_EXPORT int fake_clear_failures() {
     Locked lock;
     int unused = 0;
+    state().delays.clear();
     for (const Failure& failure : std::exchange(state().failures, {})) unused += failure.times > 0;
     return unused;
 }

@@ -245,6 +245,18 @@ def test_attributes_refuse_what_cannot_be_set(device):
         attributes.release_threshold = -1
 
 
+@pytest.mark.fake
+@pytest.mark.extension
+def test_a_sync_after_a_free_reaches_the_driver(stream, fake):
+    """The driver trims only what a synchronisation has shown it to be free. A query is not enough."""
+    buffer = DeviceMemoryResource(0, {}).allocate(MIB, stream=stream)
+    stream.sync()
+    buffer.close()
+    fake.clear_calls()
+    stream.sync()
+    assert "cuStreamSynchronize" in fake.calls()
+
+
 def test_small_freed_blocks_are_neither_counted_nor_kept_from_trim():
     run_script("""
         from cuda.core import Device

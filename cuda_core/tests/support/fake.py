@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import functools
+import gc
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_int, c_size_t
@@ -15,7 +17,8 @@ _CONTROLS = {
     "clear_calls": (None,),
     "clear_failures": (c_int,),
     "context_depth": (c_int,),
-    "fail": (None, c_char_p, c_int, c_int, c_int),
+    "delay": (None, c_char_p, c_int),
+    "fail": (None, c_char_p, c_int, c_int, c_int, c_bool),
     "forget_launch": (None,),
     "hold": (c_size_t, c_size_t),
     "is_live": (c_bool, c_size_t),
@@ -91,9 +94,18 @@ class FakeDriver:
     def clear_calls(self) -> None:
         self.library.fake_clear_calls()
 
-    def fail(self, name: str = "", error: str | int = "UNKNOWN", *, nth: int = 1, times: int = 1) -> None:
-        """Make the `nth` call of `name` from now return `error`, `times` in a row. No name means any entry point."""
-        self.library.fake_fail(name.encode(), nth - 1, times, error_code(error))
+    def fail(
+        self, name: str = "", error: str | int = "UNKNOWN", *, nth: int = 1, times: int = 1, late: bool = False
+    ) -> None:
+        """Make the `nth` call of `name` from now return `error`, `times` in a row. No name means any entry point.
+
+        A `late` failure comes after the call has had its effect.
+        """
+        self.library.fake_fail(name.encode(), nth - 1, times, error_code(error), late)
+
+    def delay(self, name: str, seconds: float) -> None:
+        """Make the next call of `name` wait before it acts, as if its thread had lost the CPU."""
+        self.library.fake_delay(name.encode(), int(1000 * seconds))
 
     def clear_failures(self) -> int:
         """Cancel the failures that are still to come, and return how many there were."""
@@ -143,6 +155,16 @@ class FakeDriver:
     def set_attribute(self, attribute: str | int, value: int, device: int = 0) -> None:
         """Change an attribute for this test. What cuda.core caches needs `run_script(attributes=...)` instead."""
         self.library.fake_set_attribute(device, attribute_number(attribute), value)
+
+    def settle(self) -> None:
+        """Let go of everything that is unreachable, deferred or cached."""
+        for _ in range(4):  # Releasing one thing can queue the release of the next.
+            if runtime := sys.modules.get("cuda.core._driver.runtime"):
+                runtime.reclaim()
+            self.wait_until_idle()
+            if not self.ledger():
+                return
+            gc.collect()
 
     def begin_test(self) -> None:
         self._since = self.library.fake_next_handle()

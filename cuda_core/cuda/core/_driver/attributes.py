@@ -39,4 +39,7 @@ class WritableAttribute(Attribute[T]):
     """A row that is set through its owner's `_write(code, value)`."""
 
     def __set__(self, instance: Any, value: T) -> None:
-        instance._write(self.code, operator.index(value))
+        try:
+            instance._write(self.code, self.kind(operator.index(value)))
+        except OverflowError:
+            raise OverflowError(f"{self.name} cannot be set to {value}, which is out of its range.") from None

@@ -1,5 +1,6 @@
 #include "context.hpp"
 
+#include <chrono>
 #include <unordered_map>
 
 namespace cuda_core {
@@ -9,12 +10,14 @@ std::atomic<ContextBox*> primaries[max_devices];
 std::atomic<int> primaries_end{0};
 
 auto& green_contexts = *new std::unordered_map<CUcontext, ContextBox*>;
-SpinLock registry_lock;
+PythonLock registry_lock;
 
-thread_local std::vector<ContextRef> chosen_contexts;  // By device.
+struct Chosen : Resource {
+    std::vector<ContextRef> by_device;
+};
 
-std::atomic<int> all_captures{0};
 std::atomic<int> device_captures[max_devices];
+std::atomic<int> lulls{0}, capture_starts{0};
 
 ContextRef known_context(CUcontext handle) {
     for (int device = 0, end = primaries_end; device < end; ++device) {
@@ -28,6 +31,8 @@ ContextRef known_context(CUcontext handle) {
 
 }  // namespace
 
+std::atomic<int> all_captures{0};
+
 ContextBox::ContextBox(CUcontext handle, int device, CUgreenCtx green) : handle(handle), device(device), green(green) {
     if (!green) return;
     std::lock_guard guard(registry_lock);
@@ -40,9 +45,7 @@ ContextBox::~ContextBox() {
         std::lock_guard guard(registry_lock);
         green_contexts.erase(handle);
     }
-    RelaxedCapture relaxed;
-    relaxed.enter();
-    report(driver.cuGreenCtxDestroy(green), "Destroying a green context");
+    report(relaxed_call([this] { return driver.cuGreenCtxDestroy(green); }), "Destroying a green context");
 }
 
 bool ContextBox::ready() { return !green || !any_capture(device); }
@@ -51,9 +54,7 @@ CUresult primary_context(int device, ContextRef& context) {
     if (device < 0 || device >= max_devices) return CUDA_ERROR_INVALID_DEVICE;
     if (!primaries[device]) {
         CUcontext handle;
-        RelaxedCapture relaxed;
-        relaxed.enter();
-        CUDA_CORE_TRY(driver.cuDevicePrimaryCtxRetain(&handle, device));
+        CUDA_CORE_TRY(relaxed_call([&] { return driver.cuDevicePrimaryCtxRetain(&handle, device); }));
         std::lock_guard guard(registry_lock);
         if (!primaries[device]) {
             auto box = new ContextBox(handle, device);
@@ -89,14 +90,16 @@ CUresult current_context(ContextRef& context) {
 }
 
 CUresult device_context(int device, ContextRef& context) {
-    if (size_t(device) >= chosen_contexts.size() || !chosen_contexts[device]) return primary_context(device, context);
-    context = chosen_contexts[device];
+    const auto& chosen = of_this_thread<Chosen>().by_device;
+    if (size_t(device) >= chosen.size() || !chosen[device]) return primary_context(device, context);
+    context = chosen[device];
     return CUDA_SUCCESS;
 }
 
 void choose_context(const ContextRef& context) {
-    if (size_t(context->device) >= chosen_contexts.size()) chosen_contexts.resize(context->device + 1);
-    chosen_contexts[context->device] = context;
+    auto& chosen = of_this_thread<Chosen>().by_device;
+    if (size_t(context->device) >= chosen.size()) chosen.resize(context->device + 1);
+    chosen[context->device] = context;
 }
 
 void ContextScope::leave() {
@@ -109,7 +112,30 @@ void note_capture(int device, int change) {
     all_captures += change;
 }
 
-bool any_capture() { return all_captures.load(std::memory_order_relaxed); }
 bool any_capture(int device) { return device_captures[device]; }
+
+bool Lull::begin() {
+    if (!std::exchange(is_on_, true)) ++lulls;
+    if (capture_starts) end();
+    return is_on_;
+}
+
+void Lull::end() {
+    if (std::exchange(is_on_, false)) --lulls;
+}
+
+CaptureStart::CaptureStart() {
+    using namespace std::chrono;
+    ++capture_starts;
+    if (!lulls) return;
+    // A Python resource's `deallocate` runs in a lull, and may itself be waiting for this thread.
+    const auto deadline = steady_clock::now() + 2s;
+    without_gil([&] {
+        while (lulls && steady_clock::now() < deadline) std::this_thread::sleep_for(20us);
+        return 0;
+    });
+}
+
+CaptureStart::~CaptureStart() { --capture_starts; }
 
 }  // namespace cuda_core

@@ -43,13 +43,15 @@ public:
 
     CUresult enter(CUcontext context) {
         CUcontext current;
-        CUDA_CORE_TRY(driver.cuCtxGetCurrent(&current));
-        if (current == context) return CUDA_SUCCESS;
+        if (!driver.cuCtxGetCurrent(&current) && current == context) return CUDA_SUCCESS;
         CUDA_CORE_TRY(driver.cuCtxPushCurrent(context));
         ++pushes_;
         return CUDA_SUCCESS;
     }
     CUresult enter(const ContextRef& context) { return enter(context->handle); }
+
+    // Tries twice, for a release: the program cannot repeat that.
+    CUresult insist(const ContextRef& context) { return enter(context) ? enter(context) : CUDA_SUCCESS; }
 
 private:
     void leave();
@@ -63,29 +65,71 @@ public:
     RelaxedCapture() = default;
     RelaxedCapture(const RelaxedCapture&) = delete;
     ~RelaxedCapture() {
-        if (entered_) driver.cuThreadExchangeStreamCaptureMode(&mode_);
+        if (previous_ != CU_STREAM_CAPTURE_MODE_RELAXED) driver.cuThreadExchangeStreamCaptureMode(&previous_);
     }
-    void enter() { entered_ = entered_ || !driver.cuThreadExchangeStreamCaptureMode(&mode_); }
+    void enter() {
+        if (previous_ == CU_STREAM_CAPTURE_MODE_RELAXED) driver.cuThreadExchangeStreamCaptureMode(&previous_);
+    }
 
 private:
-    CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-    bool entered_ = false;
+    CUstreamCaptureMode previous_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-// Runs `call` in `context` without disturbing any capture.
+// Both guards: for calls in `context` that must not disturb any capture.
+class RelaxedScope {
+public:
+    CUresult enter(const ContextRef& context) {
+        relaxed_.enter();
+        return scope_.enter(context);
+    }
+
+private:
+    RelaxedCapture relaxed_;
+    ContextScope scope_;
+};
+
 template <class Call>
-CUresult relaxed_in(const ContextRef& context, Call call) {
-    ContextScope scope;
+CUresult relaxed_call(Call call) {
     RelaxedCapture relaxed;
-    CUDA_CORE_TRY(scope.enter(context));
     relaxed.enter();
     return call();
 }
 
+template <class Call>
+CUresult relaxed_in(const ContextRef& context, Call call) {
+    ContextScope scope;
+    CUDA_CORE_TRY(scope.insist(context));
+    return relaxed_call(call);
+}
+
 // The captures that we have begun and not yet ended. A box whose release waits for the device is not ready during one.
 void note_capture(int device, int change);
-bool any_capture();
+extern std::atomic<int> all_captures;
+inline bool any_capture() { return all_captures.load(std::memory_order_relaxed); }
 bool any_capture(int device);
+
+// A release may act on any thread's stream. During a lull none of our captures begins, so a stream that is found not to
+// be capturing stays so.
+class Lull {
+public:
+    Lull() = default;
+    Lull(const Lull&) = delete;
+    ~Lull() { end(); }
+
+    // Fails, without waiting, while a capture is beginning.
+    bool begin();
+    void end();
+
+private:
+    bool is_on_ = false;
+};
+
+// Held while a capture begins. It waits for the lulls that are under way, and allows no new one.
+struct CaptureStart {
+    CaptureStart();
+    CaptureStart(const CaptureStart&) = delete;
+    ~CaptureStart();
+};
 
 }  // namespace cuda_core
 #pragma GCC visibility pop

@@ -36,11 +36,13 @@ struct Entry;
 
 template <class... Arguments, Gil gil>
 struct Entry<CUresult (*)(Arguments...), gil> : EntryPoint {
-    CUresult operator()(Arguments... arguments) const {
+    CUresult operator()(Arguments... arguments) const { return with(gil, arguments...); }
+
+    CUresult with(Gil policy, Arguments... arguments) const {
         auto call = [&] { return reinterpret_cast<CUresult (*)(Arguments...)>(address)(arguments...); };
         if (__builtin_expect(gate.load(std::memory_order_acquire) != 0 || !address, 0)) {
             if (CUresult refusal = admit()) return refusal;
-        } else if (gil == Gil::KEEP) {
+        } else if (policy == Gil::KEEP) {
             // Any call may wait for a driver lock whose holder waits for a callback, but here none needs the GIL.
             return call();
         }

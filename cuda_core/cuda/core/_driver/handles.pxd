@@ -8,10 +8,6 @@ cimport cuda_h as cu
 
 
 cdef extern from "_driver/resource.hpp" namespace "cuda_core" nogil:
-    cdef cppclass PythonLock:
-        void lock()
-        void unlock()
-
     cdef cppclass Resource:
         void make_immortal()
 
@@ -50,7 +46,6 @@ cdef extern from "_driver/context.hpp" namespace "cuda_core" nogil:
         cu.CUcontext handle
         int device
         cu.CUgreenCtx green
-        bool is_immortal()
 
     ctypedef Ref[ContextBox] ContextRef
 
@@ -60,12 +55,13 @@ cdef extern from "_driver/context.hpp" namespace "cuda_core" nogil:
     cdef cppclass RelaxedCapture:
         void enter()
 
+    cdef cppclass RelaxedScope:
+        cu.CUresult enter(ContextRef&)
+
     cu.CUresult primary_context(int device, ContextRef&)
-    cu.CUresult find_context(cu.CUcontext, ContextRef&)
     cu.CUresult current_context(ContextRef&)
     cu.CUresult device_context(int device, ContextRef&)
     void choose_context(ContextRef&)
-    void note_capture(int device, int change)
     bool any_capture()
     bool any_capture(int device)
 
@@ -76,7 +72,6 @@ cdef extern from "_driver/stream.hpp" namespace "cuda_core" nogil:
         cu.CUevent handle
         ContextRef context
         unsigned flags
-        bool is_settled()
 
     ctypedef Ref[EventBox] EventRef
 
@@ -84,8 +79,6 @@ cdef extern from "_driver/stream.hpp" namespace "cuda_core" nogil:
         cu.CUstream handle
         ContextRef context
         int default_device
-        cu.CUstream reachable_handle()
-        bool same_as(StreamBox&)
         bool is_default()
         bool is_capturing()
         void note_launch()
@@ -146,14 +139,11 @@ cdef extern from "_driver/pool.hpp" namespace "cuda_core" nogil:
 
     ctypedef Ref[PoolBox] PoolRef
 
-    cdef cppclass PoolMemory(MemoryBox):
-        PoolMemory(cu.CUdeviceptr, size_t, PoolRef, StreamRef home)
-
     cdef cppclass BlockLease(Resource):
         BlockLease(StreamRef)
 
     cu.CUresult allocate(PoolRef&, size_t, StreamRef&, MemoryRef&)
-    void flush_blocks()
+    cu.CUresult free_on(StreamBox&, cu.CUdeviceptr)
     void reclaim()
 
 

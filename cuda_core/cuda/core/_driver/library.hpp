@@ -15,9 +15,7 @@ public:
         if (is_exposed) {
             log_.release();
         } else if (handle) {
-            RelaxedCapture relaxed;
-            relaxed.enter();
-            report(driver.cuLibraryUnload(handle), "Unloading a library");
+            report(relaxed_call([this] { return driver.cuLibraryUnload(handle); }), "Unloading a library");
         }
     }
     bool ready() override { return !any_capture(); }

@@ -5,9 +5,8 @@
 namespace cuda_core {
 namespace {
 
-// An event after our work on `stream`. It is empty if there has been none, or if none can be recorded.
-EventRef fence(StreamBox& stream, bool use_marker) {
-    if (use_marker) return stream.marker();
+// An event after the work on `stream`. If none can be recorded, this waits for that work instead.
+EventRef fence(StreamBox& stream) {
     EventRef event;
     if (!stream.record(event)) return event;
     report(relaxed_in(stream.context, [&] { return driver.cuStreamSynchronize(stream.reachable_handle()); }),
@@ -33,7 +32,9 @@ bool is_idle(StreamBox& stream) {
         EventRef marker = stream.marker();
         return marker && marker->is_settled();
     }
-    return !stream.is_capturing() && !relaxed_in(stream.context, [&] { return driver.cuStreamQuery(stream.handle); });
+    Lull lull;
+    auto query = [&] { return driver.cuStreamQuery(stream.handle); };
+    return lull.begin() && !stream.is_capturing() && !relaxed_in(stream.context, query);
 }
 
 CUresult locate(CUdeviceptr address, Placement& placement) {
@@ -137,31 +138,37 @@ CUresult MemoryBox::lend(StreamBox& consumer) {
 }
 
 bool MemoryBox::ready() {
+    is_fenced_ = is_fenced_ || (lull_.begin() && set_fences());
+    if (!is_fenced_ || order_ == on_host || !home_) lull_.end();
+    while (!fences_.empty() && (!fences_.back() || fences_.back()->is_settled())) fences_.pop_back();
+    return is_fenced_ && fences_.empty();
+}
+
+// Orders the free after all the work on the memory. Returns false if that cannot be done yet.
+bool MemoryBox::set_fences() {
     if (lent_in_) {
         if (any_capture(lent_in_->device)) return false;
         returned_ = fence(std::exchange(lent_in_, nullptr));
     }
     if (returned_ && !returned_->is_settled()) return false;
-    if (!is_fenced_) {
-        // Work from before a capture may still be running, and nothing can be ordered after it until the capture ends.
-        auto is_busy = [](const StreamRef& stream) { return !stream->needs_marker() && stream->is_capturing(); };
-        if ((home_ && home_->is_capturing()) || std::any_of(others_.begin(), others_.end(), is_busy)) return false;
-        is_fenced_ = true;
-        // A new event takes a moment to complete even on an idle stream, which would put off a release that is due.
-        auto is_over = [&](StreamBox& stream) { return order_ == on_host && !stream.needs_marker() && is_idle(stream); };
-        for (const StreamRef& stream : others_) {
-            if (!is_over(*stream)) fences_.push_back(fence(*stream, stream->needs_marker()));
-        }
-        if (home_ && order_ == on_host && !is_over(*home_)) fences_.push_back(fence(*home_, false));
-        if (home_ && order_ == on_stream) {
-            for (const EventRef& event : fences_) {
-                if (event && home_->wait(*event)) driver.cuEventSynchronize(event->handle);
-            }
-            fences_.clear();
-        }
+    // Work from before a capture may still be running, and nothing can be ordered after it until the capture ends.
+    auto is_busy = [](const StreamRef& stream) { return !stream->needs_marker() && stream->is_capturing(); };
+    if ((home_ && home_->is_capturing()) || std::any_of(others_.begin(), others_.end(), is_busy)) return false;
+    // A new event takes a moment to complete even on an idle stream, which would put off a release that is due.
+    auto is_over = [&](StreamBox& stream) { return order_ == on_host && !stream.needs_marker() && is_idle(stream); };
+    const bool is_queued = home_ && order_ == on_stream;
+    for (const StreamRef& stream : others_) {
+        if (is_over(*stream)) continue;
+        fences_.push_back(stream->needs_marker() ? stream->marker(!is_queued) : fence(*stream));
     }
-    while (!fences_.empty() && (!fences_.back() || fences_.back()->is_settled())) fences_.pop_back();
-    return fences_.empty();
+    if (is_queued) {
+        for (const EventRef& event : std::exchange(fences_, {})) {
+            if (event && home_->wait(*event)) driver.cuEventSynchronize(event->handle);
+        }
+    } else if (home_ && !is_over(*home_)) {
+        fences_.push_back(fence(*home_));
+    }
+    return true;
 }
 
 PythonMemory::PythonMemory(CUdeviceptr address, size_t size, StreamRef home, PyObject* resource, Deallocate deallocate)

@@ -57,11 +57,16 @@ public:
     std::atomic<int> reachable_from{-1};  // The device last seen to reach it, to check once only.
     Ref<Resource> owner;                  // Released after the memory is.
 
+protected:
+    // Once the last reference has gone: the home stream, if no other stream or library has had the memory.
+    const StreamBox* only_stream() const { return others_.empty() && !lent_in_ ? home_.get() : nullptr; }
+
 private:
     void forget_idle_streams();
+    bool set_fences();
 
     const Order order_;
-    SpinLock lock_;
+    PythonLock lock_;
     StreamRef home_;
     std::atomic<StreamBox*> home_hint_;
     std::vector<StreamRef> others_;
@@ -70,6 +75,7 @@ private:
     EventRef returned_;
     size_t forget_at_ = 16;
     bool is_fenced_ = false;
+    Lull lull_;  // From the look at the streams until the destructor has queued the free.
 };
 using MemoryRef = Ref<MemoryBox>;
 

@@ -18,38 +18,29 @@ struct Block {
 };
 
 auto& blocks = *new std::vector<Block>;  // Oldest first.
-SpinLock blocks_lock;
-
-void free_on(const StreamBox& stream, CUdeviceptr address) {
-    report(relaxed_in(stream.context, [&] { return driver.cuMemFreeAsync(address, stream.reachable_handle()); }),
-           "Freeing a buffer");
-}
+PythonLock blocks_lock;
 
 // A cached block on its way back to the driver. As a box, it waits for a capture on its stream to end.
 struct Evicted : MemoryBox {
     explicit Evicted(Block block) : MemoryBox(block.address, block.size, on_stream, std::move(block.stream)) {
         owner = std::move(block.pool);
     }
-    ~Evicted() override { free_on(*home(), address); }
+    ~Evicted() override { report(free_on(*home(), address), "Freeing a buffer"); }
 };
 
 void evict(Block block) { MemoryRef(new Evicted(std::move(block))); }
 
-bool cache(const PoolMemory& memory, StreamRef& stream) {
-    if (!memory.pool->caches_blocks || memory.size > max_cached_size) return false;
-    if (stream->needs_marker() || !stream->context->is_immortal()) return false;
-    Block oldest;
+void cache(Block block) {
     {
         std::lock_guard guard(blocks_lock);
-        if (stream->closed) return false;
-        if (blocks.size() == max_cached_blocks) {
-            oldest = std::move(blocks.front());
+        if (!block.stream->closed) {
+            blocks.push_back(std::exchange(block, {}));
+            if (blocks.size() <= max_cached_blocks) return;
+            block = std::move(blocks.front());
             blocks.erase(blocks.begin());
         }
-        blocks.push_back({memory.address, memory.size, memory.pool, std::move(stream)});
     }
-    if (oldest.address) evict(std::move(oldest));
-    return true;
+    evict(std::move(block));
 }
 
 CUdeviceptr reuse(const PoolBox& pool, size_t size, const StreamBox& stream) {
@@ -66,11 +57,15 @@ CUdeviceptr reuse(const PoolBox& pool, size_t size, const StreamBox& stream) {
 
 }  // namespace
 
+CUresult free_on(StreamBox& stream, CUdeviceptr address) {
+    auto free = [&] { return driver.cuMemFreeAsync(address, stream.reachable_handle()); };
+    CUresult status = relaxed_in(stream.context, free);
+    stream.needs_sync.store(true, std::memory_order_relaxed);
+    return status;
+}
+
 PoolBox::~PoolBox() {
-    if (!is_owned) return;
-    RelaxedCapture relaxed;
-    relaxed.enter();
-    report(driver.cuMemPoolDestroy(handle), "Destroying a memory pool");
+    if (is_owned) report(relaxed_call([this] { return driver.cuMemPoolDestroy(handle); }), "Destroying a memory pool");
 }
 
 PoolMemory::PoolMemory(CUdeviceptr address, size_t size, PoolRef from, StreamRef home)
@@ -78,19 +73,28 @@ PoolMemory::PoolMemory(CUdeviceptr address, size_t size, PoolRef from, StreamRef
     reachable_from.store(pool->device, std::memory_order_relaxed);
 }
 
+bool PoolMemory::is_cacheable(const StreamBox& home) const {
+    return pool->caches_blocks && size <= max_cached_size && !home.needs_marker() && home.context->is_immortal();
+}
+
+// Caching a block does nothing to its stream, so a capture there is no obstacle.
+bool PoolMemory::ready() { return (only_stream() && is_cacheable(*only_stream())) || MemoryBox::ready(); }
+
 PoolMemory::~PoolMemory() {
+    if (!address) return;
     StreamRef stream = home();
-    if (address && !cache(*this, stream)) free_on(*stream, address);
+    if (is_cacheable(*stream)) {
+        cache({address, size, pool, std::move(stream)});
+    } else {
+        report(free_on(*stream, address), "Freeing a buffer");
+    }
 }
 
 CUresult allocate(const PoolRef& pool, size_t size, const StreamRef& stream, MemoryRef& memory) {
     drain();
     CUdeviceptr address = pool->caches_blocks && size <= max_cached_size ? reuse(*pool, size, *stream) : 0;
-    if (size && !address) {
-        RelaxedCapture relaxed;
-        relaxed.enter();
-        CUDA_CORE_TRY(driver.cuMemAllocFromPoolAsync(&address, size, pool->handle, stream->handle));
-    }
+    auto ask_driver = [&] { return driver.cuMemAllocFromPoolAsync(&address, size, pool->handle, stream->handle); };
+    if (size && !address) CUDA_CORE_TRY(relaxed_call(ask_driver));
     memory = new PoolMemory(address, size, pool, stream);
     return CUDA_SUCCESS;
 }
@@ -108,10 +112,12 @@ void flush_blocks(const StreamBox* stream) {
     // The driver trims only what it has seen freed. The program may have synced since it dropped these blocks, so an
     // idle stream is synced again, which is immediate.
     std::vector<StreamRef> idle;
-    for (const Block& block : flushed) {
-        auto is_it = [&](const StreamRef& seen) { return seen.get() == block.stream.get(); };
-        if (stream || in_callback() || std::any_of(idle.begin(), idle.end(), is_it)) continue;
-        if (is_idle(*block.stream)) idle.push_back(block.stream);
+    Lull lull;
+    if (!stream && !in_callback() && lull.begin()) {
+        for (const Block& block : flushed) {
+            auto is_it = [&](const StreamRef& seen) { return seen.get() == block.stream.get(); };
+            if (std::none_of(idle.begin(), idle.end(), is_it) && is_idle(*block.stream)) idle.push_back(block.stream);
+        }
     }
     for (Block& block : flushed) evict(std::move(block));
     for (const StreamRef& home : idle) {

@@ -21,11 +21,18 @@ using PoolRef = Ref<PoolBox>;
 struct PoolMemory : MemoryBox {
     PoolMemory(CUdeviceptr address, size_t size, PoolRef pool, StreamRef home);
     ~PoolMemory() override;
+    bool ready() override;
     const PoolRef pool;
+
+private:
+    bool is_cacheable(const StreamBox& home) const;
 };
 
 // Allocates on a bound stream that is not capturing and whose context is current.
 CUresult allocate(const PoolRef& pool, size_t size, const StreamRef& stream, MemoryRef& memory);
+
+// Queues a free on a bound stream.
+CUresult free_on(StreamBox& stream, CUdeviceptr address);
 
 // Gives back the cached blocks of one stream, or of all.
 void flush_blocks(const StreamBox* stream = nullptr);

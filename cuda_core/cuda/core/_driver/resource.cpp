@@ -43,8 +43,13 @@ void drain_until(size_t patience) {
     }
 }
 
-// Has the main thread drain soon, so that memory returns even if the program makes no further CUDA call.
-void request_drain() {
+}  // namespace
+
+void retire_later(Resource* box) {
+    CallbackScope scope;  // Exit waits for it.
+    if (must_leak()) return;
+    defer(box);
+    // The main thread drains soon, so that memory returns even if the program makes no further CUDA call.
     auto run = [](void*) {
         drain_requested = false;
         drain_all();
@@ -53,20 +58,21 @@ void request_drain() {
     if (!drain_requested.exchange(true) && Py_AddPendingCall(run, nullptr) < 0) drain_requested = false;
 }
 
-}  // namespace
-
 bool Resource::try_retain() {
-    int count = count_.load();
+#ifdef Py_GIL_DISABLED
+    int count = count_;
     while (count && !count_.compare_exchange_weak(count, count + 1)) {
     }
     return count;
+#else
+    return count_ && ++count_;
+#endif
 }
 
 void Resource::retire() {
     if (must_leak()) return;
     if (in_callback()) {
-        defer(this);
-        request_drain();
+        retire_later(this);
     } else if (ready()) {
         delete this;
     } else {

@@ -1,7 +1,10 @@
 // Ownership: reference-counted boxes, the slots that Python objects keep them in, and deferred release.
+//
+// Boxes are retained, released and changed only with the GIL, so where there is one they need no locked instruction.
 #pragma once
 
 #include <atomic>
+#include <cassert>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -27,11 +30,13 @@ private:
 // Guards what only Python threads touch, which the GIL already does where there is one.
 #ifdef Py_GIL_DISABLED
 using PythonLock = SpinLock;
+using PythonCount = std::atomic<int>;
 #else
 struct PythonLock {
-    void lock() {}
+    void lock() { assert(holds_gil()); }
     void unlock() {}
 };
+using PythonCount = int;
 #endif
 
 // A box owns one native resource and holds its parents. Its destructor runs only where calling CUDA is safe.
@@ -45,10 +50,12 @@ public:
     virtual bool ready() { return true; }
 
     void retain() {
-        if (!immortal_) count_.fetch_add(1, std::memory_order_relaxed);
+        assert(holds_gil());
+        if (!immortal_) ++count_;
     }
     void release() {
-        if (!immortal_ && count_.fetch_sub(1, std::memory_order_acq_rel) == 1) retire();
+        assert(holds_gil());
+        if (!immortal_ && !--count_) retire();
     }
     // For registries that do not own their entries: fails if the box is already on its way out.
     bool try_retain();
@@ -59,7 +66,7 @@ public:
 private:
     void retire();
 
-    std::atomic<int> count_{0};
+    PythonCount count_{0};
     bool immortal_ = false;
 };
 
@@ -136,6 +143,19 @@ struct Bundle : Resource {
     void add(Resource* item) { items.emplace_back(item); }
     std::vector<Ref<Resource>> items;
 };
+
+// For a thread without the GIL: has another destroy a box to which nothing refers.
+void retire_later(Resource* box);
+
+// The calling thread's own box of this type.
+template <class Box>
+Box& of_this_thread() {
+    thread_local struct Holder {
+        ~Holder() { retire_later(box); }
+        Box* box = new Box;
+    } holder;
+    return *holder.box;
+}
 
 // Releases deferred boxes that are ready. `drain` gives up after a few that are not, so it is cheap to call often.
 void drain();

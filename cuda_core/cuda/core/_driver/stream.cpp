@@ -9,9 +9,11 @@ namespace {
 constexpr size_t max_borrowed = 256;
 using BorrowedStreams = std::unordered_map<CUstream, StreamRef>;
 auto& borrowed_streams = *new BorrowedStreams;
-SpinLock borrowed_lock;
+PythonLock borrowed_lock;
 
-thread_local StreamRef latest_default[2];
+struct LatestDefaults : Resource {
+    StreamRef streams[2];
+};
 
 StreamRef intern(CUstream handle, const ContextRef& context) {
     BorrowedStreams dropped;
@@ -27,14 +29,24 @@ StreamRef intern(CUstream handle, const ContextRef& context) {
 
 }  // namespace
 
+uint64_t thread_serial() {
+    static std::atomic<uint64_t> latest{0};
+    thread_local const uint64_t serial = ++latest;
+    return serial;
+}
+
 EventBox::~EventBox() {
     ContextScope scope;
-    CUresult status = scope.enter(context);
+    CUresult status = scope.insist(context);
     report(status ? status : driver.cuEventDestroy(handle), "Destroying an event");
 }
 
 bool EventBox::is_settled() const {
-    return relaxed_in(context, [this] { return driver.cuEventQuery(handle); }) != CUDA_ERROR_NOT_READY;
+    const CUresult status = relaxed_in(context, [this] { return driver.cuEventQuery(handle); });
+    if (status == CUDA_ERROR_NOT_READY) return false;
+    // A failed query says nothing of the work. If the context has failed, this returns at once.
+    if (status) relaxed_call([this] { return driver.cuEventSynchronize(handle); });
+    return true;
 }
 
 CUresult create_event(const ContextRef& context, unsigned flags, EventRef& event) {
@@ -54,9 +66,11 @@ StreamBox::~StreamBox() {
 bool StreamBox::is_capturing() const {
     ContextScope scope;
     CUstreamCaptureStatus state = CU_STREAM_CAPTURE_STATUS_NONE;
-    if (scope.enter(context)) return false;
+    if (scope.insist(context)) return false;
     CUresult status = driver.cuStreamIsCapturing(reachable_handle(), &state);
-    return status == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || (!status && state != CU_STREAM_CAPTURE_STATUS_NONE);
+    if (!status) return state != CU_STREAM_CAPTURE_STATUS_NONE;
+    // With no answer, a stream of ours counts as capturing for as long as it could be.
+    return status == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || (kind == owned && any_capture(context->device));
 }
 
 CUresult StreamBox::record(EventRef& event) const {
@@ -78,21 +92,31 @@ CUresult StreamBox::wait(const StreamBox& other) const {
     return wait(*event);
 }
 
-EventRef StreamBox::marker() {
+EventRef StreamBox::marker(bool seal) {
     std::lock_guard guard(marker_lock_);
+    is_sealed_ |= seal;
     return marker_;
 }
 
 CUresult StreamBox::mark() {
-    if (!marker()) {
-        EventRef fresh;
-        CUDA_CORE_TRY(create_event(context, CU_EVENT_DISABLE_TIMING, fresh));
-        std::lock_guard guard(marker_lock_);
-        if (!marker_) marker_ = fresh;
+    std::unique_lock guard(marker_lock_);
+    EventRef seen = marker_, fresh;
+    const bool is_reusable = seen && !is_sealed_;
+    guard.unlock();
+    if (is_reusable) {
+        ContextScope scope;
+        CUDA_CORE_TRY(scope.enter(context));
+        return driver.cuEventRecord(seen->handle, reachable_handle());
     }
-    ContextScope scope;
-    CUDA_CORE_TRY(scope.enter(context));
-    return driver.cuEventRecord(marker()->handle, reachable_handle());
+    CUDA_CORE_TRY(record(fresh));
+    guard.lock();
+    const bool is_first = marker_.get() == seen.get();
+    if (is_first) {
+        std::swap(marker_, fresh);
+        is_sealed_ = false;
+    }
+    guard.unlock();
+    return is_first ? CUDA_SUCCESS : mark();  // Another thread's new marker may have been recorded before our work.
 }
 
 CUresult create_stream(const ContextRef& context, unsigned flags, int priority, StreamRef& stream) {
@@ -125,7 +149,7 @@ CUresult borrow_stream(CUstream handle, PyObject* owner, StreamRef& stream) {
 }
 
 void forget_streams() {
-    for (StreamRef& stream : latest_default) stream.reset();
+    for (StreamRef& stream : of_this_thread<LatestDefaults>().streams) stream.reset();
     BorrowedStreams dropped;
     std::lock_guard guard(borrowed_lock);
     dropped.swap(borrowed_streams);
@@ -144,11 +168,11 @@ StreamRef unbound_stream(CUstream handle, int default_device) {
 
 StreamRef default_stream(CUstream handle, const ContextRef& context) {
     bool is_per_thread = handle == CU_STREAM_PER_THREAD;
-    StreamRef& latest = latest_default[is_per_thread];
+    StreamRef& latest = of_this_thread<LatestDefaults>().streams[is_per_thread];
     if (latest && latest->context.get() == context.get()) return latest;
     StreamRef stream = is_per_thread ? new StreamBox(StreamBox::per_thread, handle, context)
                                      : new StreamBox(StreamBox::legacy, CU_STREAM_LEGACY, context);
-    if (is_per_thread) stream->thread = std::this_thread::get_id();
+    if (is_per_thread) stream->thread = thread_serial();
     if (context->is_immortal()) latest = stream;
     return stream;
 }

@@ -22,6 +22,9 @@ using EventRef = Ref<EventBox>;
 
 CUresult create_event(const ContextRef& context, unsigned flags, EventRef& event);
 
+// Names the calling thread. Unlike the system's identifier, it is never given to a later thread.
+uint64_t thread_serial();
+
 struct StreamBox;
 using StreamRef = Ref<StreamBox>;
 
@@ -44,12 +47,12 @@ struct StreamBox : Resource {
 
     // A handle for ordering after this stream from the calling thread. The legacy stream follows every thread's own.
     CUstream reachable_handle() const {
-        return kind == per_thread && thread != std::this_thread::get_id() ? CU_STREAM_LEGACY : handle;
+        return kind == per_thread && thread != thread_serial() ? CU_STREAM_LEGACY : handle;
     }
 
     bool is_default() const { return kind != owned && kind != borrowed; }
     bool is_capturing() const;
-    void note_launch() { has_launched.store(true, std::memory_order_relaxed); }
+    void note_launch() { needs_sync.store(true, std::memory_order_relaxed); }
 
     // Records a new event after the work queued so far.
     CUresult record(EventRef& event) const;
@@ -59,22 +62,25 @@ struct StreamBox : Resource {
     // A stream that may be out of reach later has `marker` recorded after our work on it, to be waited for instead.
     bool needs_marker() const { return kind == borrowed || kind == per_thread; }
     CUresult mark();
-    EventRef marker();
+    // A sealed marker is not recorded again, so it completes even if the stream is never idle.
+    EventRef marker(bool seal = false);
 
     const Kind kind;
     const CUstream handle;
     const ContextRef context;
-    std::thread::id thread;     // Of a per-thread stream.
+    uint64_t thread = 0;        // Of a per-thread stream.
     int default_device = 0;     // For an unbound stream when no context is current.
     Ref<Resource> owner;        // What keeps a borrowed stream alive.
     StreamRef shared;           // With an owner: the ownerless box that stands for the same stream.
     std::atomic<bool> closed{false};
-    std::atomic<int> submissions{0};        // Operations under way that use memory from another stream.
-    std::atomic<bool> has_launched{false};  // A kernel since the last synchronisation, so printf may have output.
+    PythonCount submissions{0};  // Operations under way that use memory from another stream.
+    // Only a true synchronisation flushes a kernel's printf, or lets a pool give back what has been freed.
+    std::atomic<bool> needs_sync{false};
 
 private:
-    SpinLock marker_lock_;
+    PythonLock marker_lock_;
     EventRef marker_;
+    bool is_sealed_ = false;
 };
 
 CUresult create_stream(const ContextRef& context, unsigned flags, int priority, StreamRef& stream);

@@ -1,7 +1,7 @@
 #include "submission.hpp"
 
 #include <algorithm>
-#include <unordered_map>
+#include <memory>
 
 namespace cuda_core {
 namespace {
@@ -12,44 +12,15 @@ struct UntilDone : Bundle {
     EventRef event;
 };
 
-// All that one capture uses. A user object for each launch would double the cost of capturing.
-struct CaptureKeep : Resource {
-    explicit CaptureKeep(cuuint64_t id) : id(id) {}
-    ~CaptureKeep() override;
-    const cuuint64_t id;
-    std::unordered_map<Resource*, Ref<Resource>> items;
-};
-
 auto& captures = *new std::unordered_map<cuuint64_t, CaptureKeep*>;
-SpinLock captures_lock;
+PythonLock captures_lock;
+
+}  // namespace
 
 CaptureKeep::~CaptureKeep() {
     std::lock_guard guard(captures_lock);
     if (auto found = captures.find(id); found != captures.end() && found->second == this) captures.erase(found);
 }
-
-// The keep of the capture that `stream` is in, or empty if that capture has been invalidated.
-CUresult find_capture(CUstream stream, Ref<CaptureKeep>& keep) {
-    CUstreamCaptureStatus state;
-    cuuint64_t id;
-    CUgraph graph;
-    CUDA_CORE_TRY(driver.cuStreamGetCaptureInfo(stream, &state, &id, &graph, nullptr, nullptr, nullptr));
-    if (state != CU_STREAM_CAPTURE_STATUS_ACTIVE) return CUDA_SUCCESS;
-    {
-        std::lock_guard guard(captures_lock);
-        if (auto found = captures.find(id); found != captures.end() && found->second->try_retain()) {
-            keep = Ref<CaptureKeep>::adopt(found->second);
-            return CUDA_SUCCESS;
-        }
-    }
-    keep = new CaptureKeep(id);
-    CUDA_CORE_TRY(attach(graph, keep.get(), nullptr));
-    std::lock_guard guard(captures_lock);
-    captures[id] = keep.get();
-    return CUDA_SUCCESS;
-}
-
-}  // namespace
 
 Ref<Resource> collect_capture(cuuint64_t id) {
     Ref<CaptureKeep> keep = new CaptureKeep(id);
@@ -59,17 +30,39 @@ Ref<Resource> collect_capture(cuuint64_t id) {
 }
 
 CUresult attach(CUgraph graph, Resource* box, CUuserObject* handle) {
-    auto destroy = [](void* kept) {
-        CallbackScope scope;
-        static_cast<Resource*>(kept)->release();
-    };
+    auto destroy = [](void* holder) { retire_later(static_cast<Bundle*>(holder)); };
+    auto holder = std::make_unique<Bundle>();
+    holder->add(box);
     CUuserObject object;
-    CUDA_CORE_TRY(driver.cuUserObjectCreate(&object, box, destroy, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
-    box->retain();
+    CUDA_CORE_TRY(driver.cuUserObjectCreate(&object, holder.get(), destroy, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
+    holder.release();
     CUresult status = driver.cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
     if (status) driver.cuUserObjectRelease(object, 1);
     if (handle) *handle = status ? nullptr : object;
     return status;
+}
+
+// This comes before the operation, so that a graph never has a node whose inputs it cannot keep.
+CUresult Submission::find_capture() {
+    CUstreamCaptureStatus state;
+    cuuint64_t id;
+    CUgraph graph;
+    CUDA_CORE_TRY(driver.cuStreamGetCaptureInfo(handle, &state, &id, &graph, nullptr, nullptr, nullptr));
+    if (state == CU_STREAM_CAPTURE_STATUS_NONE) return CUDA_SUCCESS;
+    needs_finish_ = is_capturing = true;
+    CUDA_CORE_TRY(enter());
+    if (state != CU_STREAM_CAPTURE_STATUS_ACTIVE) return CUDA_SUCCESS;
+    std::unique_lock guard(captures_lock);
+    const auto found = captures.find(id);
+    CaptureKeep* known = found != captures.end() && found->second->try_retain() ? found->second : nullptr;
+    guard.unlock();
+    capture_ = Ref<CaptureKeep>::adopt(known);
+    if (known) return CUDA_SUCCESS;
+    capture_ = new CaptureKeep(id);
+    CUDA_CORE_TRY(attach(graph, capture_.get(), nullptr));
+    guard.lock();
+    captures[id] = capture_.get();
+    return CUDA_SUCCESS;
 }
 
 CUresult Submission::begin_node(const ContextRef& target) {
@@ -113,22 +106,18 @@ CUresult Submission::order_with_other(CUstream other, int device) {
     // A capture cannot depend on work outside it. In the other direction, waiting makes our stream join the capture.
     if (is_capturing && !other_captures) return CUDA_SUCCESS;
     CUDA_CORE_TRY(stream->wait(*follower));
-    is_capturing = other_captures;
     needs_finish_ = true;
     followers_.push_back(std::move(follower));
-    return CUDA_SUCCESS;
+    return other_captures ? find_capture() : CUDA_SUCCESS;
 }
 
 CUresult Submission::finish_slowly() {
     needs_finish_ = false;
     CUresult first_failure = CUDA_SUCCESS;
-    auto failed = [&](CUresult status) {
-        if (!first_failure) first_failure = status;
-        return status;
-    };
     // Where the usual protection cannot be set up, waiting here gives the same safety.
     auto or_wait = [&](CUresult status) {
-        if (failed(status) && !is_capturing) driver.cuStreamSynchronize(handle);
+        if (!first_failure) first_failure = status;
+        if (status && !is_capturing) driver.cuStreamSynchronize(handle);
     };
 
     if (needs_marker_ && !is_capturing) or_wait(tracked().mark());
@@ -140,16 +129,11 @@ CUresult Submission::finish_slowly() {
         if (done) or_wait(follower->wait(*done));
     }
 
-    if (is_capturing && (inline_count_ || !kept_.empty())) {
-        Ref<CaptureKeep> keep;
-        if (failed(find_capture(handle, keep))) {
-            take().detach();  // The graph has the node but cannot own what it uses: leak rather than dangle.
-        } else if (keep) {
-            std::lock_guard guard(captures_lock);
-            for (int i = 0; i < inline_count_; ++i) keep->items.try_emplace(inline_[i], inline_[i]);
-            for (const auto* boxes : {&pinned_, &kept_}) {
-                for (const Ref<Resource>& box : *boxes) keep->items.try_emplace(box.get(), box);
-            }
+    if (capture_) {
+        std::lock_guard guard(captures_lock);
+        for (int i = 0; i < inline_count_; ++i) capture_->items.try_emplace(inline_[i], inline_[i]);
+        for (const auto* boxes : {&pinned_, &kept_}) {
+            for (const Ref<Resource>& box : *boxes) capture_->items.try_emplace(box.get(), box);
         }
     } else if (!kept_.empty()) {
         drain();

@@ -1,10 +1,20 @@
 // One operation on a stream, and everything that must stay alive or be ordered for it.
 #pragma once
 
+#include <unordered_map>
+
 #include "memory.hpp"
 
 #pragma GCC visibility push(default)
 namespace cuda_core {
+
+// All that one capture uses. A user object for each launch would double the cost of capturing.
+struct CaptureKeep : Resource {
+    explicit CaptureKeep(cuuint64_t id) : id(id) {}
+    ~CaptureKeep() override;
+    const cuuint64_t id;
+    std::unordered_map<Resource*, Ref<Resource>> items;
+};
 
 // Begin, declare what the operation touches, make the driver call on `handle`, and finish. It works alike whether the
 // stream runs or captures, and allocates nothing in the ordinary case.
@@ -30,10 +40,10 @@ public:
         context = stream->context.get();
         handle = stream->handle;
         if (stream->is_default()) CUDA_CORE_TRY(enter());
+        if (any_capture()) return find_capture();
         CUstreamCaptureStatus state;
         CUDA_CORE_TRY(driver.cuStreamIsCapturing(handle, &state));
-        needs_finish_ = is_capturing = state != CU_STREAM_CAPTURE_STATUS_NONE;
-        return is_capturing ? enter() : CUDA_SUCCESS;
+        return state == CU_STREAM_CAPTURE_STATUS_NONE ? CUDA_SUCCESS : find_capture();
     }
     CUresult enter() { return std::exchange(is_entered_, true) ? CUDA_SUCCESS : scope_.enter(context->handle); }
 
@@ -80,11 +90,13 @@ private:
         }
     }
     StreamBox& tracked() const { return stream->shared ? *stream->shared : *stream; }
+    CUresult find_capture();
     void note_use(MemoryBox& memory);
     CUresult order_with_other(CUstream other, int device);
     CUresult finish_slowly();
 
     ContextRef node_context_;
+    Ref<CaptureKeep> capture_;  // Empty for a capture that has been invalidated.
     std::vector<Ref<Resource>> pinned_, kept_;
     std::vector<StreamRef> followers_;
     ContextScope scope_;

@@ -31,14 +31,18 @@ CUresult Wait::resume(StreamBox* stream) {
     RelaxedCapture relaxed;
     CUDA_CORE_TRY(scope.enter(stream->context));
     if (any_capture()) relaxed.enter();
-    if (os::is_main_thread()) {
-        CUDA_CORE_TRY(poll([&] { return driver.cuStreamQuery(stream->handle); }, true));
-        // Only a synchronisation is promised to flush printf, and it costs as much again as the query.
-        if (start_ == Clock::time_point() && stream->kind == StreamBox::owned && !stream->has_launched) {
-            return CUDA_SUCCESS;
-        }
+    auto query = [&] { return driver.cuStreamQuery(stream->handle); };
+    if (end_) {
+        CUDA_CORE_TRY(resume(end_.get()));
+        if (query() == CUDA_ERROR_NOT_READY) return CUDA_SUCCESS;
+    } else if (os::is_main_thread()) {
+        CUresult status = poll(query, true);
+        if (status == CUDA_ERROR_NOT_READY) CUDA_CORE_TRY(stream->record(end_));
+        CUDA_CORE_TRY(status);
+        // A synchronisation costs as much again as the query.
+        if (start_ == Clock::time_point() && stream->kind == StreamBox::owned && !stream->needs_sync) return CUDA_SUCCESS;
     }
-    stream->has_launched.store(false, std::memory_order_relaxed);
+    stream->needs_sync.store(false, std::memory_order_relaxed);
     return driver.cuStreamSynchronize(stream->handle);
 }
 

@@ -22,6 +22,7 @@ private:
     CUresult poll(Query query, bool may_spin);
 
     Clock::time_point start_;
+    EventRef end_;  // Of a long wait for a stream, which other threads might never leave idle.
 };
 
 }  // namespace cuda_core

@@ -5,6 +5,7 @@ from cuda.core._execution.handle cimport Handle
 cdef class Context(Handle):
     cdef Slot[ContextBox] slot
     cdef readonly int device_id
+    """The ordinal of the context's device."""
 
     cdef ContextRef pin(self) except *
 
@@ -12,4 +13,4 @@ cdef class Context(Handle):
 cdef Context wrap_context(ContextRef box)
 cdef ContextRef context_on(int device, const char* operation) except *
 cdef ContextRef any_context(const char* operation) except *
-cdef tuple priority_range(ContextRef context)
+cdef int checked_priority(ContextRef context, object priority) except? 1

@@ -81,10 +81,13 @@ cdef ContextRef any_context(const char* operation) except *:
     return context
 
 
-cdef tuple priority_range(ContextRef context):
-    """The highest and the lowest priority, in numerical order."""
+cdef int checked_priority(ContextRef context, object priority) except? 1:
     cdef ContextScope scope
     cdef int lowest, highest
     check(scope.enter(context), "Reading the priority range")
     check(driver.cuCtxGetStreamPriorityRange(&lowest, &highest), "Reading the priority range")
-    return highest, lowest
+    if not hasattr(priority, "__int__"):
+        raise TypeError(f"priority must be an int, not {type(priority).__name__}")
+    if not highest <= priority <= lowest:
+        raise ValueError(f"priority must be from {highest} (highest) to {lowest}, not {priority}")
+    return priority

@@ -5,9 +5,8 @@ from cuda_h cimport driver
 
 from cuda.core._driver.handles cimport (
     ContextRef,
-    ContextScope,
     EventRef,
-    RelaxedCapture,
+    RelaxedScope,
     any_capture,
     choose_context,
     create_event,
@@ -171,8 +170,7 @@ class Device:
     def sync(self) -> None:
         """Block until all work in the device's context is done. Ctrl-C interrupts the wait, from CUDA 12.5 on."""
         cdef ContextRef context = context_on(self._id, "Device.sync")
-        cdef ContextScope scope
-        cdef RelaxedCapture relaxed
+        cdef RelaxedScope scope
         cdef EventRef event
         if any_capture(context.get().device):
             raise CUDAError(
@@ -181,7 +179,6 @@ class Device:
                 <int>cu.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
             )
         check(scope.enter(context), "Device.sync")
-        relaxed.enter()
         if driver_version() >= 12050:
             check(create_event(context, cu.CU_EVENT_DISABLE_TIMING, event), "Device.sync")
             check(driver.cuCtxRecordEvent(context.get().handle, event.get().handle), "Device.sync")

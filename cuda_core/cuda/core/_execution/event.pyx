@@ -5,7 +5,7 @@ from libc.string cimport memcpy
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport ContextScope, RelaxedCapture, create_event, drain
+from cuda.core._driver.handles cimport ContextScope, RelaxedScope, create_event, drain
 from cuda.core._driver.runtime cimport binding, check, wait_for
 from cuda.core._execution.context cimport any_context, wrap_context
 
@@ -44,10 +44,8 @@ cdef class Event(Handle):
     def is_done(self) -> bool:
         """Whether the work before the event is done. It is True for an event that was never recorded."""
         cdef EventRef event = self.pin()
-        cdef ContextScope scope
-        cdef RelaxedCapture relaxed
+        cdef RelaxedScope scope
         check(scope.enter(event.get().context), "Event.is_done")
-        relaxed.enter()
         cdef cu.CUresult status = driver.cuEventQuery(event.get().handle)
         return status != cu.CUDA_ERROR_NOT_READY and check(status, "Event.is_done") == 0
 

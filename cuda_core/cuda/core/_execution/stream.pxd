@@ -1,4 +1,4 @@
-from cuda.core._driver.handles cimport ContextRef, Resource, Slot, StreamBox, StreamRef
+from cuda.core._driver.handles cimport ContextRef, Resource, Slot, StreamBox, StreamRef, Submission
 from cuda.core._execution.handle cimport Handle
 
 
@@ -18,6 +18,8 @@ cdef Stream new_stream(ContextRef context, object options)
 cdef Stream default_stream_of(int device)
 cdef StreamRef other_stream(object stream) except *
 cdef StreamRef bound_stream(object stream, const char* operation) except *
+cdef int begin_outside_capture(Submission& work, object stream, const char* operation) except -1
+cdef int sync_stream(object stream, const char* operation) except -1
 
 
 cdef inline StreamRef as_stream(object stream) except *:

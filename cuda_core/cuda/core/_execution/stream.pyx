@@ -10,7 +10,6 @@ from cuda.core._driver.handles cimport (
     ContextScope,
     EventRef,
     RelaxedCapture,
-    Submission,
     bind,
     borrow_stream,
     create_stream,
@@ -18,7 +17,7 @@ from cuda.core._driver.handles cimport (
     unbound_stream,
 )
 from cuda.core._driver.runtime cimport as_address, binding, check, wait_for
-from cuda.core._execution.context cimport Context, priority_range, wrap_context
+from cuda.core._execution.context cimport Context, checked_priority, wrap_context
 from cuda.core._execution.event cimport Event, new_event
 
 import os
@@ -55,9 +54,7 @@ cdef class Stream(Handle):
 
     def sync(self) -> None:
         """Block until the queued work is done. Ctrl-C interrupts the wait."""
-        cdef Submission work
-        begin_outside_capture(work, self, "Stream.sync")
-        wait_for(work.stream.get(), "Stream.sync")
+        sync_stream(self, "Stream.sync")
 
     @property
     def is_done(self) -> bool:
@@ -176,16 +173,22 @@ cdef class StreamHolder:
         raise NotImplementedError
 
 
-cdef int begin_outside_capture(Submission& work, Stream stream, const char* operation) except -1:
-    # The driver would answer by invalidating the capture, and inside a conditional's body it then crashes.
-    check(work.begin(stream.pin()), operation)
+cdef int begin_outside_capture(Submission& work, object stream, const char* operation) except -1:
+    """Begin what cannot be captured. The driver would invalidate the capture, and in a conditional's body crash."""
+    check(work.begin(as_stream(stream)), operation)
     if work.is_capturing:
         raise CUDAError(
-            f"{operation.decode()}: the stream is capturing a graph, so its work is not running "
-            "(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED). End the capture and launch the graph first.",
+            f"{operation.decode()}: the stream is capturing a graph, which cannot hold this "
+            "(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED). End the capture first, or use another stream.",
             <int>cu.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
         )
     return 0
+
+
+cdef int sync_stream(object stream, const char* operation) except -1:
+    cdef Submission work
+    begin_outside_capture(work, stream, operation)
+    return wait_for(work.stream.get(), operation)
 
 
 cdef Stream wrap_stream(StreamRef box):
@@ -203,10 +206,7 @@ cdef Stream new_stream(ContextRef context, object options):
         options = as_options(_options.StreamOptions, options)
         is_nonblocking = options.nonblocking
         if options.priority is not None:
-            highest, lowest = priority_range(context)
-            if not highest <= options.priority <= lowest:
-                raise ValueError(f"priority must be from {highest} (highest) to {lowest}, not {options.priority}")
-            priority = options.priority
+            priority = checked_priority(context, options.priority)
     if context.get().green != NULL and not is_nonblocking:
         raise ValueError("A green context has only non-blocking streams: leave nonblocking=True.")
     check(create_stream(context, cu.CU_STREAM_NON_BLOCKING if is_nonblocking else 0, priority, box), "create_stream")

@@ -62,7 +62,10 @@ cdef int pack_arguments(
     if count != kernel.plan.size():
         kernel.learn(2)
         takes = f"{kernel.plan.size()} argument{'' if kernel.plan.size() == 1 else 's'}"
-        raise TypeError(f"{kernel.describe()} takes {takes}, but {count} {'was' if count == 1 else 'were'} given.")
+        given = "1 was given." if count == 1 else f"{count} were given."
+        if count == 1 and isinstance(<object>values[0], (tuple, list)):
+            given += " Unpack the sequence with *."
+        raise TypeError(f"{kernel.describe()} takes {takes}, but {given}")
     packed.reserve(count, kernel.plan_bytes)
     argument.kernel, argument.work, argument.ordered = <PyObject*>kernel, work, <PyObject*>NULL
     for index in range(count):

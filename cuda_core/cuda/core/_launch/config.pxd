@@ -22,7 +22,8 @@ cdef class LaunchConfig:
     cdef int launch_priority
     cdef public bint is_cooperative
     cdef public bint programmatic_stream_serialization
-    cdef object policy, carveout, window, domain
+    cdef int policy, carveout, domain  # One more than the driver's value, so that 0 means None.
+    cdef object window
     cdef object __weakref__
 
     cdef int fill(self, NativeConfig* native) except -1

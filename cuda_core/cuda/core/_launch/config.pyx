@@ -1,14 +1,15 @@
 """The shape and attributes of a launch."""
 
+cimport cython
 from libc.stdint cimport UINT32_MAX
 
 from cuda.core._driver.handles cimport ContextRef, current_context
 from cuda.core._driver.runtime cimport require_driver
-from cuda.core._execution.context cimport priority_range
+from cuda.core._execution.context cimport checked_priority
 from cuda.core._memory.buffer cimport Buffer
 
-cdef tuple POLICIES = ("DEFAULT", "SPREAD", "LOAD_BALANCING")
-cdef tuple DOMAINS = ("default", "remote")
+cdef tuple POLICIES = (None, "DEFAULT", "SPREAD", "LOAD_BALANCING")
+cdef tuple DOMAINS = (None, "default", "remote")
 cdef tuple FIELDS = (
     "grid",
     "cluster",
@@ -48,14 +49,18 @@ cdef inline Dimensions dimensions(object sizes, str name) except *:
     )
 
 
-cdef object one_of(object value, tuple choices, str name):
-    if value is not None and value not in choices:
-        raise ValueError(f"{name} must be None or one of {', '.join(map(repr, choices))}, not {value!r}")
-    return value
+cdef int index_in(tuple choices, object value, str name) except -1:
+    if value not in choices:
+        raise ValueError(f"{name} must be None or one of {', '.join(map(repr, choices[1:]))}, not {value!r}")
+    return choices.index(value)
 
 
+@cython.no_gc
 cdef class LaunchConfig:
-    """How to launch a kernel. It can be changed and reused.
+    """LaunchConfig(grid=None, cluster=None, block=None, shmem_size=None, is_cooperative=False,
+    programmatic_stream_serialization=False, cluster_scheduling_policy_preference=None, priority=None, *,
+    shared_memory_carveout=None, l2_window=None, sync_domain=None)\n--\n
+    How to launch a kernel. It can be changed and reused.
 
     Args:
         grid: Blocks in up to three dimensions. With `cluster`, it counts clusters instead.
@@ -87,6 +92,11 @@ cdef class LaunchConfig:
         sync_domain: str | None = None,
     ) -> None:
         self.grid_size = dimensions(grid, "grid")
+        if block is None and cluster is not None:
+            raise ValueError(
+                "block is missing. The second positional argument is cluster, so write "
+                f"LaunchConfig(grid={grid!r}, block={cluster!r})."
+            )
         self.block_size = dimensions(block, "block")
         self.is_cooperative = is_cooperative
         self.programmatic_stream_serialization = programmatic_stream_serialization
@@ -124,17 +134,17 @@ cdef class LaunchConfig:
             value.programmaticStreamSerializationAllowed = 1
         if self.launch_priority:
             native.add(cu.CU_LAUNCH_ATTRIBUTE_PRIORITY).priority = self.launch_priority
-        if self.policy is not None:
+        if self.policy:
             value = native.add(cu.CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE)
-            value.clusterSchedulingPolicyPreference = <cu.CUclusterSchedulingPolicy><int>POLICIES.index(self.policy)
-        if self.carveout is not None:
+            value.clusterSchedulingPolicyPreference = <cu.CUclusterSchedulingPolicy>(self.policy - 1)
+        if self.carveout:
             require_driver(12050, "LaunchConfig.shared_memory_carveout")
-            native.add(cu.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT).sharedMemCarveout = self.carveout
-        if self.domain is not None:
+            native.add(cu.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT).sharedMemCarveout = self.carveout - 1
+        if self.domain:
             value = native.add(cu.CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN)
-            value.memSyncDomain = <cu.CUlaunchMemSyncDomain><int>DOMAINS.index(self.domain)
-        if self.window is not None:
-            buffer, fraction = self.window
+            value.memSyncDomain = <cu.CUlaunchMemSyncDomain>(self.domain - 1)
+        if self.window is not None and (window := self.l2_window) is not None:
+            buffer, fraction = window
             (<Buffer>buffer).pin()
             value = native.add(cu.CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW)
             value.accessPolicyWindow.base_ptr = <void*>(<Buffer>buffer).address
@@ -193,35 +203,34 @@ cdef class LaunchConfig:
     def priority(self, value: int) -> None:
         cdef ContextRef context
         if value and current_context(context) == cu.CUDA_SUCCESS and context.get() != NULL:
-            highest, lowest = priority_range(context)
-            if not highest <= value <= lowest:
-                raise ValueError(f"priority must be from {highest} (highest) to {lowest}, not {value}")
+            checked_priority(context, value)
         self.launch_priority = value
 
     @property
     def cluster_scheduling_policy_preference(self) -> str | None:
         """How clusters are placed on the device."""
-        return self.policy
+        return POLICIES[self.policy]
 
     @cluster_scheduling_policy_preference.setter
     def cluster_scheduling_policy_preference(self, value: str | None) -> None:
-        self.policy = one_of(value, POLICIES, "cluster_scheduling_policy_preference")
+        self.policy = index_in(POLICIES, value, "cluster_scheduling_policy_preference")
 
     @property
     def shared_memory_carveout(self) -> int | None:
         """The percentage of L1 to use as shared memory."""
-        return self.carveout
+        return self.carveout - 1 if self.carveout else None
 
     @shared_memory_carveout.setter
     def shared_memory_carveout(self, value: int | None) -> None:
         if value is not None and not (isinstance(value, int) and 0 <= value <= 100):
             raise ValueError(f"shared_memory_carveout must be a percentage from 0 to 100, not {value!r}")
-        self.carveout = value
+        self.carveout = 0 if value is None else value + 1
 
     @property
     def l2_window(self) -> tuple[Buffer, float] | None:
         """The buffer whose data should persist in L2, and the fraction of it that should."""
-        return self.window
+        with cython.critical_section(self):
+            return self.window
 
     @l2_window.setter
     def l2_window(self, value: Buffer | tuple[Buffer, float] | None) -> None:
@@ -231,16 +240,17 @@ cdef class LaunchConfig:
                 raise TypeError(f"l2_window must be a Buffer or a (Buffer, fraction) pair, not {value!r}")
             if not 0 <= window[1] <= 1:
                 raise ValueError(f"The fraction in l2_window must be from 0 to 1, not {window[1]}")
-        self.window = window
+        with cython.critical_section(self):
+            self.window = window
 
     @property
     def sync_domain(self) -> str | None:
         """The memory synchronisation domain."""
-        return self.domain
+        return DOMAINS[self.domain]
 
     @sync_domain.setter
     def sync_domain(self, value: str | None) -> None:
-        self.domain = one_of(value, DOMAINS, "sync_domain")
+        self.domain = index_in(DOMAINS, value, "sync_domain")
 
     def __eq__(self, other: object) -> bool:
         return values_of(self) == values_of(other) if isinstance(other, LaunchConfig) else NotImplemented

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <memory>
 
-#include "_driver/cuda_api.h"
+#include "_driver/driver.hpp"
 
 namespace cuda_core {
 
@@ -39,6 +39,12 @@ struct NativeConfig : CUlaunchConfig {
 
     CUlaunchAttribute storage[8];
 };
+
+// A captured launch only adds a node, so it never waits for the GPU.
+inline CUresult launch_kernel(const NativeConfig& config, CUkernel kernel, void** arguments, bool is_captured) {
+    const Gil policy = is_captured ? Gil::KEEP : Gil::RELEASE;
+    return driver.cuLaunchKernelEx.with(policy, &config, reinterpret_cast<CUfunction>(kernel), arguments, nullptr);
+}
 
 // A 16-bit float with that many fraction bits (10 for half, 7 for bfloat16), rounded once, to nearest even.
 inline uint16_t narrow_float(double value, int fraction_bits) {

@@ -4,7 +4,6 @@ from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport INT32_MAX, UINT16_MAX
 
 cimport cuda_h as cu
-from cuda_h cimport driver
 
 from cuda.core._compiler.kernel cimport Accepted, Kernel
 from cuda.core._driver.runtime cimport check, driver_error
@@ -15,6 +14,10 @@ from cuda.core._launch.config cimport LaunchConfig, threads_in
 from cuda.core._support.lazy import LazyModule
 
 _limits = LazyModule("cuda.core._launch.limits")
+
+
+cdef extern from "_launch/launch.hpp" namespace "cuda_core":
+    cu.CUresult launch_kernel(NativeConfig&, cu.CUkernel, void** arguments, bint is_captured)
 
 
 cdef extern from "Python.h":
@@ -77,8 +80,7 @@ cdef inline int submit(object stream, object config, object kernel, PyObject** v
     cdef ArgumentBuffer packed
     check(work.begin_bare(as_stream(stream)), "launch")
     prepare(&work, config, kernel, values, count, &native, &packed)
-    cdef cu.CUfunction function = <cu.CUfunction>(<Kernel>kernel).kernel
-    cdef cu.CUresult status = driver.cuLaunchKernelEx(<cu.CUlaunchConfig*>&native, function, packed.pointers, NULL)
+    cdef cu.CUresult status = launch_kernel(native, (<Kernel>kernel).kernel, packed.pointers, work.is_capturing)
     if status != cu.CUDA_SUCCESS:
         error = driver_error(status, f"Launching {(<Kernel>kernel).describe()}".encode())
         if native.numAttrs and work.enter() == cu.CUDA_SUCCESS:

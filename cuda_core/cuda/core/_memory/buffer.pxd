@@ -7,8 +7,7 @@ from cuda.core._execution.handle cimport Handle
 cdef class Buffer(Handle):
     cdef Slot[MemoryBox] slot  # A slice shares its parent's box, so `address` and `nbytes` are the buffer's own.
     cdef size_t nbytes
-    cdef object resource
-    cdef object keeper
+    cdef object resource, keeper  # close() clears these, so read them through their properties.
 
     cdef MemoryRef pin(self) except *
 
@@ -21,8 +20,6 @@ cdef struct Span:
     cu.CUdeviceptr address
     size_t size
     bint is_pageable  # The caller may touch it as soon as the copy returns.
-
-cdef Span span_of(object end, Submission& work, bint is_written) except *
 
 
 cdef class SpanReader:

@@ -1,5 +1,6 @@
 """Buffers."""
 
+cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from libc.stdint cimport uint8_t, uint16_t, uint32_t
 from libc.string cimport memcpy
@@ -13,7 +14,6 @@ from cuda.core._driver.handles cimport (
     PythonBox,
     PythonMemory,
     StreamRef,
-    Submission,
     drain,
     is_reachable,
     locate,
@@ -103,7 +103,8 @@ cdef class Buffer(Handle):
             self.set_deallocation_stream(stream)
         self.closed = True
         self.slot.reset()
-        self.resource = self.keeper = None
+        with cython.critical_section(self):
+            self.resource = self.keeper = None
         drain()
 
     def set_deallocation_stream(self, stream: IsStreamType) -> None:
@@ -138,10 +139,11 @@ cdef class Buffer(Handle):
         when the call returns, unless `blocking` is False.
         """
         if dst is None:
+            resource = self.memory_resource
             self.pin()
-            if self.resource is None:
+            if resource is None:
                 raise ValueError("This buffer has no memory resource to allocate a copy from: pass dst.")
-            dst = self.resource.allocate(self.nbytes, stream=stream)
+            dst = resource.allocate(self.nbytes, stream=stream)
         copy(dst, self, stream, options, blocking, "Buffer.copy_to")
         return dst
 
@@ -184,9 +186,10 @@ cdef class Buffer(Handle):
         start, stop, step = key.indices(self.nbytes)
         if step != 1:
             raise ValueError(f"A Buffer is contiguous, so its slices cannot have step {step}.")
+        resource, keeper = self.memory_resource, self.owner
         cdef MemoryRef box = self.pin()
-        cdef Buffer part = wrap_buffer(type(self), box.get(), self.resource)
-        part.address, part.nbytes, part.keeper = self.address + <size_t>start, max(stop - start, 0), self.keeper
+        cdef Buffer part = wrap_buffer(type(self), box.get(), resource)
+        part.address, part.nbytes, part.keeper = self.address + <size_t>start, max(stop - start, 0), keeper
         return part
 
     def __dlpack__(
@@ -228,42 +231,47 @@ cdef class Buffer(Handle):
     @property
     def memory_resource(self) -> MemoryResource | None:
         """The resource that frees the memory, if there is one."""
-        return self.resource
+        with cython.critical_section(self):
+            return self.resource
 
     @property
     def owner(self) -> object:
         """The object given to `from_handle` to keep the memory alive, if there was one."""
-        return self.keeper
+        with cython.critical_section(self):
+            return self.keeper
 
     @property
     def device_id(self) -> int:
         """The device that holds the memory, or -1 for none."""
-        return placement_of(self).device if self.resource is None else self.resource.device_id
+        resource = self.memory_resource
+        return placement_of(self).device if resource is None else resource.device_id
 
     @property
     def is_device_accessible(self) -> bool:
         """Whether kernels can use the memory."""
-        return placement_of(self).is_known if self.resource is None else self.resource.is_device_accessible
+        resource = self.memory_resource
+        return placement_of(self).is_known if resource is None else resource.is_device_accessible
 
     @property
     def is_host_accessible(self) -> bool:
         """Whether the CPU can use the memory."""
-        if self.resource is not None:
-            return self.resource.is_host_accessible
+        if (resource := self.memory_resource) is not None:
+            return resource.is_host_accessible
         cdef Placement placement = placement_of(self)
         return placement.is_host or placement.is_managed
 
     @property
     def is_managed(self) -> bool:
         """Whether the memory migrates between the host and devices."""
-        if self.resource is not None and (self.resource.is_managed or not self.resource.is_device_accessible):
-            return self.resource.is_managed
+        resource = self.memory_resource
+        if resource is not None and (resource.is_managed or not resource.is_device_accessible):
+            return resource.is_managed
         return placement_of(self).is_managed
 
     @property
     def is_mapped(self) -> bool:
         """Whether the memory belongs to another process."""
-        return getattr(self.resource, "is_mapped", False)
+        return getattr(self.memory_resource, "is_mapped", False)
 
     @property
     def ipc_descriptor(self) -> IPCBufferDescriptor:
@@ -272,7 +280,7 @@ cdef class Buffer(Handle):
         return _ipc.describe_buffer(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _ipc.receive_buffer, (self.resource, self.ipc_descriptor)
+        return _ipc.receive_buffer, (self.memory_resource, self.ipc_descriptor)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Buffer):

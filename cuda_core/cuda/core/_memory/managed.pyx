@@ -1,14 +1,15 @@
 """Managed memory: advice, prefetching and discarding."""
 
+cimport cython
 from libcpp.vector cimport vector
 
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport ContextScope, MemoryRef, Placement, RelaxedCapture, Submission, locate
+from cuda.core._driver.handles cimport MemoryRef, Placement, RelaxedScope, Submission, locate
 from cuda.core._driver.runtime cimport check, require_driver
 from cuda.core._execution.context cimport any_context
-from cuda.core._execution.stream cimport as_stream
+from cuda.core._execution.stream cimport begin_outside_capture
 from cuda.core._memory.buffer cimport Buffer
 from cuda.core._memory.location cimport as_location
 
@@ -80,6 +81,7 @@ cdef class ManagedBuffer(Buffer):
         members &= wanted
 
 
+@cython.embedsignature(False)
 class AccessedBySet(LiveSet[Device | Host]):
     """The devices, and possibly `Host()`, that keep a managed buffer's pages mapped."""
 
@@ -148,10 +150,8 @@ cdef MemoryRef pin_managed(object buffer) except *:
 cdef int advise(Buffer buffer, cu.CUmem_advise advice, object location) except -1:
     cdef MemoryRef _pinned = pin_managed(buffer)
     cdef cu.CUmemLocation target = as_location(place_of(location))
-    cdef ContextScope scope
-    cdef RelaxedCapture relaxed
+    cdef RelaxedScope scope
     check(scope.enter(any_context("Advising on managed memory")), "Advising on managed memory")
-    relaxed.enter()
     if buffer.nbytes:
         check(driver.cuMemAdvise(buffer.address, buffer.nbytes, advice, target), "Advising on managed memory")
     return 0
@@ -161,7 +161,7 @@ cdef list query(Buffer buffer, cu.CUmem_range_attribute attribute, size_t count)
     cdef MemoryRef _pinned = pin_managed(buffer)
     cdef size_t size = buffer.nbytes
     cdef vector[int] values
-    cdef ContextScope scope
+    cdef RelaxedScope scope
     cdef const char* operation = "Reading managed memory's advice"
     values.assign(count, -2 if attribute == cu.CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY else 0)  # What means "none".
     check(scope.enter(any_context(operation)), operation)
@@ -184,7 +184,7 @@ cdef int migrate(object stream, list buffers, list places, bint discards, const 
     cdef cu.CUresult status = cu.CUDA_SUCCESS
     if discards:
         require_driver(13000, operation.decode())
-    check(work.begin(as_stream(stream)), operation)
+    begin_outside_capture(work, stream, operation)
     for i, buffer in enumerate(buffers):
         work.use(pin_managed(buffer))
         if (<Buffer>buffer).nbytes:

@@ -8,19 +8,18 @@ from cuda_h cimport driver
 from cuda.core._driver.handles cimport (
     ON_HOST,
     ContextRef,
-    ContextScope,
     MemoryBox,
     MemoryRef,
     PythonBox,
     Ref,
-    RelaxedCapture,
+    RelaxedScope,
     StreamRef,
     default_stream,
     drain_all,
     primary_context,
 )
 from cuda.core._driver.runtime cimport as_address, check, wait_for
-from cuda.core._execution.stream cimport as_stream, bound_stream
+from cuda.core._execution.stream cimport as_stream, sync_stream
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
 from cuda.core._memory.location cimport as_location
 from cuda.core._memory.release cimport Release, ReleaseCall
@@ -52,11 +51,9 @@ cdef class Part:
     cdef readonly unsigned long long handle
     cdef readonly size_t size
 
-    cdef int enter(self, int device, ContextScope& scope, RelaxedCapture& relaxed) except -1:
+    cdef int enter(self, int device, RelaxedScope& scope) except -1:
         check(primary_context(device, self.context), OPERATION)
-        check(scope.enter(self.context), OPERATION)
-        relaxed.enter()
-        return 0
+        return check(scope.enter(self.context), OPERATION)
 
     cdef void own(self, ReleaseCall call, size_t size) noexcept:
         self.size = size
@@ -67,9 +64,8 @@ cdef class Reservation(Part):
     """A range of addresses, which starts at `handle`."""
 
     def __init__(self, device_id: int, size: int, alignment: int, hint: int) -> None:
-        cdef ContextScope scope
-        cdef RelaxedCapture relaxed
-        self.enter(device_id, scope, relaxed)
+        cdef RelaxedScope scope
+        self.enter(device_id, scope)
         check(driver.cuMemAddressReserve(&self.handle, size, alignment, hint, 0), "Reserving virtual addresses")
         self.own(free_addresses, size)
 
@@ -103,9 +99,8 @@ cdef class Physical(Part):
     def create(device_id: int, size: int, place: Place, handle_type: str | None, for_rdma: bool) -> Physical:
         cdef Physical self = Physical()
         cdef cu.CUmemAllocationProp properties = properties_of(place, handle_type, for_rdma)
-        cdef ContextScope scope
-        cdef RelaxedCapture relaxed
-        self.enter(device_id, scope, relaxed)
+        cdef RelaxedScope scope
+        self.enter(device_id, scope)
         drain_all()
         check(driver.cuMemCreate(&self.handle, size, &properties, 0), "Allocating virtual memory")
         self.own(release_physical, size)
@@ -119,9 +114,8 @@ cdef class Physical(Part):
         cdef void* source = <void*><char*>name if is_fabric else <void*><size_t>name
         cdef cu.CUmemAllocationHandleType kind = HANDLE_TYPES["fabric" if is_fabric else "posix_fd"]
         cdef cu.CUmemAllocationProp properties
-        cdef ContextScope scope
-        cdef RelaxedCapture relaxed
-        self.enter(device_id, scope, relaxed)
+        cdef RelaxedScope scope
+        self.enter(device_id, scope)
         check(driver.cuMemImportFromShareableHandle(&self.handle, source, kind), "Importing virtual memory")
         self.own(release_physical, size)
         self.is_imported = True
@@ -151,9 +145,8 @@ cdef class Mapping(Part):
 
     def __init__(self, Reservation span not None, address: int, Physical physical not None, access: dict[Place, str]):
         cdef cu.CUmemAccessDesc grant
-        cdef ContextScope scope
-        cdef RelaxedCapture relaxed
-        self.enter(span.context.get().device, scope, relaxed)
+        cdef RelaxedScope scope
+        self.enter(span.context.get().device, scope)
         self.handle, self.physical, self.access = address, physical, access
         check(driver.cuMemMap(self.handle, physical.size, 0, physical.handle, 0), "Mapping virtual memory of this size")
         self.own(unmap, physical.size)
@@ -194,7 +187,7 @@ cdef class VirtualMemoryBuffer(Buffer):
     def ipc_descriptor(self) -> VirtualMemoryFdBufferDescriptor | VirtualMemoryFabricBufferDescriptor:
         """A new descriptor for `Buffer.from_ipc_descriptor` in another process. Imported memory has none."""
         mappings = mappings_of(self)
-        return self.resource._describe(mappings, self.nbytes)
+        return self.memory_resource._describe(mappings, self.nbytes)
 
     @property
     def is_mapped(self) -> bool:
@@ -242,7 +235,7 @@ def free_range(ptr: DevicePointerType, size: int, stream: IsStreamType | None) -
     """Unmap and free a range that no part owns."""
     cdef size_t address = as_address(ptr, "ptr"), nbytes = as_size(size)
     if stream is not None:
-        wait_for(bound_stream(stream, "deallocate").get(), "deallocate")
+        sync_stream(stream, "deallocate")
     if nbytes:
         check(unmap(address, nbytes), "deallocate")
         check(free_addresses(address, nbytes), "deallocate")

@@ -1,14 +1,15 @@
 """Memory resources over the driver's stream-ordered pools."""
 
+cimport cython
 from libc.stdint cimport UINT64_MAX, uint64_t
 from libc.string cimport memset
 
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport MemoryRef, RelaxedCapture, Submission, allocate, drain, reclaim
+from cuda.core._driver.handles cimport MemoryRef, RelaxedCapture, Submission, allocate, drain, free_on, reclaim
 from cuda.core._driver.runtime cimport as_address, binding, check
-from cuda.core._execution.stream cimport as_stream
+from cuda.core._execution.stream cimport as_stream, begin_outside_capture
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
 from cuda.core._memory.location cimport as_location
 from cuda.core._memory.resource cimport LARGEST_SIZE
@@ -67,8 +68,8 @@ cdef class PoolResource(MemoryResource):
     def deallocate(self, ptr: DevicePointerType, size: int, *, stream: IsStreamType) -> None:
         """Free memory that no `Buffer` owns, after the work queued on `stream`."""
         cdef Submission work
-        check(work.begin(as_stream(stream)), "deallocate")
-        check(driver.cuMemFreeAsync(as_address(ptr, "ptr"), work.handle), "deallocate")
+        begin_outside_capture(work, stream, "deallocate")
+        check(free_on(work.stream.get()[0], as_address(ptr, "ptr")), "deallocate")
 
     def trim(self, min_bytes_to_keep: int = 0) -> None:
         """Give unused memory back to the system. A freed buffer counts as unused once its stream has been synced."""
@@ -81,7 +82,8 @@ cdef class PoolResource(MemoryResource):
     def close(self) -> None:
         """Stop allocating. Existing buffers stay valid, and a pool made by this resource goes with the last of them."""
         self.slot.reset()
-        self._handle = None
+        with cython.critical_section(self):
+            self._handle = None
         drain()
 
     @property
@@ -203,7 +205,8 @@ cdef class ShareablePool(PoolResource):
     def allocation_handle(self) -> IPCAllocationHandle:
         """The file descriptor that `from_allocation_handle` takes in another process."""
         _ipc.require_shared(self)
-        return self._handle
+        with cython.critical_section(self):
+            return self._handle
 
     @classmethod
     def from_registry(cls, uuid: UUID) -> Self:
@@ -216,7 +219,9 @@ cdef class ShareablePool(PoolResource):
 
 
 cdef class DeviceMemoryResource(ShareablePool):
-    """Device memory from the device's current pool or, given `options`, from a new pool."""
+    """DeviceMemoryResource(device_id, options=None)\n--\n
+    Device memory from the device's current pool or, given `options`, from a new pool.
+    """
 
     def __init__(
         self, device_id: Device | int, options: DeviceMemoryResourceOptions | dict[str, Any] | None = None

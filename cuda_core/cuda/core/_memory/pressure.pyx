@@ -3,7 +3,7 @@
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport ContextScope, RelaxedCapture, any_capture, reclaim
+from cuda.core._driver.handles cimport RelaxedCapture, RelaxedScope, any_capture, reclaim
 from cuda.core._driver.runtime cimport check, skip_driver_log
 from cuda.core._execution.context cimport context_on
 from cuda.core._memory.resource cimport LARGEST_SIZE
@@ -57,10 +57,8 @@ cdef int relieve(int device) except -1:
 
 cdef tuple device_memory(int device):
     cdef size_t free, total
-    cdef ContextScope scope
-    cdef RelaxedCapture relaxed
+    cdef RelaxedScope scope
     check(scope.enter(context_on(device, "allocate")), "allocate")
-    relaxed.enter()
     check(driver.cuMemGetInfo(&free, &total), "allocate")
     return free, total
 

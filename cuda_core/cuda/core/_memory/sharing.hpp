@@ -20,9 +20,9 @@ struct Import {
 };
 
 auto& imports = *new std::map<std::string, Import>;
-auto& imports_lock = *new std::mutex;  // Held across driver calls, so it is taken without the GIL.
+auto& imports_lock = *new std::mutex;  // Held across driver calls, so without the GIL: only move a Ref under it.
 auto& exports = *new std::map<std::string, MemoryBox*>;
-SpinLock exports_lock;
+PythonLock exports_lock;
 
 // It is unmapped before its destructor returns, because the exporter may free the memory soon after.
 struct ImportedMemory : MemoryBox {
@@ -81,23 +81,28 @@ MemoryRef find_export(const std::string& name) {
 }
 
 // The size of `memory` is the one that the driver has mapped, whatever a descriptor says.
-CUresult import_memory(const PoolRef& pool, const std::string& name, const StreamRef& home, MemoryRef& memory) {
-    Import import;
+CUresult import_memory(PoolRef pool, const std::string& name, const StreamRef& home, MemoryRef& memory) {
+    CUdeviceptr address;
+    size_t size;
     auto map = [&] {
         std::lock_guard guard(imports_lock);
         if (!imports.count(name)) {
             CUmemPoolPtrExportData data;
             std::memcpy(&data, name.data(), sizeof(data));
-            CUDA_CORE_TRY(driver.cuMemPoolImportPointer(&import.address, pool->handle, &data));
-            driver.cuPointerGetAttribute(&import.size, CU_POINTER_ATTRIBUTE_RANGE_SIZE, import.address);
-            imports[name] = {import.address, import.size, pool};
+            CUDA_CORE_TRY(driver.cuMemPoolImportPointer(&address, pool->handle, &data));
+            if (CUresult failure = driver.cuPointerGetAttribute(&size, CU_POINTER_ATTRIBUTE_RANGE_SIZE, address)) {
+                driver.cuMemFree(address);
+                return failure;
+            }
+            imports[name] = {address, size, std::move(pool)};
         }
-        ++imports[name].users;
-        import = imports[name];
+        Import& import = imports[name];
+        ++import.users;
+        address = import.address, size = import.size;
         return CUDA_SUCCESS;
     };
     CUDA_CORE_TRY(without_gil([&] { return relaxed_in(home->context, map); }));
-    memory = new ImportedMemory(name, import.address, import.size, home);
+    memory = new ImportedMemory(name, address, size, home);
     return CUDA_SUCCESS;
 }
 

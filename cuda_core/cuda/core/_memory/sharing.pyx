@@ -7,12 +7,11 @@ from cuda_h cimport driver
 
 from cuda.core._driver.handles cimport (
     ON_HOST,
-    ContextScope,
     MemoryBox,
     MemoryRef,
     PoolBox,
     PoolRef,
-    RelaxedCapture,
+    RelaxedScope,
     StreamRef,
     drain_all,
 )
@@ -43,11 +42,9 @@ def export_pool(PoolResource resource not None) -> int:
 def import_pool(PoolResource resource not None, device_id: int, size_t fd) -> None:
     """Make the pool behind `fd` that of a resource that has none yet."""
     cdef cu.CUmemoryPool handle
-    cdef ContextScope scope
-    cdef RelaxedCapture relaxed
+    cdef RelaxedScope scope
     cdef const char* operation = "Mapping a file descriptor as another process's memory pool"
     check(scope.enter(context_on(device_id, operation)), operation)
-    relaxed.enter()
     check(driver.cuMemPoolImportFromShareableHandle(&handle, <void*>fd, AS_FD, 0), operation)
     resource.slot.reset(new PoolBox(handle, -1, True))
     resource._is_mapped = True
@@ -57,12 +54,10 @@ def export_buffer(Buffer buffer not None) -> tuple[bytes, int]:
     """The name of the buffer's allocation, and the buffer's offset in it."""
     cdef MemoryRef memory = buffer.pin()
     cdef string name
-    cdef ContextScope scope
-    cdef RelaxedCapture relaxed
+    cdef RelaxedScope scope
     if not buffer.nbytes:
         return bytes(sizeof(cu.CUmemPoolPtrExportData)), 0
     check(scope.enter(any_context("Buffer.ipc_descriptor")), "Buffer.ipc_descriptor")
-    relaxed.enter()
     check(export_memory(memory.get()[0], name), "Buffer.ipc_descriptor")
     return name, buffer.address - memory.get().address
 

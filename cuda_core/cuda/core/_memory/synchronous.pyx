@@ -6,16 +6,15 @@ from cuda_h cimport driver
 from cuda.core._driver.handles cimport (
     ON_HOST,
     ContextRef,
-    ContextScope,
     MemoryBox,
     MemoryRef,
-    RelaxedCapture,
+    RelaxedScope,
     StreamRef,
     drain_all,
     primary_context,
 )
-from cuda.core._driver.runtime cimport as_address, check, wait_for
-from cuda.core._execution.stream cimport as_stream, bound_stream
+from cuda.core._driver.runtime cimport as_address, check
+from cuda.core._execution.stream cimport as_stream, sync_stream
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
 from cuda.core._memory.release cimport Release, ReleaseCall
 from cuda.core._memory.resource cimport MemoryResource
@@ -46,13 +45,11 @@ cdef ContextRef context_for(object resource) except *:
 
 cdef Buffer allocate_now(object resource, size_t size):
     cdef ContextRef context = context_for(resource)
-    cdef ContextScope scope
-    cdef RelaxedCapture relaxed
+    cdef RelaxedScope scope
     cdef cu.CUdeviceptr address = 0
     cdef StreamRef no_home
     cdef MemoryRef box
     check(scope.enter(context), "allocate")
-    relaxed.enter()
     if size and resource.is_host_accessible:
         check(driver.cuMemHostAlloc(<void**>&address, size, cu.CU_MEMHOSTALLOC_PORTABLE), "allocate")
     elif size:
@@ -76,14 +73,12 @@ class SynchronousResource(MemoryResource):
 
     def deallocate(self, ptr: DevicePointerType, size: int, *, stream: IsStreamType | None = None) -> None:
         """Free memory that no `Buffer` owns, after waiting for `stream`."""
-        cdef ContextScope scope
-        cdef RelaxedCapture relaxed
+        cdef RelaxedScope scope
         cdef size_t address = as_address(ptr, "ptr")
         if stream is not None:
-            wait_for(bound_stream(stream, "deallocate").get(), "deallocate")
+            sync_stream(stream, "deallocate")
         if address:
             check(scope.enter(context_for(self)), "deallocate")
-            relaxed.enter()
             check(freer(self)(address, 0), "deallocate")
 
     @property

@@ -16,6 +16,7 @@ from cuda.core._memory.pressure import with_retry
 from cuda.core._memory.resource import MemoryResource
 from cuda.core._support import enums
 from cuda.core._support.options import as_options
+from cuda.core._support.values import as_integer
 
 if TYPE_CHECKING:
     from cuda.core._support.protocols import IsStreamType
@@ -32,7 +33,8 @@ class Recipe:
         self.device_id, self.place = device.device_id, _place(device, config)
         self.handle_type = None if config.handle_type is None else enums.VirtualMemoryHandleType(config.handle_type)
         self.for_rdma = bool(config.gpu_direct_rdma)
-        self.hint, self.alignment = config.addr_hint or 0, config.addr_align or 0
+        self.hint = as_integer("addr_hint", config.addr_hint or 0, 0, 2**64 - 1)
+        self.alignment = as_integer("addr_align", config.addr_align or 0, 0, 2**64 - 1)
         if self.alignment & (self.alignment - 1):
             raise ValueError(f"addr_align must be a power of two, not {self.alignment}.")
         if self.place[0] == places.HOST and self.handle_type is not None:

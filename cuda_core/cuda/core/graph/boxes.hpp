@@ -10,7 +10,7 @@ namespace cuda_core {
 struct CaptureState {
     CUresult read(const StreamBox& stream) {
         ContextScope scope;
-        CUDA_CORE_TRY(scope.enter(stream.context));
+        CUDA_CORE_TRY(scope.insist(stream.context));
         CUstream handle = stream.reachable_handle();
         return driver.cuStreamGetCaptureInfo(handle, &status, &id, &graph, &tips, &edges, &count);
     }
@@ -61,7 +61,7 @@ struct GraphBox : Resource {
         }
         ContextScope scope;
         CUgraph captured;
-        CUresult status = scope.enter(stream->context);
+        CUresult status = scope.insist(stream->context);
         if (!status) status = driver.cuStreamEndCapture(stream->handle, &captured);
         if (status) worsen(is_body ? damaged : gone);
         note_capture(stream->context->device, -1);
@@ -87,6 +87,7 @@ public:
     CUresult begin(GraphBox* root, CUgraph body) {
         ContextScope scope;
         CaptureState state;
+        CaptureStart start;
         CUDA_CORE_TRY(scope.enter(stream->context));
         CUDA_CORE_TRY(body ? driver.cuStreamBeginCaptureToGraph(stream->handle, body, nullptr, nullptr, 0, mode_)
                            : driver.cuStreamBeginCapture(stream->handle, mode_));
@@ -221,7 +222,9 @@ struct GraphAllocation : Resource {
         StreamRef home = memory->home();
         memory->lend(*home);
         // Outside a capture this fails if the graph has not run or has freed it, and then there is nothing to free.
-        relaxed_in(home->context, [&] { return driver.cuMemFreeAsync(memory->address, home->reachable_handle()); });
+        auto free = [&] { return driver.cuMemFreeAsync(memory->address, home->reachable_handle()); };
+        const CUresult status = relaxed_in(home->context, free);
+        if (status && is_actively_capturing(*home)) report(status, "Capturing a buffer's free");
     }
 
     const MemoryRef memory;
