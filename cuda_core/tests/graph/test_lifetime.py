@@ -234,6 +234,22 @@ def test_closing_a_builder_that_another_thread_launches_into_raises_there(device
     device.sync()
 
 
+def test_closing_a_builder_under_a_call_that_waits_for_a_graph_raises_there():
+    result = run_script("""
+        import time
+        from concurrent.futures import ThreadPoolExecutor
+        from cuda.core import Device
+        from cuda.core.graph import GraphDefinition
+        builder, child = Device().create_graph_builder().begin_building(), GraphDefinition()
+        with ThreadPoolExecutor(1) as pool, child._store.lock:
+            call = pool.submit(builder.embed, child)
+            time.sleep(0.2)
+            builder.close()
+        print(call.exception())
+    """)
+    assert "closed" in result.stdout
+
+
 @pytest.mark.fake
 @pytest.mark.parametrize("kind", ["Graph", "GraphExec"])
 def test_a_graph_that_a_client_destroyed_costs_a_warning(device, fake, kind):

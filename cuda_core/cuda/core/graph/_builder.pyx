@@ -1,5 +1,6 @@
 """Building a graph by capturing a stream."""
 
+cimport cython
 from libcpp.vector cimport vector
 
 cimport cuda_h as cu
@@ -53,10 +54,18 @@ cdef class GraphBuilder(StreamHolder):
         )
 
     cdef Stream held_stream(self):
-        stream = self.own_stream
+        with cython.critical_section(self):
+            stream = self.own_stream
         if stream is None:
             raise RuntimeError("This GraphBuilder has been closed, and cannot be used any more.")
         return stream
+
+    cdef Store held_store(self):
+        """None until a capture begins. Keep the result, as another thread may close the builder."""
+        with cython.critical_section(self):
+            store = self.store
+        self.held_stream()
+        return store
 
     cdef Ref[Capture] building(self, str method) except *:
         self.held_stream()
@@ -67,8 +76,7 @@ cdef class GraphBuilder(StreamHolder):
         return capture
 
     cdef Store built(self):
-        store = self.store
-        self.held_stream()
+        store = self.held_store()
         if self.role == FORK:
             raise RuntimeError("A builder from split() has no graph of its own: use the builder that it came from.")
         if store is None or self.is_building:
@@ -77,7 +85,7 @@ cdef class GraphBuilder(StreamHolder):
         return store
 
     def _finished_store(self) -> Store:
-        if self.own_stream is not None and (self.store is None or self.is_building):
+        if self.held_store() is None or self.is_building:
             raise ValueError("That GraphBuilder has not finished building: call begin_building() and end_building().")
         return self.built()
 
@@ -90,6 +98,7 @@ cdef class GraphBuilder(StreamHolder):
         """
         cdef StreamRef stream = bound_stream(self.held_stream(), "begin_building")
         cdef Ref[Capture] capture
+        store = self.held_store()
         if not self.capture.empty():
             raise RuntimeError("This GraphBuilder has begun before. A builder captures once: create another.")
         if mode not in MODES:
@@ -98,13 +107,16 @@ cdef class GraphBuilder(StreamHolder):
             raise RuntimeError("This builder's stream is capturing another graph: end that first.")
         capture.reset(new Capture(stream, MODES[mode]))
         if self.role == BODY:
-            with self.store.tree.lock:
-                check(capture.get().begin(self.store.tree.box.get(), self.store.pin()), "begin_building")
+            with store.tree.lock:
+                check(capture.get().begin(store.tree.box.get(), store.pin()), "begin_building")
         else:
             check(capture.get().begin(NULL, NULL), "begin_building")
-            self.store = root_store(capture.get().graph.get(), stream.get().context)
-        self.store.hold(capture.get().uses.get())
-        self.capture.reset(capture.get())
+            store = root_store(capture.get().graph.get(), stream.get().context)
+        store.hold(capture.get().uses.get())
+        with cython.critical_section(self):
+            self.held_stream()
+            self.store = store
+            self.capture.reset(capture.get())
         return self
 
     def end_building(self) -> GraphBuilder:
@@ -121,7 +133,8 @@ cdef class GraphBuilder(StreamHolder):
 
     cdef int end(self, bint abandon, bint is_checked) except -1:
         cdef Ref[Capture] capture = self.capture.pin()
-        store = self.store
+        with cython.critical_section(self):
+            store = self.store
         if capture.get() == NULL or store is None or self.role == FORK or not capture.get().is_open.load():
             return 0
         if not capture.get().can_end_here():
@@ -153,8 +166,9 @@ cdef class GraphBuilder(StreamHolder):
         try:
             self.end(False, True)
         finally:
+            with cython.critical_section(self):
+                self.own_stream = self.store = None
             self.capture.reset()
-            self.own_stream = self.store = None
 
     def __enter__(self) -> Self:
         self.blocks.append(self.is_building and self.role != FORK)
@@ -178,7 +192,7 @@ cdef class GraphBuilder(StreamHolder):
         builders = [self]
         check(origin.get().record(event), "split")
         for _ in range(count - 1):
-            fork = new_builder(new_stream(origin.get().context, None), FORK, self.store)
+            fork = new_builder(new_stream(origin.get().context, None), FORK, self.held_store())
             check(fork.own_stream.pin().get().wait(event.get()[0]), "split")
             fork.capture.reset(capture.get())
             capture.get().add_fork(fork.own_stream.pin())
@@ -214,7 +228,7 @@ cdef class GraphBuilder(StreamHolder):
     def create_condition(self, default_value: int | None = None) -> GraphCondition:
         """A condition for one conditional node. With `default_value`, each launch starts by setting it to that."""
         self.building("create_condition")
-        return self.store.create_condition(default_value)
+        return self.held_store().create_condition(default_value)
 
     def if_then(self, condition: GraphCondition) -> GraphBuilder:
         """A builder for work that runs if the condition is not zero."""
@@ -234,7 +248,7 @@ cdef class GraphBuilder(StreamHolder):
 
     cdef tuple branch(self, str method, object condition, str kind, object count):
         self.building(method)
-        record = self.append(_operations.conditional_operation(self.store, condition, kind, count))
+        record = self.append(_operations.conditional_operation(self.held_store(), condition, kind, count))
         return tuple([new_builder(new_stream(record.context, None), BODY, body) for body in record.bodies])
 
     def embed(self, child: GraphBuilder | GraphDefinition) -> None:
@@ -243,7 +257,7 @@ cdef class GraphBuilder(StreamHolder):
         if not self.is_building:
             raise ValueError("GraphBuilder.embed works only while building: call begin_building() first.")
         with source.tree.lock:
-            self.append(_operations.child_operation(self.store, None, source))
+            self.append(_operations.child_operation(self.held_store(), None, source))
 
     cdef NodeRecord append(self, Operation operation):
         """Add a node as if it had been captured."""
@@ -252,7 +266,7 @@ cdef class GraphBuilder(StreamHolder):
         cdef ContextScope scope
         cdef vector[cu.CUgraphNode] after
         cdef unsigned flags = cu.CU_STREAM_SET_CAPTURE_DEPENDENCIES
-        store = self.store
+        store = self.held_store()
         check(scope.enter(stream.get().context), "Adding a node")
         with store.tree.lock:
             check(state.read(stream.get()[0]), "Adding a node")
@@ -267,7 +281,8 @@ cdef class GraphBuilder(StreamHolder):
     def callback(self, fn: Callable[..., object], *, user_data: int | BufferLike | None = None) -> None:
         """Add a host function, as `host_launch` takes it, to run at this point of each launch."""
         self.building("callback")
-        if self.store.graph != self.store.tree.box.get().handle:  # The driver's refusal could invalidate the capture.
+        store = self.held_store()
+        if store.graph != store.tree.box.get().handle:  # The driver's refusal could invalidate the capture.
             raise RuntimeError("The body of a conditional runs on the device, so it cannot hold a host callback.")
         host_launch(self.held_stream(), fn, user_data=user_data)
 

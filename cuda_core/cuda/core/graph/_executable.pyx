@@ -7,19 +7,8 @@ cimport cuda_h as cu
 from cuda_h cimport driver
 
 from cuda.core._driver.handles cimport (
-    ON_HOST,
-    ContextRef,
-    ContextScope,
-    MemoryBox,
-    MemoryRef,
-    PythonBox,
-    Ref,
-    RelaxedCapture,
-    Slot,
-    StreamRef,
-    Submission,
-    drain,
-    drain_all,
+    ON_HOST, ContextRef, ContextScope, MemoryBox, MemoryRef, PythonBox, Ref, RelaxedCapture, Slot, StreamRef,
+    Submission, drain, drain_all,
 )
 from cuda.core._driver.runtime cimport binding, check, driver_error, require_driver
 from cuda.core._execution.context cimport any_context
@@ -131,6 +120,7 @@ cdef class Graph(Handle):
         check(scope.enter(box.get().context), "Graph.update")
         relaxed.enter()
         with self.lock, store.tree.lock:
+            self.pin()  # A graph that was closed meanwhile must not keep the new values.
             uses = store.snapshot()
             for key, new in uses.items():  # The driver would accept a new cluster size, and ignore it.
                 if type(new) is KernelUses and cluster_of(self.uses.get(key, new)) != cluster_of(new):

@@ -1,5 +1,6 @@
 """Textures and surfaces."""
 
+cimport cython
 from libc.string cimport memset
 
 cimport cuda_h as cu
@@ -48,7 +49,8 @@ cdef class Accessor(Opaque):
 
     def close(self) -> None:
         """Let go of it and of its memory. They outlive the graphs and queued launches that were given this object."""
-        self.resource = None
+        with cython.critical_section(self):
+            self.resource = None
         Opaque.close(self)
 
     def __repr__(self) -> str:
