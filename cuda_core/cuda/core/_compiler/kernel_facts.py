@@ -46,12 +46,16 @@ def signature(facts: Facts, symbol: str, sizes: Sequence[int], pointees: bool) -
     return result
 
 
-def _describe(facts: Facts, symbol: str, sizes: Sequence[int]) -> Signature | None:
-    function = demangle(symbol)
-    types: list[Type] | None = function.parameters
+def parameter_types(facts: Facts, symbol: str) -> list[Type] | None:
+    """What the compiler said, or else what the symbol spells."""
+    types = demangle(symbol).parameters
     for probed in demangle(facts["types"].get(symbol, "")).arguments:
         types = (probed.target or probed).parameters
-    return describe(function.full_name, sizes, facts["kinds"].get(symbol), types)
+    return types
+
+
+def _describe(facts: Facts, symbol: str, sizes: Sequence[int]) -> Signature | None:
+    return describe(demangle(symbol).full_name, sizes, facts["kinds"].get(symbol), parameter_types(facts, symbol))
 
 
 def _probe(facts: Facts, symbol: str) -> None:

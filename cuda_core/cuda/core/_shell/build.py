@@ -9,6 +9,7 @@ from typing import Any
 
 from cuda.core._compiler import nvrtc
 from cuda.core._compiler.flags import current_arch
+from cuda.core._compiler.kernel_facts import parameter_types
 from cuda.core._compiler.mangling import demangle
 from cuda.core._compiler.object_code import ObjectCode
 from cuda.core._compiler.program import Program
@@ -79,15 +80,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _signatures(code: ObjectCode) -> dict[str, str]:
     """Spell each kernel without loading it, which `Kernel.signature` would do."""
-    symbols = code._kernel_symbols()
-    parameters = {symbol: demangle(symbol).parameters for symbol in symbols}
-    facts = code._kernel_facts()
-    answers = dict(facts["types"])
+    facts = code._kernel_facts().copy()
     for source in facts["sources"]:
-        answers |= nvrtc.learn_types(source, source["symbols"]) if source["symbols"] else {}
-    for symbol in parameters.keys() & answers.keys():
-        for probed in demangle(answers[symbol]).arguments:
-            parameters[symbol] = (probed.target or probed).parameters
+        if source["symbols"]:
+            facts["types"] = facts["types"] | nvrtc.learn_types(source, source["symbols"])
+    parameters = {symbol: parameter_types(facts, symbol) for symbol in code._kernel_symbols()}
     return {
         symbol: demangle(symbol).full_name + ("" if types is None else f"({', '.join(t.spelling for t in types)})")
         for symbol, types in parameters.items()

@@ -12,7 +12,9 @@ from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
 from cuda.core.graph._store cimport keep
 from cuda.core.graph.boxes cimport GraphAllocation
 
+from cuda.core._driver.attributes import Attribute
 from cuda.core._execution.device import Device
+from cuda.core._memory.pool_settings import HighWaterMark
 from cuda.core._memory.resource import MemoryResource
 
 cdef dict resources = {}
@@ -90,55 +92,25 @@ class GraphMemoryResource(MemoryResource):
         return False
 
 
-cdef uint64_t read_count(int device, cu.CUgraphMem_attribute name) except? 1:
-    cdef uint64_t value
-    check(driver.cuDeviceGetGraphMemAttribute(device, name, &value), "Reading graph memory use")
-    return value
-
-
-cdef int reset_count(int device, cu.CUgraphMem_attribute name, object value) except -1:
-    cdef uint64_t zero = 0
-    if value != 0:
-        raise AttributeError(f"A high-water mark can only be reset to 0, not set to {value!r}.")
-    return check(driver.cuDeviceSetGraphMemAttribute(device, name, &zero), "Resetting a high-water mark")
-
-
-cdef class GraphMemoryResourceAttributes:
+class GraphMemoryResourceAttributes:
     """The memory of a device's graphs, in bytes."""
 
-    cdef int device
+    reserved_mem_current: Attribute[int] = Attribute(int, 2, "What is set aside for graphs now.")
+    reserved_mem_high: HighWaterMark = HighWaterMark(int, 3, "The most set aside since this was set to 0.")
+    used_mem_current: Attribute[int] = Attribute(int, 0, "What is mapped to graphs now.")
+    used_mem_high: HighWaterMark = HighWaterMark(int, 1, "The most mapped since this was set to 0.")
 
     def __init__(self, device_id: int) -> None:
-        self.device = device_id
+        self._device_id = device_id
 
-    @property
-    def reserved_mem_current(self) -> int:
-        """What is set aside for graphs now."""
-        return read_count(self.device, cu.CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT)
+    def _read(self, cu.CUgraphMem_attribute name) -> int:
+        cdef uint64_t value
+        check(driver.cuDeviceGetGraphMemAttribute(self._device_id, name, &value), "Reading graph memory use")
+        return value
 
-    @property
-    def reserved_mem_high(self) -> int:
-        """The most that has been set aside. Assign 0 to start again."""
-        return read_count(self.device, cu.CU_GRAPH_MEM_ATTR_RESERVED_MEM_HIGH)
-
-    @reserved_mem_high.setter
-    def reserved_mem_high(self, value: int) -> None:
-        reset_count(self.device, cu.CU_GRAPH_MEM_ATTR_RESERVED_MEM_HIGH, value)
-
-    @property
-    def used_mem_current(self) -> int:
-        """What is mapped to graphs now."""
-        return read_count(self.device, cu.CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT)
-
-    @property
-    def used_mem_high(self) -> int:
-        """The most that has been mapped. Assign 0 to start again."""
-        return read_count(self.device, cu.CU_GRAPH_MEM_ATTR_USED_MEM_HIGH)
-
-    @used_mem_high.setter
-    def used_mem_high(self, value: int) -> None:
-        reset_count(self.device, cu.CU_GRAPH_MEM_ATTR_USED_MEM_HIGH, value)
+    def _write(self, cu.CUgraphMem_attribute name, uint64_t value) -> None:
+        check(driver.cuDeviceSetGraphMemAttribute(self._device_id, name, &value), "Resetting a high-water mark")
 
     def __repr__(self) -> str:
-        names = ("reserved_mem_current", "reserved_mem_high", "used_mem_current", "used_mem_high")
+        names = [name for name, row in vars(type(self)).items() if isinstance(row, Attribute)]
         return f"{type(self).__name__}({', '.join([f'{name}={getattr(self, name)}' for name in names])})"

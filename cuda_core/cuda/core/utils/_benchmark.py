@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import statistics
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from cuda.core._execution.device import Device
 from cuda.core._execution.stream import Stream
 from cuda.core._launch.config import LaunchConfig
 from cuda.core._launch.launch import launch
+from cuda.core._support.values import as_integer
 
 if TYPE_CHECKING:
     from cuda.core._support.protocols import IsStreamType
@@ -72,8 +72,7 @@ def benchmark(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a callable, such as lambda: launch(...), not {type(fn).__name__}")
-    if operator.index(warmup) < 0 or operator.index(repeat) < 1:
-        raise ValueError(f"warmup must be at least 0 and repeat at least 1, not {warmup} and {repeat}.")
+    warmup, repeat = as_integer("warmup", warmup, 0), as_integer("repeat", repeat, 1)
     if not hasattr(stream, "__cuda_stream__"):
         raise TypeError(f"stream must be the stream that fn uses, not {type(stream).__name__}")
     queue = stream if isinstance(stream, Stream) else Device().create_stream(stream)
