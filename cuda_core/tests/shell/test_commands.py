@@ -100,7 +100,7 @@ def test_compiled_ptx_compiles_on_to_a_cubin(command):
         ("absent.cu", "absent.cu: No such file"),
         (".", "Is a directory"),
         ("k.cu -Dtile=", r"k\.cu\(\d\): error"),
-        ("k.cu --arch sm_1", "arch"),
+        ("k.cu --arch 90", 'written like "sm_90"'),
         ("k.cu -k absent<int>", "absent"),
         ("k.cu -o k.exe", r"\.cubin, \.ptx or \.ltoir"),
         ("k.cu -o absent/k.cubin", "absent/k.cubin: No such file"),

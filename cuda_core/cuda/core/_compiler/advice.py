@@ -17,15 +17,24 @@ _NAMES_BY_HEADER = {
     "float.h": "(?:FLT|DBL)_(?:MAX|MIN|EPSILON)",
     "limits.h": "U?(?:INT|LONG|LLONG)_(?:MAX|MIN)",
     "stdint.h": r"u?int(?:\d+|ptr)_t",
+    "limits": "numeric_limits",
+    "cmath": "std::(?:exp|log|sqrt|pow|tanh|fabs|fmax|fmin|isnan|isinf)f?",
     "cooperative_groups.h": "cooperative_groups",
 }
+_HOST_HEADER = re.compile(r'source file "((?:torch|ATen|c10|pybind11)/.*|[ifs]o?stream|vector|string|Python\.h)"')
 # An unknown first parameter makes a kernel read as a variable, and then only the quoted line has the name.
-_SUSPECTS = re.compile(r'"(\w+)" is undefined|(?:does not apply here|incomplete type|or namespace name).*\n(.*)')
+_SUSPECTS = re.compile(
+    r'"(\w+)" is undefined|(?:does not apply here|incomplete type|or namespace name|"std" has no member).*\n(.*)'
+)
 
 
 def hints(log: str, source: str, included: Container[str], folders: Sequence[str], major: int) -> Iterator[str]:
     """`included` holds the names of the headers that the source reaches, and `folders` is where they are looked for."""
-    if "open source file" in log:
+    if "invalid value for --gpu-architecture" in log:
+        yield f'arch is written like "sm_90" or "compute_90", and must be one that NVRTC {major} knows.'
+    if found := _HOST_HEADER.search(log):
+        yield f"<{found[1]}> is for host code. Give only the kernels here, and launch them from Python."
+    elif "open source file" in log:
         yield f"Headers were looked for in {', '.join(folders) or 'no folder'}. Add yours with include_path or headers."
         yield f"CUDA's come with this package's cu{major} extra."
     if re.fullmatch(r".*\.(cuh?|cpp|ptx)", source) or os.path.isfile(source):
