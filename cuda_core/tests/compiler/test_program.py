@@ -256,3 +256,9 @@ def test_a_cache_that_is_no_cache_is_refused(cache):
 def test_text_that_is_not_ptx_is_called_that():
     with pytest.raises(Exception, match="is not PTX"):
         program(SCALE, "ptx").compile()
+
+
+@pytest.mark.extension
+def test_empty_nvvm_is_called_that():
+    with pytest.raises(Exception, match=r"'k\.ll', which is empty"):
+        program("", "nvvm", name="k.ll").compile("ptx")

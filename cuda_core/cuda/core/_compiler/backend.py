@@ -4,7 +4,7 @@ import abc
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from cuda.core._compiler import default_cache, dependencies, toolkit
@@ -109,6 +109,11 @@ class Backend(abc.ABC):
         """The name of the compiler's library; None for the driver."""
         return {"NVRTC": "nvrtc", "NVVM": "nvvm", "nvJitLink": "nvJitLink"}.get(self.kind.value)
 
+    def check_target(self, target_type: object) -> str:
+        if (target := str(target_type).lower()) not in self.targets:
+            raise ValueError(f"Unsupported target_type {target!r}: {self.code_type} compiles to {self.targets}.")
+        return target
+
     def is_cacheable(self) -> bool:
         return not self.options.no_cache
 
@@ -121,12 +126,12 @@ class Backend(abc.ABC):
 
     def compile(self, target: str, names: Sequence[str]) -> Result:
         self._last_request = target, names
-        with self._exposed_handle() as native:
-            if native or self.library is None or not self.is_cacheable():
+        if native := self._exposed:
+            with self._lock:
                 return self._build(target, names, native)
-            return cached(
-                self.library, lambda c: self.describe(target, names, c), lambda: self._build(target, names, None)
-            )
+        if self.library is None or not self.is_cacheable():
+            return self._build(target, names, None)
+        return cached(self.library, lambda c: self.describe(target, names, c), lambda: self._build(target, names, None))
 
     def handle(self, recalled: tuple[str, Sequence[str]] | None) -> Any:
         """Return the handle. `recalled` is the last request, if it never came here."""
@@ -145,9 +150,3 @@ class Backend(abc.ABC):
 
     def close(self) -> None:
         self._exposed = None
-
-    @contextlib.contextmanager
-    def _exposed_handle(self) -> Iterator[Native | None]:
-        native = self._exposed
-        with self._lock if native else contextlib.nullcontext():
-            yield native

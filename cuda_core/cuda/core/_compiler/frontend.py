@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from cuda.core._compiler import default_cache, memo, source_text, toolkit
-from cuda.core._compiler.backend import Backend, Result
+from cuda.core._compiler.backend import Backend
 from cuda.core._compiler.flags import as_list
 from cuda.core._compiler.object_code import ObjectCode
 from cuda.core._compiler.program_options import DEFAULT_NAME, ProgramOptions
@@ -84,26 +84,19 @@ def compile_program(
 ) -> ObjectCode:
     if target_type is None and backend.code_type == "nvvm":
         return _assemble(compile_program(backend, "ptx", (), logs, cache), backend.options, logs)
-    target = "cubin" if target_type is None else str(target_type).lower()
-    if target not in backend.targets:
-        raise ValueError(f"Unsupported target_type {target!r}: {backend.code_type} compiles to {backend.targets}.")
-    if cache is not None and not hasattr(cache, "get"):
-        raise TypeError(f"cache must be a ProgramCacheResource, not {cache!r}. To bypass the default one set no_cache.")
+    target = backend.check_target("cubin" if target_type is None else target_type)
     names = as_names(name_expressions) if backend.code_type == "c++" else {}
     request = target, sorted(set(names.values()))
     if target == "ptx" and backend.code_type == "c++" and (warning := _driver_is_older()):
         warnings.warn(warning, RuntimeWarning, stacklevel=2)
         memo_key = None
 
-    key = code = None
-    if cache is not None:
-        from cuda.core._compiler.cache_key import key_for_compile
+    if cache is None:
+        result = backend.compile(*request)
+    else:
+        from cuda.core._compiler.user_cache import compile_through
 
-        key = key_for_compile(backend, target, bool(names))
-        code = cache.get(key) if key else None
-    result = Result(code, "", {}) if code is not None else backend.compile(*request)
-    if cache is not None and key and code is None:
-        cache[key] = result.code
+        result = compile_through(cache, backend, *request)
 
     if logs is not None and result.log.strip():
         logs.write(result.log)

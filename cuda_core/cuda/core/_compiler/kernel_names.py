@@ -48,7 +48,11 @@ def resolve(name: str, symbols: Sequence[str], lowered: Mapping[str, str]) -> st
             problem += f" Nearest: {', '.join(nearest)}."
         if "<" in name or not names:
             problem += " A template is compiled only for the instances in compile(name_expressions=[...])."
-    raise CUDAError(f"CUDA_ERROR_NOT_FOUND: {problem}", _NOT_FOUND)
+    raise not_found(problem)
+
+
+def not_found(problem: str) -> CUDAError:
+    return CUDAError(f"CUDA_ERROR_NOT_FOUND: {problem}", _NOT_FOUND)
 
 
 def variable_symbol(name: str) -> str:

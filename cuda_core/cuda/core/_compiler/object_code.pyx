@@ -13,7 +13,6 @@ _pickles = LazyModule("cuda.core._compiler.pickles")
 
 cdef enum:
     PICKLE_FORMAT = 1
-    NOT_FOUND = 500
 
 
 class ObjectCode:
@@ -145,7 +144,7 @@ class ObjectCode:
                 return kernel
             self._symbols[name] = _names.resolve(name, self._kernel_symbols(), lowered)
         if (kernel := self._find_kernel(self._symbols[name])) is None:
-            raise CUDAError(f"CUDA_ERROR_NOT_FOUND: the driver does not offer the kernel {name!r}.", NOT_FOUND)
+            raise _names.not_found(f"the driver does not offer the kernel {name!r}.")
         return kernel
 
     def get_global(self, name: str | bytes) -> Buffer:
@@ -156,10 +155,9 @@ class ObjectCode:
         name, lowered = _as_text(name), self._lowered()
         symbol = lowered.get(name) or lowered.get(f"&{name}") or _names.variable_symbol(name)
         if (buffer := self._load().find_global(symbol)) is None:
-            raise CUDAError(
-                f"CUDA_ERROR_NOT_FOUND: there is no device variable named {name!r}. Give its namespaces too, "
-                f"or compile with name_expressions=['&{name}'].",
-                NOT_FOUND,
+            raise _names.not_found(
+                f"there is no device variable named {name!r}. Give its namespaces too, "
+                f"or compile with name_expressions=['&{name}']."
             )
         return buffer
 

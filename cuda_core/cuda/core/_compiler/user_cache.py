@@ -1,12 +1,13 @@
-"""Keys for caches that the user manages."""
+"""Caches that the user manages: their keys, and compiling through one."""
 
 import os
 from collections.abc import Sequence
 
 from cuda.core._compiler import default_cache, frontend, toolkit
-from cuda.core._compiler.backend import Backend
+from cuda.core._compiler.backend import Backend, Result
 from cuda.core._compiler.nvrtc import NvrtcBackend
 from cuda.core._compiler.program_options import ProgramOptions
+from cuda.core._compiler.stores import ProgramCacheResource
 from cuda.core._driver.runtime import driver_version
 
 _WRITES_FILES = {"c++": ("create_pch", "time", "fdevice_time_trace")}
@@ -31,16 +32,17 @@ def make_program_cache_key(
     if str(code_type).lower() not in frontend.BACKENDS:
         raise ValueError(f'code_type must be "c++", "ptx" or "nvvm", not {code_type!r}.')
     backend = frontend.create_backend(code, code_type, options)
-    if (target := str(target_type).lower()) not in backend.targets:
-        raise ValueError(f"Unsupported target_type {target!r}: {backend.code_type} compiles to {backend.targets}.")
+    target = backend.check_target(target_type)
     names = frontend.as_names(name_expressions) if backend.code_type == "c++" else {}  # type: ignore[arg-type]
     _check_options(backend, has_digest=extra_digest is not None)
     return _key(backend, target, sorted(map(repr, names)), extra_digest)
 
 
-def key_for_compile(backend: Backend, target: str, has_names: bool) -> bytes | None:
-    """Return the key for `compile(cache=...)`, or None if the source includes files that cannot be tracked."""
-    if has_names:
+def compile_through(cache: ProgramCacheResource, backend: Backend, target: str, names: Sequence[str]) -> Result:
+    """The work of `compile(cache=...)`. A source that includes files that cannot be tracked is not stored."""
+    if not hasattr(cache, "get"):
+        raise TypeError(f"cache must be a ProgramCacheResource, not {cache!r}. To bypass the default one set no_cache.")
+    if names:
         raise ValueError(
             "cache= stores bare code and would lose the symbols of name_expressions. "
             "Leave cache= out: the default cache keeps them."
@@ -49,9 +51,14 @@ def key_for_compile(backend: Backend, target: str, has_names: bool) -> bytes | N
     # Even without options, a source can include a file from the working folder or by its full path.
     headers = backend.user_headers() if isinstance(backend, NvrtcBackend) else []
     if headers is None:
-        return None
+        return backend.compile(target, ())
     files = sorted((path, digest) for path, _, digest in headers if digest)
-    return _key(backend, target, [], default_cache.make_key(files) if files else None)
+    key = _key(backend, target, [], default_cache.make_key(files) if files else None)
+    if (code := cache.get(key)) is not None:
+        return Result(code, "", {})
+    result = backend.compile(target, ())
+    cache[key] = result.code
+    return result
 
 
 def _check_options(backend: Backend, *, has_digest: bool) -> None:
