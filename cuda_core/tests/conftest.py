@@ -22,6 +22,7 @@ MARKERS = [
     "gpu: needs a real GPU",
     "fake: needs the fake driver",
     "multi_gpu: needs two devices, fake or real",
+    "driver(version): holds only from that driver version on, and cannot end in a plain CUDAVersionError before it",
     "extension: NVIDIA's package does not share this behaviour",
     "unsanitized: cannot run under compute-sanitizer: it faults on purpose, needs overlap, or is too slow",
     "keeps(*kinds): may leave handles of these kinds in the fake driver's ledger, as a process-wide cache does",
@@ -53,6 +54,7 @@ hypothesis.settings.register_profile("thorough", max_examples=1000)
 
 def pytest_addoption(parser):
     parser.addoption("--driver", choices=["auto", "real", "fake"], default="auto", help="auto: real if a GPU works")
+    parser.addoption("--driver-version", type=int, help="use a fake driver of this version, such as 12040")
     parser.addoption("--require-gpu", action="store_true", help="without a GPU, gpu tests are errors, not skips")
     parser.addoption("--implementation", choices=["ours", "nvidia"], default="ours", help="the cuda.core to expect")
 
@@ -64,6 +66,8 @@ def pytest_configure(config):
     cache = os.environ["CUDA_CORE_CACHE_DIR"] = tempfile.mkdtemp(prefix="cuda-core-test-cache-")
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
 
+    if config.option.driver_version:
+        config.option.driver, os.environ["FAKE_CUDA_DRIVER_VERSION"] = "fake", str(config.option.driver_version)
     config.stash[GPUS] = 0 if config.option.driver == "fake" else count_gpus()
     config.stash[FAKE] = None
     if not config.stash[GPUS]:
@@ -118,13 +122,19 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the fake driver: run with --driver=fake")
     if item.get_closest_marker("multi_gpu") and gpus == 1:
         pytest.skip("needs two devices: run with --driver=fake")
+    for marker in item.iter_markers("driver"):
+        if call(driver.cuDriverGetVersion) < marker.args[0]:
+            pytest.skip(f"needs driver {marker.args[0]}")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     if call.excinfo:
         item.stash[FAILED] = True
-    return (yield)
+    report = yield
+    if item.config.option.driver_version and call.excinfo and call.excinfo.typename == "CUDAVersionError":
+        report.outcome, report.wasxfail = "skipped", str(call.excinfo.value)
+    return report
 
 
 @pytest.fixture(autouse=True)

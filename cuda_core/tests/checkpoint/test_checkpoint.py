@@ -79,6 +79,7 @@ def test_a_gpu_mapping_is_checked_and_passed_as_pairs(process, fake):
 
 @pytest.mark.fake
 @pytest.mark.extension
+@pytest.mark.driver(12080)
 def test_a_step_out_of_order_names_both_states(process):
     from cuda.core import CUDAError
 

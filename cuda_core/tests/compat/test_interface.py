@@ -50,6 +50,7 @@ def test_the_old_namespace_warns_once_at_the_importers_line_and_changes_nothing_
     assert result.stderr.count("Warning") == 1
 
 
+@pytest.mark.driver(12080)
 def test_the_old_spellings():
     # They stay on the classes for good, so their tests have a process of their own.
     arguments = ["-q", "--tb=short", "-p", "no:cacheprovider", str(Path(__file__).with_name("old_spellings.py"))]

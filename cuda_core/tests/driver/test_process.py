@@ -92,6 +92,7 @@ def test_closing_under_a_blocked_sync_lets_it_finish():
     assert output_of(source) == ["[1, 1] []"]
 
 
+@pytest.mark.driver(12050)
 def test_ctrl_c_interrupts_every_wait_and_the_work_goes_on():
     source = """
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -65,6 +65,7 @@ def test_block_said_to_run_on_both_packages_does(run):
 
 @pytest.mark.fake
 @each([page for page in PAGES if page.name not in NEEDS_HARDWARE and LIBRARY.split(program(page))[0].strip()])
+@pytest.mark.driver(13000)
 def test_blocks_make_valid_calls(page, run):
     """No kernel runs here, so values go unchecked, and a page stops where it imports another GPU library."""
     source = LIBRARY.split(program(page))[0]

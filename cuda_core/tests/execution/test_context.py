@@ -109,7 +109,8 @@ def test_a_thread_with_no_context_can_use_a_device_and_still_has_none(device):
 @pytest.mark.extension
 def test_a_context_that_another_library_pushed_is_left_alone(device):
     primary = current_context()
-    foreign = call(driver.cuCtxCreate, None, 0, 0)
+    parameters = [] if hasattr(driver, "cuCtxCreate_v3") else [None]  # cuda-bindings 12 takes none.
+    foreign = call(driver.cuCtxCreate, *parameters, 0, 0)
     try:
         assert use_everything(device) == (primary, 7)
         assert current_context() == int(foreign)

@@ -65,12 +65,14 @@ def test_pci_bus_id_is_the_drivers(device):
     assert device.pci_bus_id == call(driver.cuDeviceGetPCIBusId, 32, 0).partition(b"\0")[0].decode()
 
 
+@pytest.mark.driver(13000)
 def test_properties_are_the_drivers(device):
     names = public_names(device.properties)
     assert len(names) >= 143
     assert {name: getattr(device.properties, name) for name in names} == {n: attribute(n.upper()) for n in names}
 
 
+@pytest.mark.driver(13000)
 def test_each_property_reads_its_own_attribute():
     """Most attributes are 0 or 1, so a swapped pair could hide. Here no two have the same value, or truth."""
     source = """

@@ -137,6 +137,7 @@ def test_an_executable_made_from_the_raw_handle_keeps_the_inputs(stream):
     assert len(log) == 1
 
 
+@pytest.mark.driver(12050)
 def test_an_input_outlasts_a_launch_through_the_raw_handle(device, stream):
     source, reference = source_with_input("memset", device, stream)
     graph = executable(source)

@@ -91,6 +91,7 @@ def test_an_export_makes_pending_work_visible(consumer, as_view, device, stream)
 @extension
 @pytest.mark.fake
 @pytest.mark.parametrize("on_legacy", [False, True])
+@pytest.mark.driver(12050)
 def test_memory_outlives_a_consumer_and_its_queued_work(on_legacy, device, stream, fake):
     consumer = 1 if on_legacy else int(call(driver.cuStreamCreate, 1))
     buffer = device.allocate(1 << 24, stream=stream)

@@ -216,6 +216,7 @@ def test_the_cuda_interface_gives_the_device(device, stream):
 @pytest.mark.fake
 @pytest.mark.parametrize("route", ["torch", "exchange", "cupy", "interface"])
 @pytest.mark.unsanitized
+@pytest.mark.driver(12050)
 def test_a_view_waits_for_its_producer_unless_told_not_to(route, device, stream, monkeypatch):
     library, producer, onward = stand_in(route, monkeypatch), device.create_stream(), device.create_stream()
     library.set_stream(producer)

@@ -43,6 +43,7 @@ def test_one_copy_takes_options(stream, ends):
 
 @pytest.mark.fake
 @pytest.mark.extension
+@pytest.mark.driver(13000)
 def test_each_copys_options_reach_the_driver(device, stream, ends, fake):
     hinted = CopyOptions("any", Host(), device, "prefer_overlap_with_compute")
     copy_batch(stream, *ends, options=[hinted, hinted, {"src_access_order": "during_api_call"}])

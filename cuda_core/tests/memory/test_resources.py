@@ -198,6 +198,7 @@ def test_a_host_only_resource_needs_no_driver():
 
 
 @each_pool
+@pytest.mark.driver(13000)
 def test_a_closed_pool_stops_allocating_and_keeps_its_buffers(stream, kind):
     pool = POOLS[kind]()
     assert pool.is_handle_owned == (" " in kind)
@@ -301,6 +302,7 @@ def test_a_resource_frees_a_raw_pointer(stream, kind):
         assert driver.cuMemHostGetDevicePointer(address, 0)[0] == driver.CUresult.CUDA_ERROR_INVALID_VALUE
 
 
+@pytest.mark.driver(13000)
 def test_pinned_memory_on_a_numa_node(device):
     node = max(device.properties.host_numa_id, 0)
     assert PinnedMemoryResource().numa_id == -1

@@ -246,6 +246,7 @@ def test_choices_and_corners_reach_the_driver(view, fake):
 
 
 @extension
+@pytest.mark.driver(12080)
 def test_im2col_wide_passes_its_arguments_on_blackwell():
     script = """
         import ctypes
