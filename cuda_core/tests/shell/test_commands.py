@@ -88,6 +88,12 @@ def test_compile_reports_kernels_and_warnings(command):
 
 
 @pytest.mark.filterwarnings("ignore:PTX from NVRTC")
+def test_a_virtual_architecture_gives_ptx(command):
+    status, out, _ = command("compile k.cu --arch compute_90")
+    assert (status, "of ptx for compute_90" in out, "stage(float*, int)" in out) == (0, True, True)
+
+
+@pytest.mark.filterwarnings("ignore:PTX from NVRTC")
 def test_compiled_ptx_compiles_on_to_a_cubin(command):
     assert command("compile k.cu --arch sm_90 -Dstage=renamed -o k.ptx")[0] == 0
     assert command("compile k.ptx --arch sm_90 -o k.cubin")[0] == 0
@@ -104,6 +110,7 @@ def test_compiled_ptx_compiles_on_to_a_cubin(command):
         ("k.cu -k absent<int>", "absent"),
         ("k.cu -o k.exe", r"\.cubin, \.ptx or \.ltoir"),
         ("k.cu -o absent/k.cubin", "absent/k.cubin: No such file"),
+        ("k.cu --arch compute_90 -o k.cubin", "compute_90 gives no cubin"),
         ("binary.cu", "NUL"),
         ("broken.ptx", "(?i)ptx"),
         ("broken.ptx -o ./broken.ptx", "overwrite"),

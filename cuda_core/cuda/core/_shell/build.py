@@ -48,9 +48,12 @@ def compiler_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def run(arguments: argparse.Namespace) -> int:
     path, output = arguments.file, arguments.output
-    target = os.path.splitext(output)[1][1:] if output else "cubin"
+    is_virtual = (arguments.arch or "").startswith("compute_")
+    target = os.path.splitext(output)[1][1:] if output else "ptx" if is_virtual else "cubin"
     if target not in ("cubin", "ptx", "ltoir"):
         raise ValueError(f"The output's name must end in .cubin, .ptx or .ltoir, but it is {output}.")
+    if is_virtual and target == "cubin":
+        raise ValueError(f"{arguments.arch} gives no cubin: write a .ptx file, or name a real architecture (sm_...).")
     os.stat(path)  # A missing file is the first thing to report.
     if output and os.path.exists(output) and os.path.samefile(path, output):
         raise ValueError(f"The output would overwrite the source, {path}.")
@@ -61,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         options |= {"ptxas_options": "-v", "no_cache": True}
     log = io.StringIO()
     program = Program.from_file(path, options=options)
-    code = program.compile(target if output else None, arguments.instance, log)
+    code = program.compile(None if target == "cubin" else target, arguments.instance, log)
     if warnings := _ASSEMBLER_INFO.sub("", log.getvalue()).strip():
         print(warnings, file=sys.stderr)
     if output:
