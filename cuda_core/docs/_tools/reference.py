@@ -157,7 +157,8 @@ def describe_member(owner: str, value: Any, member: Declaration) -> list[str]:
     doc = (
         member.doc or (inspect.isdatadescriptor(value) and value.__doc__) or ""
     )  # Table rows and C fields have theirs.
-    is_field = isinstance(node, ast.AnnAssign) and not member.doc  # Its class describes it.
+    is_row = hasattr(value, "__set_name__")
+    is_field = isinstance(node, ast.AnnAssign) and not member.doc and not is_row  # Its class describes it.
     body = [] if is_field else prose(doc, f"{owner}.{member.name}")
     if not isinstance(node, ast.FunctionDef) or marks & {"property", "cached_property"}:
         return directive("attribute", member.name, {"type": kind}, body)

@@ -225,7 +225,8 @@ class TestFailure:
             with builder.begin_building():
                 launch(builder, ONE, kernel("nothing"))
             assert len(builder.graph_definition.nodes()) == 1
-        assert builder.is_closed
+        with pytest.raises(RuntimeError, match=r"closed.*with builder\.begin_building"):
+            builder.complete()
 
     @pytest.mark.parametrize("mode", MODES)
     @pytest.mark.parametrize("where", ["top", "fork", "body", "fork in a body"])

@@ -10,7 +10,7 @@ from cuda.core._driver.attributes import Attribute, WritableAttribute
 from cuda.core._execution.device import Device
 
 if TYPE_CHECKING:
-    from cuda.core._memory.pool import DeviceMemoryResource, PoolResource
+    from cuda.core._memory.pool import DeviceMemoryResource
 
 T = TypeVar("T")
 
@@ -22,7 +22,16 @@ class HighWaterMark(WritableAttribute[int]):
         super().__set__(instance, value)
 
 
-class MemPoolAttributes:
+class AttributeTable:
+    def __init__(self, resource: Any) -> None:
+        self._read, self._write = resource._read, resource._write
+
+    def __repr__(self) -> str:
+        names = [name for name, row in vars(type(self)).items() if isinstance(row, Attribute)]
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
+
+
+class MemPoolAttributes(AttributeTable):
     """A pool's usage in bytes, and its settings. Each read asks the driver."""
 
     release_threshold = WritableAttribute(int, 4, "Unused bytes that the pool keeps at a sync.")
@@ -34,12 +43,17 @@ class MemPoolAttributes:
     used_mem_current = Attribute(int, 7, "Bytes in live allocations.")
     used_mem_high = HighWaterMark(int, 8, "The most bytes in use since this was set to 0.")
 
-    def __init__(self, pool: PoolResource) -> None:
-        self._read, self._write = pool._read, pool._write
-
     def __repr__(self) -> str:
-        names = [name for name, row in vars(type(self)).items() if isinstance(row, Attribute)]
-        return f"_MemPoolAttributes({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
+        return f"_{super().__repr__()}"
+
+
+class GraphMemoryResourceAttributes(AttributeTable):
+    """The memory of a device's graphs, in bytes."""
+
+    reserved_mem_current = Attribute(int, 2, "What is set aside for graphs now.")
+    reserved_mem_high = HighWaterMark(int, 3, "The most set aside since this was set to 0.")
+    used_mem_current = Attribute(int, 0, "What is mapped to graphs now.")
+    used_mem_high = HighWaterMark(int, 1, "The most mapped since this was set to 0.")
 
 
 class LiveSet(MutableSet[T]):

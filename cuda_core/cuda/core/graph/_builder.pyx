@@ -57,7 +57,10 @@ cdef class GraphBuilder(StreamHolder):
         with cython.critical_section(self):
             stream = self.own_stream
         if stream is None:
-            raise RuntimeError("This GraphBuilder has been closed, and cannot be used any more.")
+            raise RuntimeError(
+                "This GraphBuilder has been closed, and cannot be used any more. `with builder:` closes it; "
+                "to capture, write `with builder.begin_building():`."
+            )
         return stream
 
     cdef Store held_store(self):

@@ -12,9 +12,8 @@ from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
 from cuda.core.graph._store cimport keep
 from cuda.core.graph.boxes cimport GraphAllocation
 
-from cuda.core._driver.attributes import Attribute
 from cuda.core._execution.device import Device
-from cuda.core._memory.pool_settings import HighWaterMark
+from cuda.core._memory.pool_settings import GraphMemoryResourceAttributes
 from cuda.core._memory.resource import MemoryResource
 
 cdef dict resources = {}
@@ -74,7 +73,7 @@ class GraphMemoryResource(MemoryResource):
     @property
     def attributes(self) -> GraphMemoryResourceAttributes:
         """How much memory the device's graphs have."""
-        return GraphMemoryResourceAttributes(self._device_id)
+        return GraphMemoryResourceAttributes(self)
 
     @property
     def device_id(self) -> int:
@@ -91,18 +90,6 @@ class GraphMemoryResource(MemoryResource):
         """False: the CPU cannot use this memory."""
         return False
 
-
-class GraphMemoryResourceAttributes:
-    """The memory of a device's graphs, in bytes."""
-
-    reserved_mem_current: Attribute[int] = Attribute(int, 2, "What is set aside for graphs now.")
-    reserved_mem_high: HighWaterMark = HighWaterMark(int, 3, "The most set aside since this was set to 0.")
-    used_mem_current: Attribute[int] = Attribute(int, 0, "What is mapped to graphs now.")
-    used_mem_high: HighWaterMark = HighWaterMark(int, 1, "The most mapped since this was set to 0.")
-
-    def __init__(self, device_id: int) -> None:
-        self._device_id = device_id
-
     def _read(self, cu.CUgraphMem_attribute name) -> int:
         cdef uint64_t value
         check(driver.cuDeviceGetGraphMemAttribute(self._device_id, name, &value), "Reading graph memory use")
@@ -110,7 +97,3 @@ class GraphMemoryResourceAttributes:
 
     def _write(self, cu.CUgraphMem_attribute name, uint64_t value) -> None:
         check(driver.cuDeviceSetGraphMemAttribute(self._device_id, name, &value), "Resetting a high-water mark")
-
-    def __repr__(self) -> str:
-        names = [name for name, row in vars(type(self)).items() if isinstance(row, Attribute)]
-        return f"{type(self).__name__}({', '.join([f'{name}={getattr(self, name)}' for name in names])})"
