@@ -10,13 +10,14 @@ struct Allocation : Object {
     static constexpr const char* kind = "allocation";
 };
 
-constexpr size_t page = 4096, arena_size = size_t(1) << 43, default_capacity = size_t(80) << 30;
+constexpr size_t page = 4096, default_capacity = size_t(80) << 30;
 constexpr int map_flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 auto& ranges = *new std::map<CUdeviceptr, Range>;
 auto& used = *new std::map<CUdevice, size_t>;
 auto& capacities = *new std::map<CUdevice, size_t>;
 CUdeviceptr arena = 0, arena_next = 0;
+size_t arena_size = size_t(1) << 43;
 
 size_t capacity(CUdevice device) {
     return capacities.count(device) ? capacities[device] : setting("CAPACITY", default_capacity);
@@ -97,10 +98,13 @@ void charge(CUdevice device, long long bytes) {
 }
 
 CUdeviceptr allocate(Range range, bool counted) {
-    if (!arena) {
+    while (!arena) {
         void* reserved = mmap(nullptr, arena_size, PROT_NONE, map_flags, -1, 0);
-        require(reserved != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
-        arena = arena_next = (CUdeviceptr)reserved;
+        if (reserved != MAP_FAILED) {
+            arena = arena_next = (CUdeviceptr)reserved;
+        } else {
+            require(arena_size /= 16, CUDA_ERROR_OUT_OF_MEMORY);  // ThreadSanitizer and Valgrind leave less room.
+        }
     }
     require(range.size > 0);
     size_t limit = takes_device_memory(range) ? available(range.device) : default_capacity;
