@@ -79,3 +79,7 @@ def test_assignment_pads_and_checks_as_the_constructor_does():
         with pytest.raises((ValueError, OverflowError)):
             setattr(config, field, value)
     assert config == LaunchConfig(grid=4, block=(2, 3))
+
+
+def test_shmem_size_may_be_a_whole_float():
+    assert LaunchConfig(grid=1, block=1, shmem_size=1024 / 4).shmem_size == 256

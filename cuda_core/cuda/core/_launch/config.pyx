@@ -188,7 +188,9 @@ cdef class LaunchConfig:
 
     @shmem_size.setter
     def shmem_size(self, value: int) -> None:
-        if not hasattr(value, "__index__"):
+        if isinstance(value, float) and value.is_integer():  # Programs divide with /.
+            value = int(value)
+        elif not hasattr(value, "__index__"):
             raise TypeError(f"shmem_size must be a whole number of bytes, not {type(value).__name__}")
         if not 0 <= value <= UINT32_MAX:
             raise ValueError(f"shmem_size must be from 0 to 2**32 - 1 bytes, not {value}")
