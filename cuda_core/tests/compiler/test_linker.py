@@ -44,6 +44,14 @@ def test_an_unresolved_external_is_a_link_error_that_names_it():
     assert "_Z5twicef" in linker.get_error_log()
 
 
+def test_a_duplicate_symbol_names_both_inputs(capfd):
+    code = relocatable(SCALE, "cubin").code
+    parts = [ObjectCode.from_cubin(code, name=name) for name in ("the first", "the other")]
+    with pytest.raises(nvjitlink.nvJitLinkError) as error:
+        link(*parts)
+    assert "in 'the other', first defined in 'the first'" in str(error.value) + capfd.readouterr().err
+
+
 def test_logs_of_a_finished_link_outlive_close():
     linker = Linker(relocatable(SCALE, "ptx"), options={"arch": ARCH, "verbose": True, "no_cache": True})
     assert linker.handle

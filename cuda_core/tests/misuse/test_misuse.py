@@ -17,7 +17,7 @@ MAX_CRASHES = 10
 def sweep(folder, script=SWEEP):
     """The problems. After a crash, a new process goes on with the next member."""
     problems, start = [], 0
-    environment = {"PYTHONSAFEPATH": "1", "OPENBLAS_NUM_THREADS": "1"}
+    environment = {"PYTHONSAFEPATH": "1", "OPENBLAS_NUM_THREADS": "1", "MALLOC_PERTURB_": "165"}
     for _ in range(MAX_CRASHES):
         result = run_script(
             script, str(folder), str(start), check=False, timeout=500, attributes=ATTRIBUTES, env=environment

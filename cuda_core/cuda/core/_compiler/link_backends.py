@@ -38,6 +38,7 @@ def start(options: LinkerOptions) -> "NvJitLink | DriverLink":
 class NvJitLink:
     def __init__(self, options: LinkerOptions) -> None:
         self._api, self._is_complete = toolkit.bindings("nvJitLink"), False
+        self._names: list[bytes] = []
         flags = nvjitlink_flags(options)
         try:
             self.native = Native(self._api.create(len(flags), flags), self._api.destroy)
@@ -48,7 +49,12 @@ class NvJitLink:
         if images.is_executable(image):
             message = f"nvJitLink leaves out the finished cubin {name!r}. Compile it with relocatable_device_code=True."
             warnings.warn(message, RuntimeWarning, stacklevel=3)
-        self._call("add_data", getattr(self._api.InputType, code_type.upper()), image, len(image), name)
+        # nvJitLink reads the name again for later messages. cuda-bindings would pass it a temporary copy.
+        self._names.append(source_text.encode(name))
+        add_data = ctypes.CDLL(toolkit.load("nvJitLink").path).nvJitLinkAddData
+        handle, kind = ctypes.c_void_p(self.native.value), int(getattr(self._api.InputType, code_type.upper()))
+        if status := add_data(handle, kind, image, ctypes.c_size_t(len(image)), self._names[-1]):
+            raise with_log(self._api.nvJitLinkError(status), self.log("error"))
 
     def refusal(self, reason: str) -> Exception:
         return with_log(self._api.nvJitLinkError(self._api.Result.ERROR_INVALID_INPUT), reason)
@@ -59,7 +65,10 @@ class NvJitLink:
         ):
             raise RuntimeError('Linking to "ltoir" needs nvJitLink and cuda-bindings 13.3 or newer.')
         if not self._is_complete:
-            self._call("complete")
+            try:
+                self._api.complete(self.native.value)
+            except self._api.nvJitLinkError as error:
+                raise with_log(error, self.log("error")) from None
             self._is_complete = True
         try:
             return fetch(self._api, f"linked_{target}", self.native)
@@ -69,12 +78,6 @@ class NvJitLink:
 
     def log(self, kind: str) -> str:
         return source_text.from_c_string(fetch(self._api, f"{kind}_log", self.native))
-
-    def _call(self, function: str, *arguments: Any) -> None:
-        try:
-            getattr(self._api, function)(self.native.value, *arguments)
-        except self._api.nvJitLinkError as error:
-            raise with_log(error, self.log("error")) from None
 
 
 class DriverLink:
