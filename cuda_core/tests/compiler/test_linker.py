@@ -1,6 +1,8 @@
 import pickle
 import shutil
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cuda.bindings import nvjitlink
@@ -44,12 +46,32 @@ def test_an_unresolved_external_is_a_link_error_that_names_it():
     assert "_Z5twicef" in linker.get_error_log()
 
 
-def test_a_duplicate_symbol_names_both_inputs(capfd):
-    code = relocatable(SCALE, "cubin").code
-    parts = [ObjectCode.from_cubin(code, name=name) for name in ("the first", "the other")]
-    with pytest.raises(nvjitlink.nvJitLinkError) as error:
-        link(*parts)
-    assert "in 'the other', first defined in 'the first'" in str(error.value) + capfd.readouterr().err
+@pytest.mark.extension
+@pytest.mark.parametrize("target", ["cubin", "ptx"])
+def test_a_duplicate_symbol_names_both_inputs_even_after_lto(capfd, target):
+    link(relocatable(SCALE, "ltoir"), link_time_optimization=True)
+    code, load, message = relocatable(SCALE, target).code, getattr(ObjectCode, f"from_{target}"), ""
+    try:
+        link(load(code, name="the first"), load(code, name="the other"))
+    except nvjitlink.nvJitLinkError as error:  # Some releases only print it.
+        message = str(error)
+    assert "in 'the other', first defined in 'the first'" in message + capfd.readouterr().err
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize("target", ["cubin", "ptx"])
+def test_a_link_may_be_finished_or_closed_on_another_thread(target):
+    parts = relocatable(CALLER, target), relocatable(CALLEE, target)
+    before = set(threading.enumerate())
+    for _ in range(3):
+        finished, closed = (Linker(*parts, options={"arch": ARCH}) for _ in range(2))
+        with ThreadPoolExecutor(1) as other:
+            assert other.submit(finished.link, "cubin").result().kernel_names == ["apply_c"]
+            other.submit(closed.close).result()
+    del finished
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)
+        assert not thread.is_alive()
 
 
 def test_logs_of_a_finished_link_outlive_close():

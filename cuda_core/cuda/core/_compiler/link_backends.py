@@ -9,6 +9,7 @@ from cuda.core._compiler import images, source_text, toolkit
 from cuda.core._compiler.backend import Native, fetch, with_log
 from cuda.core._compiler.flags import current_arch, given
 from cuda.core._compiler.linker_options import LinkerOptions, nvjitlink_flags
+from cuda.core._compiler.own_thread import OwnThread
 from cuda.core._driver.errors import CUDAError
 
 _LOG_BYTES = 1 << 20
@@ -36,13 +37,22 @@ def start(options: LinkerOptions) -> "NvJitLink | DriverLink":
 
 
 class NvJitLink:
+    """Each link has a thread of its own, because nvJitLink leaves dead pointers in a thread's state.
+
+    It would crash in a later link on a thread whose link was finished elsewhere, or on a duplicate symbol after LTO.
+    """
+
     def __init__(self, options: LinkerOptions) -> None:
-        self._api, self._is_complete = toolkit.bindings("nvJitLink"), False
-        self._names: list[bytes] = []
         flags = nvjitlink_flags(options)
+        self._api = api = toolkit.bindings("nvJitLink")
+        self._thread = thread = OwnThread("nvJitLink")
+        self._names: list[bytes] = []
+        self._is_complete = False
         try:
-            self.native = Native(self._api.create(len(flags), flags), self._api.destroy)
-        except self._api.nvJitLinkError as error:
+            handle = thread.call(api.create, len(flags), flags)
+            self.native = Native(handle, lambda it: (thread.call(api.destroy, it), thread.stop()))
+        except api.nvJitLinkError as error:
+            thread.stop()
             raise with_log(error, f"nvJitLink refused the options {' '.join(flags)}") from None
 
     def add(self, image: bytes, code_type: str, name: str) -> None:
@@ -53,7 +63,7 @@ class NvJitLink:
         self._names.append(source_text.encode(name))
         add_data = ctypes.CDLL(toolkit.load("nvJitLink").path).nvJitLinkAddData
         handle, kind = ctypes.c_void_p(self.native.value), int(getattr(self._api.InputType, code_type.upper()))
-        if status := add_data(handle, kind, image, ctypes.c_size_t(len(image)), self._names[-1]):
+        if status := self._thread.call(add_data, handle, kind, image, ctypes.c_size_t(len(image)), self._names[-1]):
             raise with_log(self._api.nvJitLinkError(status), self.log("error"))
 
     def refusal(self, reason: str) -> Exception:
@@ -66,7 +76,7 @@ class NvJitLink:
             raise RuntimeError('Linking to "ltoir" needs nvJitLink and cuda-bindings 13.3 or newer.')
         if not self._is_complete:
             try:
-                self._api.complete(self.native.value)
+                self._thread.call(self._api.complete, self.native.value)
             except self._api.nvJitLinkError as error:
                 raise with_log(error, self.log("error")) from None
             self._is_complete = True
