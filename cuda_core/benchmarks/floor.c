@@ -1,4 +1,5 @@
 // The floor: each operation as a C loop over the bare driver. Every function returns the first failing status.
+#include <Python.h>
 #include <cuda.h>
 
 #define TRY(call) do { CUresult status = (call); if (status) return status; } while (0)
@@ -38,6 +39,13 @@ static int chain(int nodes) {
     TRY(cuGraphAddEmptyNode(&previous, graph, 0, 0));
     for (; nodes--; previous = node) TRY(cuGraphAddKernelNode(&node, graph, &previous, 1, &parameters));
     return cuGraphDestroy(graph);
+}
+
+static int allocate_all(int count) {
+    static CUdeviceptr blocks[100000];
+    for (int i = 0; i < count; i++) TRY(cuMemAllocFromPoolAsync(&blocks[i], 512, pool, stream));
+    while (count--) TRY(cuMemFreeAsync(blocks[count], stream));
+    return 0;
 }
 
 int set_up(const void* cubin) {
@@ -92,3 +100,19 @@ LOOP(capture_empty, TRY(capture(1000, empty, 0)))
 LOOP(capture_add, TRY(capture(1000, add, arguments)))
 LOOP(chain_short, TRY(chain(10000)))
 LOOP(chain_long, TRY(chain(100000)))
+LOOP(allocate_few, TRY(allocate_all(10000)))
+LOOP(allocate_many, TRY(allocate_all(100000)))
+
+static PyObject* run_once(PyObject* address, PyObject* const* values, Py_ssize_t count) {
+    int (*loop)(int) = PyLong_AsVoidPtr(address);
+    PyThreadState* state = PyEval_SaveThread();
+    int status = loop(1);
+    PyEval_RestoreThread(state);
+    return status ? PyErr_Format(PyExc_RuntimeError, "driver status %d", status) : Py_NewRef(Py_None);
+}
+
+// The emptiest binding: a Python function that takes nothing, releases the GIL, and runs one turn of a loop above.
+PyObject* empty_binding(PyObject* address) {
+    static PyMethodDef definition = {"run_once", (PyCFunction)run_once, METH_FASTCALL};
+    return PyCFunction_New(&definition, address);
+}

@@ -141,7 +141,7 @@ ROWS = {row.name: row for row in (
     *growth("build and destroy {:,} graph nodes", CHAIN, 10_000, ("chain_short", "chain_long"),
             batches=3, calls=1, lane="graphs"),
     *growth("allocate {:,} buffers, then free them", "[device.allocate(512, stream=stream) for _ in range({})]", 10_000,
-            batches=3, calls=1, lane="buffers"),
+            ("allocate_few", "allocate_many"), batches=3, calls=1, lane="buffers"),
     *growth("store {:,} cache entries", FILL_CACHE, 200, batches=3, calls=1, lane="cache"),
     Row("resident KiB gained over a million kernels",
         both(LAUNCH_BUFFERS),

@@ -8,6 +8,7 @@ import re
 import select
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -39,7 +40,7 @@ def build_floor(folder):
     cubin = bytearray(*call(nvrtc.nvrtcGetCUBINSize, program))
     call(nvrtc.nvrtcGetCUBIN, program, cubin)
     (folder / "kernels.cubin").write_bytes(cubin)
-    includes = [f"-I{headers}" for headers in header_folders()]
+    includes = [f"-I{headers}" for headers in [*header_folders(), sysconfig.get_path("include")]]
     subprocess.run(
         ["cc", "-O2", "-shared", "-fPIC", *includes, HERE / "floor.c", "-o", folder / "floor.so"], check=True
     )
@@ -141,13 +142,13 @@ def cell(result):
 
 
 def report(rows, names, results):
-    print("| Operation | floor |", " | ".join(names), "| Target for ours |")
-    print("|---" + "|--:" * (len(names) + 1) + "|---|")
+    print("| Operation | floor | empty binding |", " | ".join(names), "| Target for ours |")
+    print("|---" + "|--:" * (len(names) + 2) + "|---|")
     for row in rows:
         found = [results.get((row.name, name), {}) for name in names]
-        floor = next((f"{result['floor']:,.0f}" for result in found if "floor" in result), "")
+        floors = [next((f"{result[key]:,.0f}" for result in found if key in result), "") for key in ("floor", "empty")]
         verdicts = "; ".join(verdict(row, results, *target) for target in row.targets)
-        print("|", " | ".join([row.name, floor, *map(cell, found), verdicts]), "|")
+        print("|", " | ".join([row.name, *floors, *map(cell, found), verdicts]), "|")
     print("\nNanoseconds per operation; in brackets, the ratio to the floor as timed in that contender's process.\n")
     failures = {}
     for (row, name), result in results.items():

@@ -10,7 +10,7 @@ import sys
 import timeit
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -114,12 +114,19 @@ class Worker:
             self.drain()
             return elapsed / row.calls
 
-        loop = self.loop(row)
-        if not row.floor:
-            return nanoseconds([batch(loop) for _ in range(row.batches)])
-        floor = getattr(self.floor, row.floor)
-        floors, own = zip(*[(batch(floor), batch(loop)) for _ in range(row.batches)], strict=True)
-        return nanoseconds(own) | {"floor": median(floors) * 1e9}
+        loops = {"floor": getattr(self.floor, row.floor)} if row.floor else {}
+        if row.floor and row.calls > 1 and not until_done:
+            loops["empty"] = self.empty_binding(loops["floor"])
+        loops["value"] = self.loop(row)
+        rounds = [{name: batch(loop) for name, loop in loops.items()} for _ in range(row.batches)]
+        return {name: median(times[name] for times in rounds) * 1e9 for name in loops}
+
+    def empty_binding(self, floor):
+        """A Python loop around the least that a binding could do for the floor's call."""
+        make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("empty_binding", self.floor))
+        return timeit.Timer(
+            "call()", gc.enable, globals={"call": make(ctypes.cast(floor, ctypes.c_void_p).value)}
+        ).timeit
 
     def device_time(self, row):
         return self.host_time(row, until_done=True)
@@ -159,7 +166,10 @@ class Worker:
         return self.contender.compile
 
     def compile_again(self, row):
-        return nanoseconds([seconds(self.compile, EDITED_SOURCE % 1) for _ in range(row.batches)])
+        """Where a compile takes only microseconds, a sample is a batch of them."""
+        loop = timeit.Timer(partial(self.compile, EDITED_SOURCE % 1), gc.enable).timeit
+        calls = 1 if loop(1) > 0.001 else 10_000
+        return nanoseconds([loop(calls) / calls for _ in range(row.batches)])
 
     def compile_in_new_process(self, row):
         _ = self.compile
