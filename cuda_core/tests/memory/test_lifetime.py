@@ -45,6 +45,17 @@ def successor(pool, stream):
     return buffer
 
 
+@pytest.mark.fake
+@pytest.mark.driver(12050)
+def test_a_block_is_not_reused_under_a_consumers_queued_work(device, stream, pool, fake):
+    consumer, old = device.create_stream(), successor(pool, stream)
+    address, capsule = old.handle, old.__dlpack__(stream=int(consumer.handle))
+    with fake.held(consumer):
+        handed_over(old, False).fill(STALE, stream=consumer)
+        del old, capsule
+        assert address not in [successor(pool, stream).handle for _ in range(3)]
+
+
 @pytest.mark.gpu
 @pytest.mark.unsanitized
 @with_control

@@ -59,7 +59,7 @@ public:
 
 protected:
     // Once the last reference has gone: the home stream, if no other stream or library has had the memory.
-    const StreamBox* only_stream() const { return others_.empty() && !lent_in_ ? home_.get() : nullptr; }
+    const StreamBox* only_stream() const { return others_.empty() && !lent_in_ && !returned_ ? home_.get() : nullptr; }
 
 private:
     void forget_idle_streams();
