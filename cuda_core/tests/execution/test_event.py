@@ -1,4 +1,4 @@
-import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 
@@ -154,7 +154,7 @@ def test_another_process_sees_a_shared_event_finish(device, stream):
             print(line, file=child.stdin, flush=True)
             return child.stdout.readline()
 
-        assert ask(pickle.dumps(event).hex()) == "opened\n"
+        assert ask(ForkingPickler.dumps(event).hex()) == "opened\n"
         with busy(stream, limit=30):
             stream.record(event)
             assert ask("") == "False\n"

@@ -20,6 +20,7 @@ from cuda.core import (
 from cuda.core.graph import GraphDefinition, IfElseNode, SwitchNode
 from graph.kit import HOST_FUNCTION, ONE, Callback, kernel, run, zeros
 from support import read, run_script, write
+from support.build import include_folder
 from support.raw import driver
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -373,6 +374,8 @@ def test_an_allocations_place_and_peers_reach_the_driver(memory_type):
 @pytest.mark.extension
 @pytest.mark.parametrize(("version", "expected"), [(13000, "ConditionalNode 0"), (13020, "WhileNode 1")])
 def test_another_librarys_conditional_is_read_where_the_driver_can(version, expected):
+    if version >= 13020 and "cuGraphNodeGetParams" not in (include_folder() / "cuda.h").read_text():
+        pytest.skip("the fake driver needs the cuda.h of 13.2")
     source = """
         from cuda.core import Device
         from cuda.core.graph import GraphDefinition

@@ -30,10 +30,12 @@ class NvvmBackend(Backend):
         api = toolkit.bindings("nvvm")
         program = Native(api.create_program(), api.destroy_program)
         for name, module in self._modules():
+            if not module:
+                raise with_log(api.nvvmError(api.Result.ERROR_INVALID_INPUT), f"NVVM refused {name!r}, which is empty.")
             try:
                 api.add_module_to_program(program.value, module, len(module), name)
             except api.nvvmError as error:
-                raise with_log(error, f"NVVM refused {name!r}{'' if module else ', which is empty'}.") from None
+                raise with_log(error, f"NVVM refused {name!r}.") from None
         if self.options.use_libdevice:
             libdevice = _read_libdevice(toolkit.load("nvvm"))
             api.lazy_add_module_to_program(program.value, libdevice, len(libdevice), "libdevice")
