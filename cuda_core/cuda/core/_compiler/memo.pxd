@@ -3,7 +3,7 @@ cimport cython
 
 @cython.final
 cdef class Memo:
-    cdef tuple fields  # Of the ObjectCode, but for its facts.
+    cdef object code, code_type, name, symbol_mapping
     cdef dict facts
     cdef object headers
     cdef str log

@@ -6,6 +6,8 @@ It spares a repeated compile the default cache's work: spelling out flags, diges
 cimport cython
 from libc.stdlib cimport getenv
 
+from cuda.core._compiler.object_code cimport CodeFields
+
 import os
 
 from cuda.core._compiler.object_code import ObjectCode
@@ -25,8 +27,8 @@ cdef size_t total_bytes = 0
 @cython.final
 cdef class Memo:
     cdef object new_code(self):
-        code = ObjectCode.__new__(ObjectCode)
-        code._fill(self.fields + (self.facts.copy(),))
+        cdef CodeFields code = CodeFields.__new__(ObjectCode)
+        code.fill(self.code, self.code_type, self.name, self.symbol_mapping, self.facts.copy())
         return code
 
 
@@ -77,7 +79,8 @@ def remember(key: tuple[Any, ...], code: ObjectCode, result: Result, request: tu
     """Keep a compile's outcome under what `key_of` gave before it began."""
     global total_bytes
     cdef Memo memo = Memo.__new__(Memo)
-    memo.fields, memo.facts = code.__getstate__()[1:-1], dict(code._kernel_facts())
+    memo.code, memo.code_type, memo.name, memo.symbol_mapping = code.__getstate__()[1:-1]
+    memo.facts = dict(code._kernel_facts())
     memo.headers, memo.log, memo.request = result.headers, result.log, request
     size = ENTRY_BYTES + len(result.code) + len(result.log) + sum([len(part) for part in key if type(part) is str])
     size += 512 * len(result.headers)

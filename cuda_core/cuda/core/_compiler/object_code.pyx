@@ -15,16 +15,26 @@ cdef enum:
     PICKLE_FORMAT = 1
 
 
-class ObjectCode:
+cdef class CodeFields:
+    """The state of an `ObjectCode`, which a repeated compile copies."""
+
+    cdef int fill(self, code, code_type, name, symbol_mapping, facts) except -1:
+        self._code, self._code_type, self._name = code, code_type, name
+        self._symbol_mapping, self._facts = symbol_mapping, facts
+        self._prepared = self._library = None
+        self._lock = allocate_lock()
+        # Kernels hold their code, so keeping them here would leave the unloading to the collector.
+        self._symbols, self._signatures = {}, {}
+        return 0
+
+
+class ObjectCode(CodeFields):
     """Compiled device code, from `Program.compile`, `Linker.link` or a `from_*` method.
 
     The driver loads it when a kernel, a variable or the handle is first needed. It pickles, with its kernels' types.
     """
 
-    __slots__ = (
-        "_code", "_code_type", "_name", "_symbol_mapping", "_facts", "_prepared", "_library", "_lock", "_symbols",
-        "_signatures", "__weakref__",
-    )
+    __slots__ = ()
     # Pickles name the class by this, so that they survive any move of this file.
     __module__ = "cuda.core"
 
@@ -47,22 +57,16 @@ class ObjectCode:
             except TypeError:
                 raise TypeError(f"module must be bytes or a file's path, not {type(code).__name__}.") from None
         self = ObjectCode.__new__(ObjectCode)
-        self._fill((code, code_type, name or "", dict(symbol_mapping or {}), facts))
+        (<CodeFields>self).fill(code, code_type, name or "", dict(symbol_mapping or {}), facts)
         return self
-
-    def _fill(self, fields: tuple[Any, ...]) -> None:
-        self._code, self._code_type, self._name, self._symbol_mapping, self._facts = fields
-        self._prepared = self._library = None
-        self._lock = allocate_lock()
-        # Kernels hold their code, so keeping them here would leave the unloading to the collector.
-        self._symbols, self._signatures = {}, {}
 
     def __getstate__(self) -> tuple[Any, ...]:
         return PICKLE_FORMAT, self._code, self._code_type, self._name, self._symbol_mapping, self._facts
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         _pickles.check(state, PICKLE_FORMAT)
-        self._fill(state[1:])
+        _, code, code_type, name, symbol_mapping, facts = state
+        (<CodeFields?>self).fill(code, code_type, name, symbol_mapping, facts)
 
     @staticmethod
     def from_cubin(module: Module, *, name: str = "", symbol_mapping: dict[str, str] | None = None) -> ObjectCode:

@@ -1,5 +1,7 @@
 """Source code to compile. The compilers are imported when the first program is made."""
 
+cimport cython
+
 from cuda.core._compiler.memo cimport Memo, key_of, recall
 from cuda.core._driver.handles cimport ContextRef, current_context
 
@@ -11,14 +13,19 @@ _frontend = LazyModule("cuda.core._compiler.frontend")
 cdef dict defaults = {}
 
 
-class Program:
-    """CUDA C++, PTX or NVVM IR, ready to compile.
+cdef class Program:
+    """Program(code, code_type="c++", options=None)\n--\n
+    CUDA C++, PTX or NVVM IR, ready to compile.
 
     `code` is text; NVVM IR can also be bitcode. `code_type` is "c++", "ptx" or "nvvm". `options` is a `ProgramOptions`
     or a dict. With `arch` among the options no GPU is needed.
     """
 
-    __slots__ = ("_code", "_options", "_made", "_may_recall", "_recalled", "_is_closed", "__weakref__")
+    cdef object code, options
+    cdef object made  # The backend, once one is needed.
+    cdef tuple recalled  # The request of the last compile, if the backend did not see it.
+    cdef bint may_recall, closed
+    cdef object __weakref__
 
     def __init__(
         self,
@@ -26,19 +33,22 @@ class Program:
         code_type: SourceCodeType | str = "c++",
         options: ProgramOptions | dict[str, Any] | None = None,
     ) -> None:
-        self._made, self._recalled, self._is_closed = [], None, False
-        self._may_recall = type(code) is str and code_type == "c++" and "\0" not in <str>code
-        if self._may_recall:  # Nothing else can be wrong with it, and a recalled compile needs no backend.
-            self._code = code
-            self._options = default_options() if options is None else _frontend.checked_options(options)
+        if self.code is not None or self.made is not None:
+            raise TypeError("A Program's source is fixed: make a new one.")
+        if type(code) is str and code_type == "c++" and "\0" not in <str>code:
+            # Nothing else can be wrong with it, and a recalled compile needs no backend.
+            self.options = default_options() if options is None else _frontend.checked_options(options)
+            self.code, self.may_recall = code, True
         else:
-            self._made.append(_frontend.create_backend(code, code_type, options))
+            self.made = _frontend.create_backend(code, code_type, options)
 
-    @property
-    def _backend(self) -> Backend:
-        if not self._made:
-            self._made.append(_frontend.create_backend(self._code, "c++", self._options))
-        return self._made[0]  # The first, where threads raced.
+    cdef object get_backend(self):
+        if self.made is None:
+            backend = _frontend.create_backend(self.code, "c++", self.options)
+            with cython.critical_section(self):
+                if self.made is None:
+                    self.made = backend
+        return self.made
 
     @classmethod
     def from_file(
@@ -71,52 +81,55 @@ class Program:
         """
         cdef tuple key = None
         cdef Memo memo
-        if self._is_closed:
+        if self.closed:
             raise RuntimeError("This Program has been closed.")
         if logs is not None and not hasattr(logs, "write"):
             raise TypeError(f"logs must have a write method, as sys.stdout does, but is {type(logs).__name__}.")
-        if self._may_recall and cache is None:
-            key = key_of(self._code, self._options, target_type, name_expressions)
-        if (memo := recall(key)) is None:
-            self._recalled = None
-            return _frontend.compile_program(self._backend, target_type, name_expressions, logs, cache, key)
-        self._recalled = memo.request
+        if self.may_recall and cache is None:
+            key = key_of(self.code, self.options, target_type, name_expressions)
+        memo = recall(key)
+        with cython.critical_section(self):
+            self.recalled = None if memo is None else memo.request
+        if memo is None:
+            return _frontend.compile_program(self.get_backend(), target_type, name_expressions, logs, cache, key)
         if logs is not None and memo.log.strip():
             logs.write(memo.log)
         return memo.new_code()
 
     def close(self) -> None:
         """Release the compiler's state. Code that was already compiled stays valid."""
-        self._is_closed = True
-        for backend in self._made:
-            backend.close()
+        self.closed = True
+        if self.made is not None:
+            self.made.close()
 
     @property
     def is_closed(self) -> bool:
         """Whether `close` was called."""
-        return self._is_closed
+        return self.closed
 
     @property
     def backend(self) -> CompilerBackendType:
         """The library that compiles this program."""
-        return self._backend.kind
+        return self.get_backend().kind
 
     @property
     def handle(self) -> object:
         """The backend's own handle, null once closed. Reading it makes this program bypass the default cache."""
-        self._may_recall = False
-        return self._backend.null_handle() if self._is_closed else self._backend.handle(self._recalled)
+        self.may_recall = False
+        with cython.critical_section(self):
+            recalled = self.recalled
+        return self.get_backend().null_handle() if self.closed else self.get_backend().handle(recalled)
 
     @property
     def pch_status(self) -> PCHStatusType | None:
         """What became of the precompiled header that `pch` or `create_pch` asked of the last compile, if any."""
-        return self._backend.pch_status
+        return self.get_backend().pch_status
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Program cannot be pickled. Pickle the ObjectCode that it compiles to.")
 
     def __repr__(self) -> str:
-        return f"<Program backend='{self._backend.kind.value}'>"
+        return f"<Program backend='{self.get_backend().kind.value}'>"
 
 
 cdef dict default_options():

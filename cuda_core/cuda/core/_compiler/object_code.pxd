@@ -1,0 +1,6 @@
+cdef class CodeFields:
+    cdef public object _code, _code_type, _name, _symbol_mapping, _facts
+    cdef public object _prepared, _library, _lock, _symbols, _signatures
+    cdef object __weakref__
+
+    cdef int fill(self, code, code_type, name, symbol_mapping, facts) except -1
