@@ -40,7 +40,8 @@ rule cython
   depfile = $out.dep
   description = Translating $in
 rule compile
-  command = {cxx} -std=c++17 -O2 -g0 -fPIC -fvisibility=hidden -fno-strict-aliasing -fwrapv -DNDEBUG $
+  command = {cxx} -std=c++17 -O2 -g0 -fPIC -fno-plt -fvisibility=hidden -fvisibility-inlines-hidden $
+    -fno-strict-aliasing -fwrapv -DNDEBUG $
     -I{source}/cuda/core -isystem {cuda_include} -isystem {python_include} {cxxflags} -MMD -MF $out.d -c $in -o $out
   depfile = $out.d
   deps = gcc

@@ -125,3 +125,25 @@ def test_a_capture_that_begins_during_another_thread_s_release_does_not_take_it_
     assert not builder.graph_definition.nodes()
     device.sync()
     assert not fake.is_live(address)
+
+
+@pytest.mark.fake
+@pytest.mark.parametrize("call", ["cuMemsetD8Async", "cuEventRecord", "cuStreamWaitEvent"])
+def test_a_call_on_a_stream_waits_while_another_thread_ends_its_capture(device, stream, fake, call):
+    buffer, event = device.allocate(64, stream=stream), stream.record()
+    builder = stream.create_graph_builder().begin_building()
+    use = {
+        "cuMemsetD8Async": lambda: buffer.fill(1, stream=stream),
+        "cuEventRecord": stream.record,
+        "cuStreamWaitEvent": lambda: stream.wait(event),
+    }[call]
+    ender = threading.Thread(target=builder.end_building)
+    fake.clear_calls()
+    fake.delay("cuStreamEndCapture", 0.1)
+    ender.start()
+    while "cuStreamEndCapture" not in fake.calls():
+        time.sleep(0.001)
+    use()
+    assert stream.is_done in (True, False)  # It would raise if the capture were still open.
+    ender.join()
+    assert not builder.graph_definition.nodes()

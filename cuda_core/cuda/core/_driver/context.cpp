@@ -18,6 +18,19 @@ struct Chosen : Resource {
 
 std::atomic<int> device_captures[max_devices];
 std::atomic<int> lulls{0}, capture_starts{0};
+int turn_takers[2];
+PythonLock turns_lock;
+
+// It gives up in the end: the other party may be running Python code, which can itself be waiting for this thread.
+template <class Condition>
+void wait_until(Condition is_met) {
+    using namespace std::chrono;
+    if (is_met()) return;
+    const auto deadline = steady_clock::now() + 2s;
+    do {
+        without_gil([] { return std::this_thread::sleep_for(20us), 0; });
+    } while (!is_met() && steady_clock::now() < deadline);
+}
 
 ContextRef known_context(CUcontext handle) {
     for (int device = 0, end = primaries_end; device < end; ++device) {
@@ -125,17 +138,25 @@ void Lull::end() {
 }
 
 CaptureStart::CaptureStart() {
-    using namespace std::chrono;
     ++capture_starts;
-    if (!lulls) return;
-    // A Python resource's `deallocate` runs in a lull, and may itself be waiting for this thread.
-    const auto deadline = steady_clock::now() + 2s;
-    without_gil([&] {
-        while (lulls && steady_clock::now() < deadline) std::this_thread::sleep_for(20us);
-        return 0;
-    });
+    wait_until([] { return !lulls; });
 }
 
 CaptureStart::~CaptureStart() { --capture_starts; }
+
+// An end claims its turn at once, so that a run of uses cannot starve it. Uses may still join one under way, as they nest.
+void CaptureTurn::wait_for_turn(Side side) {
+    wait_until([&] {
+        std::lock_guard guard(turns_lock);
+        if (side == use && turn_takers[end] && !turn_takers[use]) return false;
+        if (!takers_) ++*(takers_ = &turn_takers[side]);
+        return side == use || !turn_takers[use];
+    });
+}
+
+void CaptureTurn::give_up() {
+    std::lock_guard guard(turns_lock);
+    --*std::exchange(takers_, nullptr);
+}
 
 }  // namespace cuda_core

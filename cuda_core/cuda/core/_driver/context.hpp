@@ -131,5 +131,29 @@ struct CaptureStart {
     ~CaptureStart();
 };
 
+// The driver crashes if a capture ends under another thread's call on its stream, so such calls and ends take turns.
+class CaptureTurn {
+public:
+    enum Side { use, end };
+
+    CaptureTurn() = default;
+    explicit CaptureTurn(Side side) { take(side); }
+    CaptureTurn(const CaptureTurn&) = delete;
+    ~CaptureTurn() { leave(); }
+
+    void take(Side side = use) {
+        if (any_capture() && !takers_) wait_for_turn(side);
+    }
+    void leave() {
+        if (takers_) give_up();
+    }
+
+private:
+    void wait_for_turn(Side side);
+    void give_up();
+
+    int* takers_ = nullptr;
+};
+
 }  // namespace cuda_core
 #pragma GCC visibility pop

@@ -83,6 +83,7 @@ cdef extern from "_driver/stream.hpp" namespace "cuda_core" nogil:
         bool is_capturing()
         void note_launch()
         cu.CUresult record(EventRef&)
+        cu.CUresult record(EventBox&)
         cu.CUresult wait(EventBox&)
         cu.CUresult wait(StreamBox&)
 

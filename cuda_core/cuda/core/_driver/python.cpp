@@ -16,21 +16,10 @@ std::atomic<int> running_callbacks{0};
 thread_local bool on_callback_thread = false;
 PyObject* warning_category = nullptr;
 
-// Before 3.14, a daemon thread that asks for the GIL during finalisation is unwound, which aborts the process if it is
-// inside a destructor. Park it instead, as 3.14 does.
-struct ParkIfUnwound {
-    bool returned = false;
-    ~ParkIfUnwound() {
-        while (!returned) std::this_thread::sleep_for(1h);
-    }
-};
-
 }  // namespace
 
-void retake_gil(PyThreadState* state) {
-    ParkIfUnwound guard;
-    PyEval_RestoreThread(state);
-    guard.returned = true;
+void park() {
+    for (;;) std::this_thread::sleep_for(1h);
 }
 
 void with_python(const std::function<void()>& function) {

@@ -20,14 +20,25 @@ inline bool holds_gil() {
 #endif
 }
 
-void retake_gil(PyThreadState* state);
+[[noreturn]] void park();
+
+// Before 3.14, a daemon thread that asks for the GIL during finalisation is unwound, which aborts the process if it is
+// inside a destructor. Park it instead, as 3.14 does.
+struct ParkIfUnwound {
+    bool returned = false;
+    ~ParkIfUnwound() {
+        if (!returned) park();
+    }
+};
 
 template <class Function>
 auto without_gil(Function function) {
     if (!holds_gil()) return function();
     PyThreadState* state = PyEval_SaveThread();
     auto result = function();
-    retake_gil(state);
+    ParkIfUnwound guard;
+    PyEval_RestoreThread(state);
+    guard.returned = true;
     return result;
 }
 

@@ -67,6 +67,7 @@ bool StreamBox::is_capturing() const {
     ContextScope scope;
     CUstreamCaptureStatus state = CU_STREAM_CAPTURE_STATUS_NONE;
     if (scope.insist(context)) return false;
+    CaptureTurn turn(CaptureTurn::use);
     CUresult status = driver.cuStreamIsCapturing(reachable_handle(), &state);
     if (!status) return state != CU_STREAM_CAPTURE_STATUS_NONE;
     // With no answer, a stream of ours counts as capturing for as long as it could be.
@@ -77,12 +78,18 @@ CUresult StreamBox::record(EventRef& event) const {
     ContextScope scope;
     CUDA_CORE_TRY(scope.enter(context));
     CUDA_CORE_TRY(create_event(context, CU_EVENT_DISABLE_TIMING, event));
-    return driver.cuEventRecord(event->handle, reachable_handle());
+    return record(*event);
+}
+
+CUresult StreamBox::record(const EventBox& event) const {
+    CaptureTurn turn(CaptureTurn::use);
+    return driver.cuEventRecord(event.handle, reachable_handle());
 }
 
 CUresult StreamBox::wait(const EventBox& event) const {
     ContextScope scope;
     CUDA_CORE_TRY(scope.enter(context));
+    CaptureTurn turn(CaptureTurn::use);
     return driver.cuStreamWaitEvent(reachable_handle(), event.handle, 0);
 }
 
@@ -106,7 +113,7 @@ CUresult StreamBox::mark() {
     if (is_reusable) {
         ContextScope scope;
         CUDA_CORE_TRY(scope.enter(context));
-        return driver.cuEventRecord(seen->handle, reachable_handle());
+        return record(*seen);
     }
     CUDA_CORE_TRY(record(fresh));
     guard.lock();

@@ -56,6 +56,8 @@ struct StreamBox : Resource {
 
     // Records a new event after the work queued so far.
     CUresult record(EventRef& event) const;
+    // On a default stream, this one needs the context to be current.
+    CUresult record(const EventBox& event) const;
     CUresult wait(const EventBox& event) const;
     CUresult wait(const StreamBox& other) const;
 

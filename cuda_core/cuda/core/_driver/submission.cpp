@@ -47,8 +47,12 @@ CUresult Submission::find_capture() {
     CUstreamCaptureStatus state;
     cuuint64_t id;
     CUgraph graph;
+    turn_.take();
     CUDA_CORE_TRY(driver.cuStreamGetCaptureInfo(handle, &state, &id, &graph, nullptr, nullptr, nullptr));
-    if (state == CU_STREAM_CAPTURE_STATUS_NONE) return CUDA_SUCCESS;
+    if (state == CU_STREAM_CAPTURE_STATUS_NONE) {
+        turn_.leave();
+        return CUDA_SUCCESS;
+    }
     needs_finish_ = is_capturing = true;
     CUDA_CORE_TRY(enter());
     if (state != CU_STREAM_CAPTURE_STATUS_ACTIVE) return CUDA_SUCCESS;

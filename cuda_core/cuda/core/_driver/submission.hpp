@@ -100,6 +100,7 @@ private:
     std::vector<Ref<Resource>> pinned_, kept_;
     std::vector<StreamRef> followers_;
     ContextScope scope_;
+    CaptureTurn turn_;
     Resource* inline_[inline_capacity];
     int inline_count_ = 0;
     bool is_entered_ = false;

@@ -5,7 +5,7 @@ from cuda_h cimport driver
 
 from cuda.core._driver.handles cimport Submission, run_callback
 from cuda.core._driver.runtime cimport as_address, check
-from cuda.core._execution.stream cimport StreamHolder, as_stream
+from cuda.core._execution.stream cimport StreamHolder, begin_on
 
 import sys
 
@@ -61,7 +61,7 @@ def host_launch(
         stream.callback(fn, user_data=user_data)
         return
     cdef Submission work
-    check(work.begin(as_stream(stream)), "host_launch")
+    begin_on(work, stream, "host_launch")
     cdef Ref[CallbackBox] box = make_callback(fn, user_data)
     work.keep(box.get())
     check(driver.cuLaunchHostFunc(work.handle, run_callback, box.get()), "host_launch")

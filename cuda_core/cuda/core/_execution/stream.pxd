@@ -1,4 +1,7 @@
+from libcpp.utility cimport move
+
 from cuda.core._driver.handles cimport ContextRef, Resource, Slot, StreamBox, StreamRef, Submission
+from cuda.core._driver.runtime cimport check
 from cuda.core._execution.handle cimport Handle
 
 
@@ -16,17 +19,23 @@ cdef class StreamHolder:
 cdef Stream wrap_stream(StreamRef box)
 cdef Stream new_stream(ContextRef context, object options)
 cdef Stream default_stream_of(int device)
-cdef StreamRef other_stream(object stream) except *
+cdef StreamRef as_stream(object stream) except *
 cdef StreamRef bound_stream(object stream, const char* operation) except *
 cdef int begin_outside_capture(Submission& work, object stream, const char* operation) except -1
 cdef int sync_stream(object stream, const char* operation) except -1
 
 
-cdef inline StreamRef as_stream(object stream) except *:
-    """Pin any stream argument. A default stream stays unbound, which `Submission.begin` accepts."""
+cdef inline int begin_bare_on(Submission& work, object stream, const char* operation) except -1:
+    """`Submission.begin_bare`, on any stream argument."""
     cdef StreamRef box
     if type(stream) is Stream:
         box = (<Stream>stream).slot.pin()
     if box.get() == NULL:
-        return other_stream(stream)
-    return box
+        box = as_stream(stream)
+    return check(work.begin_bare(move(box)), operation)
+
+
+cdef inline int begin_on(Submission& work, object stream, const char* operation) except -1:
+    """`Submission.begin`, on any stream argument."""
+    begin_bare_on(work, stream, operation)
+    return check(work.enter(), operation)

@@ -83,7 +83,7 @@ cdef class Stream(Handle):
         cdef EventRef box = (<Event>event).pin()
         if stream.get().is_default():  # Any other stream carries its context.
             check(scope.enter(stream.get().context), "Stream.record")
-        check(driver.cuEventRecord(box.get().handle, stream.get().handle), "Stream.record")
+        check(stream.get().record(box.get()[0]), "Stream.record")
         return event
 
     def wait(self, event_or_stream: Event | Stream | IsStreamType) -> None:
@@ -175,7 +175,7 @@ cdef class StreamHolder:
 
 cdef int begin_outside_capture(Submission& work, object stream, const char* operation) except -1:
     """Begin what cannot be captured. The driver would invalidate the capture, and in a conditional's body crash."""
-    check(work.begin(as_stream(stream)), operation)
+    begin_on(work, stream, operation)
     if work.is_capturing:
         raise CUDAError(
             f"{operation.decode()}: the stream is capturing a graph, which cannot hold this "
@@ -219,8 +219,8 @@ def create_stream_in(Context context, options: object) -> Stream:
     return new_stream(context.pin(), options)
 
 
-cdef StreamRef other_stream(object stream) except *:
-    """Pin whatever is not an open `Stream`, or say why it cannot be."""
+cdef StreamRef as_stream(object stream) except *:
+    """Pin any stream argument. A default stream stays unbound, which `Submission.begin` accepts."""
     cdef StreamRef box
     if isinstance(stream, Stream):
         return (<Stream>stream).pin()

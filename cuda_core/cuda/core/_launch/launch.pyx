@@ -7,7 +7,7 @@ cimport cuda_h as cu
 
 from cuda.core._compiler.kernel cimport Accepted, Kernel
 from cuda.core._driver.runtime cimport check, driver_error
-from cuda.core._execution.stream cimport as_stream
+from cuda.core._execution.stream cimport begin_bare_on
 from cuda.core._launch.arguments cimport pack_arguments
 from cuda.core._launch.config cimport LaunchConfig, threads_in
 
@@ -78,7 +78,7 @@ cdef inline int submit(object stream, object config, object kernel, PyObject** v
     cdef Submission work
     cdef NativeConfig native
     cdef ArgumentBuffer packed
-    check(work.begin_bare(as_stream(stream)), "launch")
+    begin_bare_on(work, stream, "launch")
     prepare(&work, config, kernel, values, count, &native, &packed)
     cdef cu.CUresult status = launch_kernel(native, (<Kernel>kernel).kernel, packed.pointers, work.is_capturing)
     if status != cu.CUDA_SUCCESS:

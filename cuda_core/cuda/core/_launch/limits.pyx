@@ -6,7 +6,7 @@ from cuda_h cimport driver
 from cuda.core._compiler.kernel cimport Kernel
 from cuda.core._driver.handles cimport RelaxedCapture, Submission
 from cuda.core._driver.runtime cimport check
-from cuda.core._execution.stream cimport as_stream
+from cuda.core._execution.stream cimport begin_on
 from cuda.core._launch.config cimport LaunchConfig, NativeConfig
 
 from math import prod
@@ -106,7 +106,7 @@ def cluster_occupancy(Kernel kernel, LaunchConfig config not None, stream: objec
     cdef NativeConfig native
     cdef cu.CUfunction function
     cdef int answer
-    check(work.begin(as_stream(stream)), "Cluster occupancy")
+    begin_on(work, stream, "Cluster occupancy")
     relaxed.enter()
     allow_shared_memory(kernel, work.context.device, config.shmem_size)
     config.fill(&native)

@@ -26,4 +26,4 @@ cdef class SpanReader:
     cdef Span read(self, object array, Submission* work, bint is_written) except *
 
 
-cdef Span span_of(object end, Submission& work, bint is_written) except *
+cdef int read_span(object end, Submission& work, bint is_written, Span* span) except -1

@@ -19,7 +19,7 @@ from cuda.core._driver.handles cimport (
     locate,
 )
 from cuda.core._driver.runtime cimport as_address, check, wait_for
-from cuda.core._execution.stream cimport as_stream, bound_stream, default_stream_of, wrap_stream
+from cuda.core._execution.stream cimport begin_on, bound_stream, default_stream_of, wrap_stream
 from cuda.core._memory.host_span cimport HostSpan, host_span
 from cuda.core._memory.resource cimport MemoryResource
 
@@ -169,7 +169,7 @@ cdef class Buffer(Handle):
                     f"A pattern of {width} bytes must divide both the buffer's size, {self.nbytes}, and its address."
                 )
             memcpy(&pattern, span.view.buf, width)
-        check(work.begin(as_stream(stream)), "Buffer.fill")
+        begin_on(work, stream, "Buffer.fill")
         work.use(self.pin())
         if self.nbytes and width == 1:
             status = driver.cuMemsetD8Async(self.address, <uint8_t>pattern, self.nbytes, work.handle)
@@ -360,28 +360,35 @@ cdef class SpanReader:
         raise TypeError(f"Expected a Buffer or an array, not {type(array).__name__}")
 
 
-cdef Span span_of(object end, Submission& work, bint is_written) except *:
+cdef int read_span(object end, Submission& work, bint is_written, Span* span) except -1:
     """One end of a copy, which `work` then keeps alive."""
-    cdef MemoryRef box
-    cdef HostSpan host
-    cdef Span span
-    if isinstance(end, Buffer):
-        box = (<Buffer>end).pin()
-        span = Span((<Buffer>end).address, (<Buffer>end).nbytes, False)
-        span.is_pageable = box.get().reachable_from.load() < 0 and not placement_of(end).is_known
-        work.use(move(box))
-        return span
-    host = host_span(end, is_written)
+    if not isinstance(end, Buffer):
+        return read_array_span(end, work, is_written, span)
+    cdef MemoryRef box = (<Buffer>end).slot.pin()
+    if box.get() == NULL:
+        raise (<Buffer>end).closed_error()
+    span.address, span.size = (<Buffer>end).address, (<Buffer>end).nbytes
+    span.is_pageable = box.get().reachable_from.load() < 0 and not placement_of(end).is_known
+    work.use(move(box))
+    return 0
+
+
+cdef int read_array_span(object array, Submission& work, bint is_written, Span* span) except -1:
+    cdef HostSpan host = host_span(array, is_written)
     if host is None:
-        return (<SpanReader>_exchange.ARRAY_SPANS).read(end, &work, is_written)
-    work.keep(new PythonBox(host))
-    return Span(<cu.CUdeviceptr>host.view.buf, host.view.len, True)
+        span[0] = (<SpanReader>_exchange.ARRAY_SPANS).read(array, &work, is_written)
+    else:
+        work.keep(new PythonBox(host))
+        span[0] = Span(<cu.CUdeviceptr>host.view.buf, host.view.len, True)
+    return 0
 
 
 cdef int copy(object dst, object src, object stream, object options, object blocking, const char* operation) except -1:
     cdef Submission work
-    check(work.begin(as_stream(stream)), operation)
-    cdef Span target = span_of(dst, work, True), source = span_of(src, work, False)
+    cdef Span target, source
+    begin_on(work, stream, operation)
+    read_span(dst, work, True, &target)
+    read_span(src, work, False, &source)
     if target.size != source.size:
         raise ValueError(
             f"{operation.decode()}: the source has {source.size} bytes, but the destination has {target.size}. "

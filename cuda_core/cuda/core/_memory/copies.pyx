@@ -8,8 +8,8 @@ from cuda_h cimport driver
 
 from cuda.core._driver.handles cimport Submission
 from cuda.core._driver.runtime cimport check, wait_for
-from cuda.core._execution.stream cimport as_stream
-from cuda.core._memory.buffer cimport Span, span_of
+from cuda.core._execution.stream cimport begin_on
+from cuda.core._memory.buffer cimport Span, read_span
 from cuda.core._memory.location cimport as_location
 
 from cuda.core._driver.runtime import driver_version
@@ -45,10 +45,11 @@ def copy_batch(
     sources, targets = batch_of(srcs, "srcs"), batch_of(dsts, "dsts")
     if len(sources) != len(targets):
         raise ValueError(f"copy_batch: srcs has {len(sources)} buffers, but dsts has {len(targets)}.")
-    check(work.begin(as_stream(stream)), "copy_batch")
+    begin_on(work, stream, "copy_batch")
     previous = None
     for i, chosen in enumerate(one_for_each(options, sources, "options")):
-        source, target = span_of(sources[i], work, False), span_of(targets[i], work, True)
+        read_span(sources[i], work, False, &source)
+        read_span(targets[i], work, True, &target)
         if source.size != target.size:
             raise ValueError(f"copy_batch: srcs[{i}] has {source.size} bytes, but dsts[{i}] has {target.size}.")
         if source.size:

@@ -9,7 +9,7 @@ from cuda_h cimport driver
 
 from cuda.core._driver.handles cimport MemoryRef, RelaxedCapture, Submission, allocate, drain, free_on, reclaim
 from cuda.core._driver.runtime cimport as_address, binding, check
-from cuda.core._execution.stream cimport as_stream, begin_outside_capture
+from cuda.core._execution.stream cimport begin_on, begin_outside_capture
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
 from cuda.core._memory.location cimport as_location
 from cuda.core._memory.resource cimport LARGEST_SIZE
@@ -46,7 +46,7 @@ cdef class PoolResource(MemoryResource):
         cdef MemoryRef memory
         if self._is_mapped:
             raise TypeError("This pool belongs to another process: allocate there, and import the buffer here.")
-        check(work.begin(as_stream(stream)), "allocate")
+        begin_on(work, stream, "allocate")
         if work.is_capturing:
             raise RuntimeError("A pool cannot allocate on a capturing stream: use a GraphMemoryResource.")
         if self._granted is not None and work.context.device not in self._granted:
@@ -61,7 +61,7 @@ cdef class PoolResource(MemoryResource):
     def _allocate_checked(self, size: int, stream: IsStreamType) -> Buffer:
         cdef Submission work
         cdef MemoryRef memory
-        check(work.begin(as_stream(stream)), "allocate")
+        begin_on(work, stream, "allocate")
         check(allocate(self.pin(), size, work.stream, memory), "allocate")
         return wrap_buffer(self._buffer_type, memory.get(), self)
 

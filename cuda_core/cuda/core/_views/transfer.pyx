@@ -7,7 +7,7 @@ from cuda_h cimport driver
 
 from cuda.core._driver.handles cimport StreamRef, Submission
 from cuda.core._driver.runtime cimport check, wait_for
-from cuda.core._execution.stream cimport as_stream, bound_stream, default_stream_of
+from cuda.core._execution.stream cimport begin_on, bound_stream, default_stream_of
 from cuda.core._interop.array cimport UNORDERED
 from cuda.core._interop.dlpack cimport DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST
 from cuda.core._interop.layout cimport StridedLayout
@@ -34,7 +34,7 @@ def copy(
                 _strided.copy_on_host(target, source)
             return target
         stream = default_stream_of(target.device.id if target.device.kind == DEVICE_CUDA else source.device.id)
-    check(work.begin(as_stream(stream)), operation)
+    begin_on(work, stream, operation)
     if blocking and work.is_capturing:
         raise RuntimeError(f"{operation.decode()}: a captured copy runs with its graph, so it cannot be waited for.")
     source = borrow(src, StridedMemoryView, &work)
@@ -122,7 +122,7 @@ def copy_box(
         plan.srcMemoryType, plan.srcHost = cu.CU_MEMORYTYPE_HOST, <void*>source
     else:
         plan.srcMemoryType, plan.srcDevice = cu.CU_MEMORYTYPE_UNIFIED, source
-    check(work.begin(as_stream(stream)), "Copying an array")
+    begin_on(work, stream, "Copying an array")
     work.use(dst.pin())
     work.use(src.pin())
     if walk.axes:

@@ -13,7 +13,7 @@ from cuda.core._driver.handles cimport (
 from cuda.core._driver.runtime cimport binding, check, driver_error, require_driver
 from cuda.core._execution.context cimport any_context
 from cuda.core._execution.handle cimport Handle
-from cuda.core._execution.stream cimport as_stream
+from cuda.core._execution.stream cimport begin_on
 from cuda.core._launch.arguments cimport register_packer
 from cuda.core._launch.packer cimport Argument, Packer, pack_address
 from cuda.core.graph._store cimport KernelUses, NodeRecord, Operation, Store
@@ -95,7 +95,7 @@ cdef class Graph(Handle):
         check(work.finish(), "Graph.upload")
 
     cdef inline int submit(self, ExecBox* box, Submission& work, object stream, const char* operation) except -1:
-        check(work.begin(as_stream(stream)), operation)
+        begin_on(work, stream, operation)
         if work.is_capturing:  # The driver's refusal would invalidate the capture.
             raise CUDAError(
                 f"{operation.decode()} cannot be captured (CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED): "

@@ -7,7 +7,7 @@ from cuda_h cimport driver
 
 from cuda.core._driver.handles cimport ON_STREAM, MemoryBox, MemoryRef, RelaxedCapture, Submission, drain_all
 from cuda.core._driver.runtime cimport as_address, check
-from cuda.core._execution.stream cimport as_stream
+from cuda.core._execution.stream cimport begin_on
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
 from cuda.core.graph._store cimport keep
 from cuda.core.graph.boxes cimport GraphAllocation
@@ -40,7 +40,7 @@ class GraphMemoryResource(MemoryResource):
         cdef cu.CUdeviceptr address = 0
         cdef Submission work
         cdef MemoryRef memory
-        check(work.begin(as_stream(stream)), "allocate")
+        begin_on(work, stream, "allocate")
         if not work.is_capturing:
             raise RuntimeError("A GraphMemoryResource allocates only on a stream that is capturing a graph.")
         if work.context.device != self._device_id:
@@ -57,7 +57,7 @@ class GraphMemoryResource(MemoryResource):
     def deallocate(self, ptr: DevicePointerType, size: int, *, stream: IsStreamType) -> None:
         """Free a graph's allocation that no `Buffer` owns, after the work on `stream`."""
         cdef Submission work
-        check(work.begin(as_stream(stream)), "deallocate")
+        begin_on(work, stream, "deallocate")
         check(driver.cuMemFreeAsync(as_address(ptr, "ptr"), work.handle), "deallocate")
 
     def trim(self) -> None:

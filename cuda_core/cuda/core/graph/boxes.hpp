@@ -11,6 +11,7 @@ struct CaptureState {
     CUresult read(const StreamBox& stream) {
         ContextScope scope;
         CUDA_CORE_TRY(scope.insist(stream.context));
+        CaptureTurn turn(CaptureTurn::use);
         CUstream handle = stream.reachable_handle();
         return driver.cuStreamGetCaptureInfo(handle, &status, &id, &graph, &tips, &edges, &count);
     }
@@ -60,6 +61,7 @@ struct GraphBox : Resource {
             return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
         }
         ContextScope scope;
+        CaptureTurn turn(CaptureTurn::end);
         CUgraph captured;
         CUresult status = scope.insist(stream->context);
         if (!status) status = driver.cuStreamEndCapture(stream->handle, &captured);

@@ -7,8 +7,8 @@ from cuda_h cimport driver
 from cuda.core._driver.handles cimport ContextScope, RelaxedCapture, Submission, drain, reclaim
 from cuda.core._driver.runtime cimport check, wait_for
 from cuda.core._execution.context cimport context_on
-from cuda.core._execution.stream cimport as_stream
-from cuda.core._memory.buffer cimport Span, span_of
+from cuda.core._execution.stream cimport begin_on
+from cuda.core._memory.buffer cimport Span, read_span
 
 from dataclasses import replace
 from math import prod
@@ -172,9 +172,10 @@ cdef cu.CUresult create(size_t* handle, cu.CUDA_ARRAY3D_DESCRIPTOR* layout, unsi
 cdef int copy(OpaqueArray array, object other, object stream, bint is_out, const char* operation) except -1:
     cdef Submission work
     cdef cu.CUDA_MEMCPY3D plan
-    check(work.begin(as_stream(stream)), operation)
+    begin_on(work, stream, operation)
     work.use(array.pin())
-    cdef Span span = span_of(other, work, is_out)
+    cdef Span span
+    read_span(other, work, is_out, &span)
     if span.size < array.size_bytes:
         raise ValueError(
             f"{operation.decode()}: the array has {array.size_bytes} bytes, but the {type(other).__name__} has only "

@@ -10,7 +10,7 @@ from cuda.core._driver.handles cimport MemoryBox, Resource  # no-cython-lint: th
 from cuda.core._driver.runtime cimport check, driver_error
 from cuda.core._execution.context cimport any_context
 from cuda.core._execution.handle cimport Handle
-from cuda.core._execution.stream cimport as_stream, bound_stream
+from cuda.core._execution.stream cimport as_stream, begin_on, bound_stream
 from cuda.core._memory.buffer cimport Buffer, wrap_buffer
 from cuda.core.texture._array cimport OpaqueArray
 
@@ -91,7 +91,7 @@ cdef class GraphicsResource(Handle):
             raise self.closed_error()
         if self.is_mapped:
             raise RuntimeError("This GraphicsResource is already mapped: unmap it first.")
-        check(work.begin(as_stream(stream)), "GraphicsResource.map")
+        begin_on(work, stream, "GraphicsResource.map")
         if work.is_capturing:
             raise RuntimeError("A GraphicsResource cannot be mapped on a capturing stream: map it before the capture.")
         check(driver.cuGraphicsMapResources(1, &handle, work.handle), "GraphicsResource.map")
