@@ -176,13 +176,9 @@ def test_closing_a_default_stream_is_harmless(device):
     assert not PER_THREAD_DEFAULT_STREAM.is_closed
 
 
-@pytest.mark.extension
-def test_a_foreign_null_stream_is_the_legacy_stream(device):
-    assert device.create_stream(Foreign((0, 0))) == LEGACY_DEFAULT_STREAM
-
-
-def test_the_null_stream_keeps_its_handle(device):
-    null = Stream.from_handle(0)
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_the_null_stream_keeps_its_handle(device, is_wrapped):
+    null = device.create_stream(Foreign((0, 0))) if is_wrapped else Stream.from_handle(0)
     null.record().sync()
     assert (int(null.handle), null.__cuda_stream__(), null.is_nonblocking) == (0, (0, 0), False)
 

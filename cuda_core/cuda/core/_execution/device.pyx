@@ -17,7 +17,7 @@ from cuda.core._driver.handles cimport (
 from cuda.core._driver.runtime cimport check, wait_for
 from cuda.core._execution.context cimport Context, context_on, wrap_context
 from cuda.core._execution.event cimport new_event
-from cuda.core._execution.stream cimport as_stream, default_stream_of, new_stream, wrap_stream
+from cuda.core._execution.stream cimport adopt_stream, default_stream_of, new_stream
 
 from _thread import _local
 
@@ -202,7 +202,7 @@ class Device:
             return new_stream(context_on(self._id, "Device.create_stream"), options)
         if options is not None:
             raise ValueError("Give either a stream to wrap or options for a new one, not both.")
-        return wrap_stream(as_stream(obj))
+        return adopt_stream(obj)
 
     def create_event(self, options: EventOptions | dict[str, Any] | None = None) -> Event:
         """Create an event that is not yet recorded."""

@@ -17,6 +17,7 @@ cdef class StreamHolder:
 
 
 cdef Stream wrap_stream(StreamRef box)
+cdef Stream adopt_stream(object stream)
 cdef Stream new_stream(ContextRef context, object options)
 cdef Stream default_stream_of(int device)
 cdef StreamRef as_stream(object stream) except *

@@ -226,6 +226,11 @@ cdef StreamRef as_stream(object stream) except *:
         return (<Stream>stream).pin()
     if isinstance(stream, StreamHolder):
         return (<StreamHolder>stream).held_stream().pin()
+    check(borrow_stream(<cu.CUstream>protocol_address(stream), <PyObject*>stream, box), "Wrapping a stream")
+    return box
+
+
+cdef size_t protocol_address(object stream) except? 1:
     protocol = getattr(stream, "__cuda_stream__", None)
     if protocol is None:
         raise TypeError(
@@ -235,9 +240,15 @@ cdef StreamRef as_stream(object stream) except *:
     answer = protocol() if callable(protocol) else protocol
     if not isinstance(answer, (tuple, list)) or len(answer) != 2 or answer[0] != 0:
         raise RuntimeError(f"{type(stream).__name__}.__cuda_stream__() must return (0, address), not {answer!r}")
-    cdef size_t address = as_address(answer[1], "The address from __cuda_stream__()")
-    check(borrow_stream(<cu.CUstream>address, <PyObject*>stream, box), "Wrapping a stream")
-    return box
+    return as_address(answer[1], "The address from __cuda_stream__()")
+
+
+cdef Stream adopt_stream(object stream):
+    """A `Stream` for any stream argument."""
+    cdef Stream wrapper = wrap_stream(as_stream(stream))
+    if wrapper.address == LEGACY:  # It may have been given as 0, and torch takes the legacy stream only so.
+        wrapper.address = protocol_address(stream)
+    return wrapper
 
 
 cdef StreamRef bound_stream(object stream, const char* operation) except *:
