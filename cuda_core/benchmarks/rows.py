@@ -68,7 +68,7 @@ for _ in range({}):
 del node
 stream.sync()"""
 FILL_CACHE = """
-with TemporaryDirectory() as folder, Cache(folder, max_size_bytes=1 << 30) as cache:
+with TemporaryDirectory(dir="/dev/shm") as folder, Cache(folder, max_size_bytes=1 << 30) as cache:
     for key in range({}):
         cache[str(key)] = bytes(1024)"""
 LAUNCH_BUFFERS = "launch(stream, config, add, a, b, c, scale, n)"

@@ -4,17 +4,20 @@ It spares a repeated compile the default cache's work: spelling out flags, diges
 """
 
 cimport cython
-from libc.stdlib cimport getenv
+from libc.string cimport strlen, strncmp
 
 from cuda.core._compiler.object_code cimport CodeFields
 
 import os
 
-from cuda.core._compiler.object_code import ObjectCode
 from cuda.core._support.lazy import LazyModule
 
 _dependencies = LazyModule("cuda.core._compiler.dependencies")
 _options = LazyModule("cuda.core._compiler.program_options")
+
+
+cdef extern from "<unistd.h>":
+    char** environ
 
 cdef enum:
     MAX_BYTES = 32 << 20
@@ -26,16 +29,17 @@ cdef size_t total_bytes = 0
 
 @cython.final
 cdef class Memo:
-    cdef object new_code(self):
-        cdef CodeFields code = CodeFields.__new__(ObjectCode)
-        code.fill(self.code, self.code_type, self.name, self.symbol_mapping, self.facts.copy())
-        return code
+    """A finished compile."""
 
 
 cdef tuple key_of(str source, options, target_type, name_expressions):
-    """None if an argument is of a type whose equal values might not compile alike."""
-    cdef list key = [source, setting("CUDA_CORE_CACHE"), setting("CUDA_CORE_CACHE_DIR")]
-    if type(options) is not dict:
+    """None if an argument is of a type whose equal values might not compile alike. A str stands for an `arch` alone."""
+    if type(options) is str and target_type is None and type(name_expressions) is tuple and not name_expressions:
+        return source, cache_settings(), options
+    cdef list key = [source, cache_settings()]
+    if type(options) is str:
+        options = {"arch": options}
+    elif type(options) is not dict:
         if type(options) is not _options.ProgramOptions:  # A subclass may keep its values elsewhere.
             return None
         options = options.__dict__
@@ -45,9 +49,15 @@ cdef tuple key_of(str source, options, target_type, name_expressions):
     return tuple(key) if spell(target_type, key) and spell(name_expressions, key) else None
 
 
-cdef inline object setting(const char* name):
-    cdef const char* value = getenv(name)
-    return <bytes>value if value else None
+cdef bytes cache_settings():
+    """The environment's variables for the cache. One pass costs a fraction of a `getenv` for each."""
+    cdef bytes found = b""
+    cdef char** entry = environ
+    while entry and entry[0]:
+        if entry[0][0] == c"C" and strncmp(entry[0], "CUDA_CORE_CACHE", 15) == 0:
+            found += entry[0][:strlen(entry[0]) + 1]
+        entry += 1
+    return found
 
 
 cdef bint spell(value, list key, int levels=3) except -1:
@@ -79,8 +89,7 @@ def remember(key: tuple[Any, ...], code: ObjectCode, result: Result, request: tu
     """Keep a compile's outcome under what `key_of` gave before it began."""
     global total_bytes
     cdef Memo memo = Memo.__new__(Memo)
-    memo.code, memo.code_type, memo.name, memo.symbol_mapping = code.__getstate__()[1:-1]
-    memo.facts = dict(code._kernel_facts())
+    memo.code = (<CodeFields?>code).twin()
     memo.headers, memo.log, memo.request = result.headers, result.log, request
     size = ENTRY_BYTES + len(result.code) + len(result.log) + sum([len(part) for part in key if type(part) is str])
     size += 512 * len(result.headers)

@@ -4,3 +4,4 @@ cdef class CodeFields:
     cdef object __weakref__
 
     cdef int fill(self, code, code_type, name, symbol_mapping, facts) except -1
+    cdef CodeFields twin(self)

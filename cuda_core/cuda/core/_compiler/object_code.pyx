@@ -16,7 +16,7 @@ cdef enum:
 
 
 cdef class CodeFields:
-    """The state of an `ObjectCode`, which a repeated compile copies."""
+    """The state of an `ObjectCode`."""
 
     cdef int fill(self, code, code_type, name, symbol_mapping, facts) except -1:
         self._code, self._code_type, self._name = code, code_type, name
@@ -26,6 +26,14 @@ cdef class CodeFields:
         # Kernels hold their code, so keeping them here would leave the unloading to the collector.
         self._symbols, self._signatures = {}, {}
         return 0
+
+    cdef CodeFields twin(self):
+        """An `ObjectCode` that shares what is known of this code, but is loaded apart, with variables of its own."""
+        cdef CodeFields code = CodeFields.__new__(ObjectCode)
+        code._code, code._code_type, code._name = self._code, self._code_type, self._name
+        code._symbol_mapping, code._facts, code._lock = self._symbol_mapping, self._facts, self._lock
+        code._symbols, code._signatures = self._symbols, self._signatures
+        return code
 
 
 class ObjectCode(CodeFields):

@@ -10,7 +10,7 @@ import os
 from cuda.core._support.lazy import LazyModule
 
 _frontend = LazyModule("cuda.core._compiler.frontend")
-cdef dict defaults = {}
+cdef dict arches = {}
 
 
 cdef class Program:
@@ -21,7 +21,8 @@ cdef class Program:
     or a dict. With `arch` among the options no GPU is needed.
     """
 
-    cdef object code, options
+    cdef object code
+    cdef object options  # Only the architecture, as a str, if none were given.
     cdef object made  # The backend, once one is needed.
     cdef tuple recalled  # The request of the last compile, if the backend did not see it.
     cdef bint may_recall, closed
@@ -34,17 +35,18 @@ cdef class Program:
         options: ProgramOptions | dict[str, Any] | None = None,
     ) -> None:
         if self.code is not None or self.made is not None:
-            raise TypeError("A Program's source is fixed: make a new one.")
+            raise TypeError("A Program is immutable: make a new one.")
         if type(code) is str and code_type == "c++" and "\0" not in <str>code:
             # Nothing else can be wrong with it, and a recalled compile needs no backend.
-            self.options = default_options() if options is None else _frontend.checked_options(options)
+            self.options = default_arch() if options is None else _frontend.checked_options(options)
             self.code, self.may_recall = code, True
         else:
             self.made = _frontend.create_backend(code, code_type, options)
 
     cdef object get_backend(self):
         if self.made is None:
-            backend = _frontend.create_backend(self.code, "c++", self.options)
+            options = {"arch": self.options} if type(self.options) is str else self.options
+            backend = _frontend.create_backend(self.code, "c++", options)
             with cython.critical_section(self):
                 if self.made is None:
                     self.made = backend
@@ -94,7 +96,7 @@ cdef class Program:
             return _frontend.compile_program(self.get_backend(), target_type, name_expressions, logs, cache, key)
         if logs is not None and memo.log.strip():
             logs.write(memo.log)
-        return memo.new_code()
+        return memo.code.twin()
 
     def close(self) -> None:
         """Release the compiler's state. Code that was already compiled stays valid."""
@@ -132,10 +134,10 @@ cdef class Program:
         return f"<Program backend='{self.get_backend().kind.value}'>"
 
 
-cdef dict default_options():
-    """The options for the current device. No user sees them, so all programs can share them."""
+cdef str default_arch():
+    """The current device's architecture."""
     cdef ContextRef context
     if current_context(context):
         _frontend.checked_options(None)  # Which says what is wrong.
     device = 0 if context.get() == NULL else context.get().device
-    return defaults.get(device) or defaults.setdefault(device, {"arch": _frontend.checked_options(None).arch})
+    return arches.get(device) or arches.setdefault(device, _frontend.checked_options(None).arch)
