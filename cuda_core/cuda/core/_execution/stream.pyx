@@ -48,8 +48,8 @@ cdef class Stream(Handle):
         """Let go of the stream. Queued work still runs. Closing a default stream does nothing."""
         if self.address > PER_THREAD:
             self.closed = True
-            self.lease.reset()
             self.slot.reset()
+            self.lease.reset()  # Last, as other threads run while it frees blocks.
         drain()
 
     def sync(self) -> None:
