@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 from cuda.core import (
+    PER_THREAD_DEFAULT_STREAM,
     Buffer,
     DeviceMemoryResource,
     LaunchConfig,
     LegacyPinnedMemoryResource,
     ManagedMemoryResource,
     PinnedMemoryResource,
+    Stream,
     VirtualMemoryResource,
     launch,
 )
@@ -43,6 +45,36 @@ def successor(pool, stream):
     buffer = pool.allocate(SIZE, stream=stream)
     buffer.fill(FRESH, stream=stream)
     return buffer
+
+
+@pytest.mark.fake
+@pytest.mark.driver(12050)
+@pytest.mark.parametrize("kind", ["own", "foreign", "per thread"])
+def test_a_free_on_another_stream_follows_the_work_on_the_allocating_one(device, stream, fake, kind):
+    own = device.create_stream()
+    home = {"own": own, "foreign": Stream.from_handle(own.handle), "per thread": PER_THREAD_DEFAULT_STREAM}[kind]
+    buffer = device.allocate(1 << 20, stream=home)
+    address = buffer.handle
+    with fake.held(home):
+        buffer.fill(STALE, stream=home)
+        buffer.close(stream)
+        assert fake.is_live(address)
+    device.sync()
+    assert not fake.is_live(address)
+
+
+@pytest.mark.fake
+@pytest.mark.parametrize("is_foreign", [False, True])
+def test_a_pool_is_destroyed_only_after_a_sync_has_followed_its_frees(device, stream, fake, is_foreign):
+    pool = DeviceMemoryResource(0, {})
+    with fake.held(stream):
+        successor(pool, Stream.from_handle(stream.handle) if is_foreign else stream).close()
+        fake.clear_calls()
+        pool.close()
+        assert "cuMemPoolDestroy" not in fake.calls()
+    device.create_event().close()  # Any close releases what is due.
+    calls = fake.calls()
+    assert calls.index("cuEventSynchronize") < calls.index("cuMemPoolDestroy")
 
 
 @pytest.mark.fake

@@ -11,6 +11,7 @@ import sys
 import sysconfig
 import threading
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -68,6 +69,7 @@ class World:
     def __init__(self, device):
         self.device, self.lock, self.values = device, threading.Lock(), itertools.cycle(range(1, 256))
         self.entries = {kind: [] for kind in ("stream", "event", "resource", "buffer", "kernel", "graph")}
+        self.closed = deque(maxlen=KEPT)  # `is_closed` is true a moment before close() has taken effect.
 
 
 class Turn:
@@ -95,7 +97,7 @@ class Turn:
     def use(self, kind):
         entry = self.take(kind)
         self.used.append(entry.thing)
-        self.must_fail |= is_closed(entry.thing)
+        self.must_fail |= any(entry.thing is thing for thing in tuple(self.world.closed))
         return entry
 
     def stream_for(self, *entries):
@@ -236,7 +238,10 @@ def close(turn):
     """Now and then the closed object stays, for later actions to stumble on."""
     kind = turn.choose(list(turn.world.entries))
     if turn.world.entries[kind]:
-        getattr(turn.take(kind, remove=turn.choose([True, True, False])).thing, "close", bool)()
+        thing = turn.take(kind, remove=(is_removed := turn.choose([True, True, False]))).thing
+        getattr(thing, "close", bool)()
+        if is_closed(thing) and not is_removed:
+            turn.world.closed.append(thing)
 
 
 @action
@@ -266,7 +271,9 @@ def play(world, steps):
         assert current_context() == context
 
 
-STEPS = st.lists(st.tuples(st.sampled_from(list(ACTIONS)), st.integers(0, 2**16)), min_size=8, max_size=24)
+# An early free shows only while work is waiting.
+MENU = [*ACTIONS, *["stall"] * 8, *["new_buffer", "fill", "paint", "close_on_stream"] * 2]
+STEPS = st.lists(st.tuples(st.sampled_from(MENU), st.integers(0, 2**16)), min_size=8, max_size=24)
 
 
 class OneThread(RuleBasedStateMachine):
@@ -330,7 +337,7 @@ def test_objects_can_be_used_and_given_up_in_any_order(device, auditor, machine)
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs a free-threaded Python")
 def test_sixteen_threads_share_objects_with_the_gil_off(device, auditor):
     machine, rng = OneThread(device, auditor), random.Random(0)
-    plans = [[(rng.choice(list(ACTIONS)), rng.getrandbits(16)) for _ in range(300)] for _ in range(16)]
+    plans = [[(rng.choice(MENU), rng.getrandbits(16)) for _ in range(300)] for _ in range(16)]
     play_together(machine.world, plans)
     machine.teardown()
     assert not sys._is_gil_enabled()

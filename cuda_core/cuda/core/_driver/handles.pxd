@@ -133,6 +133,7 @@ cdef extern from "_driver/memory.hpp" namespace "cuda_core":
 cdef extern from "_driver/pool.hpp" namespace "cuda_core" nogil:
     cdef cppclass PoolBox(Resource):
         PoolBox(cu.CUmemoryPool, int device, bool is_owned)
+        cu.CUresult free(StreamBox&, cu.CUdeviceptr)
         cu.CUmemoryPool handle
         int device
         bool is_owned
@@ -144,7 +145,6 @@ cdef extern from "_driver/pool.hpp" namespace "cuda_core" nogil:
         BlockLease(StreamRef)
 
     cu.CUresult allocate(PoolRef&, size_t, StreamRef&, MemoryRef&)
-    cu.CUresult free_on(StreamBox&, cu.CUdeviceptr)
     void reclaim()
 
 

@@ -71,14 +71,21 @@ StreamRef MemoryBox::home() {
 }
 
 void MemoryBox::move_home(StreamRef stream) {
+    StreamRef former;
     {
         std::lock_guard guard(lock_);
         home_hint_ = stream.get();
-        std::swap(home_, stream);
+        former = std::exchange(home_, stream);
     }
-    // A borrowed stream may be gone already, which can be the very reason for the move.
-    if (!stream || stream->kind == StreamBox::borrowed) return;
-    if (note_use(*stream) && stream->needs_marker() && !stream->is_capturing()) stream->mark();
+    if (!former || (stream && former->same_as(*stream))) return;
+    // Work on the home stream sets no marker, and another thread may be about to queue some.
+    if (former->kind == StreamBox::borrowed) {
+        lend_to(former->context);  // The stream may be gone already, which can be the very reason for the move.
+    } else if (former->kind == StreamBox::per_thread) {
+        note_use(*default_stream(CU_STREAM_LEGACY, former->context));
+    } else {
+        note_use(*former);
+    }
 }
 
 bool MemoryBox::note_use(StreamBox& stream) {
@@ -94,6 +101,27 @@ bool MemoryBox::note_use(StreamBox& stream) {
     return true;
 }
 
+// Synchronising with what is already over returns at once.
+bool MemoryBox::is_over(const EventBox& event) const {
+    if (!event.is_settled()) return false;
+    auto sync = [&] { return driver.cuEventSynchronize(event.handle); };
+    if (order_ == on_sync) report(relaxed_in(event.context, sync), "Waiting for a pool's frees");
+    return true;
+}
+
+bool MemoryBox::is_over(StreamBox& stream) const {
+    if (order_ != on_sync) return is_idle(stream);
+    if (stream.needs_marker()) {
+        EventRef marker = stream.marker();
+        return marker && is_over(*marker);
+    }
+    Lull lull;
+    auto sync = [&] { return driver.cuStreamSynchronize(stream.handle); };
+    if (!lull.begin() || !is_idle(stream)) return false;
+    report(relaxed_in(stream.context, sync), "Waiting for a pool's frees");
+    return true;
+}
+
 // Long-lived memory must not collect every short-lived stream. A stream that is in a submission is kept, as another
 // thread may be between noting a use and queuing it.
 void MemoryBox::forget_idle_streams() {
@@ -102,7 +130,7 @@ void MemoryBox::forget_idle_streams() {
         std::lock_guard guard(lock_);
         streams.swap(others_);
     }
-    auto is_done = [](const StreamRef& stream) { return !stream->submissions && is_idle(*stream); };
+    auto is_done = [&](const StreamRef& stream) { return !stream->submissions && is_over(*stream); };
     streams.erase(std::remove_if(streams.begin(), streams.end(), is_done), streams.end());
     std::lock_guard guard(lock_);
     others_.insert(others_.end(), streams.begin(), streams.end());
@@ -139,8 +167,8 @@ CUresult MemoryBox::lend(StreamBox& consumer) {
 
 bool MemoryBox::ready() {
     is_fenced_ = is_fenced_ || (lull_.begin() && set_fences());
-    if (!is_fenced_ || order_ == on_host || !home_) lull_.end();
-    while (!fences_.empty() && (!fences_.back() || fences_.back()->is_settled())) fences_.pop_back();
+    if (!is_fenced_ || order_ != on_stream || !home_) lull_.end();
+    while (!fences_.empty() && (!fences_.back() || is_over(*fences_.back()))) fences_.pop_back();
     return is_fenced_ && fences_.empty();
 }
 
@@ -155,17 +183,17 @@ bool MemoryBox::set_fences() {
     auto is_busy = [](const StreamRef& stream) { return !stream->needs_marker() && stream->is_capturing(); };
     if ((home_ && home_->is_capturing()) || std::any_of(others_.begin(), others_.end(), is_busy)) return false;
     // A new event takes a moment to complete even on an idle stream, which would put off a release that is due.
-    auto is_over = [&](StreamBox& stream) { return order_ == on_host && !stream.needs_marker() && is_idle(stream); };
+    auto is_done = [&](StreamBox& stream) { return order_ != on_stream && !stream.needs_marker() && is_over(stream); };
     const bool is_queued = home_ && order_ == on_stream;
     for (const StreamRef& stream : others_) {
-        if (is_over(*stream)) continue;
+        if (is_done(*stream)) continue;
         fences_.push_back(stream->needs_marker() ? stream->marker(!is_queued) : fence(*stream));
     }
     if (is_queued) {
         for (const EventRef& event : std::exchange(fences_, {})) {
             if (event && home_->wait(*event)) driver.cuEventSynchronize(event->handle);
         }
-    } else if (home_ && !is_over(*home_)) {
+    } else if (home_ && !is_done(*home_)) {
         fences_.push_back(fence(*home_));
     }
     return true;

@@ -26,6 +26,7 @@ public:
     enum Order {
         on_stream,  // The destructor queues the free on home(), which by then waits for every other stream.
         on_host,    // The destructor frees at once, so it runs only when the work on every stream is done.
+        on_sync,    // As `on_host`, and the driver must also have seen that work end, which takes a synchronisation.
     };
 
     // `home` must be bound. Without one, the memory is released as `on_host`.
@@ -62,6 +63,8 @@ protected:
     const StreamBox* only_stream() const { return others_.empty() && !lent_in_ && !returned_ ? home_.get() : nullptr; }
 
 private:
+    bool is_over(StreamBox& stream) const;
+    bool is_over(const EventBox& event) const;
     void forget_idle_streams();
     bool set_fences();
 

@@ -22,10 +22,10 @@ PythonLock blocks_lock;
 
 // A cached block on its way back to the driver. As a box, it waits for a capture on its stream to end.
 struct Evicted : MemoryBox {
-    explicit Evicted(Block block) : MemoryBox(block.address, block.size, on_stream, std::move(block.stream)) {
-        owner = std::move(block.pool);
-    }
-    ~Evicted() override { report(free_on(*home(), address), "Freeing a buffer"); }
+    explicit Evicted(Block block)
+        : MemoryBox(block.address, block.size, on_stream, std::move(block.stream)), pool(std::move(block.pool)) {}
+    ~Evicted() override { report(pool->free(*home(), address), "Freeing a buffer"); }
+    const PoolRef pool;
 };
 
 void evict(Block block) { MemoryRef(new Evicted(std::move(block))); }
@@ -57,11 +57,14 @@ CUdeviceptr reuse(const PoolBox& pool, size_t size, const StreamBox& stream) {
 
 }  // namespace
 
-CUresult free_on(StreamBox& stream, CUdeviceptr address) {
-    auto free = [&] { return driver.cuMemFreeAsync(address, stream.reachable_handle()); };
-    CUresult status = relaxed_in(stream.context, free);
+CUresult PoolBox::free(StreamBox& stream, CUdeviceptr block) {
+    auto free = [&] { return driver.cuMemFreeAsync(block, stream.reachable_handle()); };
+    CUDA_CORE_TRY(relaxed_in(stream.context, free));
     stream.needs_sync.store(true, std::memory_order_relaxed);
-    return status;
+    if (!is_owned) return CUDA_SUCCESS;
+    if (stream.needs_marker()) CUDA_CORE_TRY(stream.mark());
+    note_use(stream);
+    return CUDA_SUCCESS;
 }
 
 PoolBox::~PoolBox() {
@@ -86,7 +89,7 @@ PoolMemory::~PoolMemory() {
     if (is_cacheable(*stream)) {
         cache({address, size, pool, std::move(stream)});
     } else {
-        report(free_on(*stream, address), "Freeing a buffer");
+        report(pool->free(*stream, address), "Freeing a buffer");
     }
 }
 

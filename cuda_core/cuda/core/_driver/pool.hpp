@@ -6,10 +6,15 @@
 #pragma GCC visibility push(default)
 namespace cuda_core {
 
-struct PoolBox : Resource {
-    PoolBox(CUmemoryPool handle, int device, bool is_owned) : handle(handle), device(device), is_owned(is_owned) {}
+// A pool outlasts its frees. The driver says that it need not, but then crashes in a later synchronisation.
+struct PoolBox : MemoryBox {
+    PoolBox(CUmemoryPool handle, int device, bool is_owned)
+        : MemoryBox(0, 0, on_sync, nullptr), handle(handle), device(device), is_owned(is_owned) {}
     ~PoolBox() override;
-    bool ready() override { return !is_owned || !any_capture(); }
+    bool ready() override { return !is_owned || (!any_capture() && MemoryBox::ready()); }
+
+    // Queues the free of a block on a bound stream.
+    CUresult free(StreamBox& stream, CUdeviceptr block);
 
     const CUmemoryPool handle;
     const int device;  // That can reach every block, or -1 if that must be asked.
@@ -30,9 +35,6 @@ private:
 
 // Allocates on a bound stream that is not capturing and whose context is current.
 CUresult allocate(const PoolRef& pool, size_t size, const StreamRef& stream, MemoryRef& memory);
-
-// Queues a free on a bound stream.
-CUresult free_on(StreamBox& stream, CUdeviceptr address);
 
 // Gives back the cached blocks of one stream, or of all.
 void flush_blocks(const StreamBox* stream = nullptr);

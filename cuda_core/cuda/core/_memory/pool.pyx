@@ -7,7 +7,7 @@ from libc.string cimport memset
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport MemoryRef, RelaxedCapture, Submission, allocate, drain, free_on, reclaim
+from cuda.core._driver.handles cimport MemoryRef, RelaxedCapture, Submission, allocate, drain, reclaim
 from cuda.core._driver.runtime cimport as_address, binding, check
 from cuda.core._execution.stream cimport begin_on, begin_outside_capture
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
@@ -69,7 +69,7 @@ cdef class PoolResource(MemoryResource):
         """Free memory that no `Buffer` owns, after the work queued on `stream`."""
         cdef Submission work
         begin_outside_capture(work, stream, "deallocate")
-        check(free_on(work.stream.get()[0], as_address(ptr, "ptr")), "deallocate")
+        check(self.pin().get().free(work.stream.get()[0], as_address(ptr, "ptr")), "deallocate")
 
     def trim(self, min_bytes_to_keep: int = 0) -> None:
         """Give unused memory back to the system. A freed buffer counts as unused once its stream has been synced."""
