@@ -66,7 +66,7 @@ cdef class LaunchConfig:
         grid: Blocks in up to three dimensions. With `cluster`, it counts clusters instead.
         cluster: Blocks per cluster, which share their shared memory.
         block: Threads per block.
-        shmem_size: Bytes of dynamic shared memory per block. More than 48 KB needs no other step.
+        shmem_size: Bytes of dynamic shared memory per block. More than 48 KiB needs no other step.
         is_cooperative: Run all blocks at once, so that the grid can synchronise.
         programmatic_stream_serialization: Let the kernel start once the one before it triggers its completion.
         cluster_scheduling_policy_preference: "DEFAULT", "SPREAD" or "LOAD_BALANCING".

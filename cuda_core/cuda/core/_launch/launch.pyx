@@ -102,7 +102,7 @@ def launch(
     Raises:
         TypeError: The count is wrong, or an argument cannot be its parameter.
         OverflowError: An integer does not fit its parameter.
-        CUDAError: The launch passes a limit of the device or of the kernel, which the message names.
+        CUDAError: The launch exceeds a limit of the device or of the kernel, which the message names.
     """
     submit(stream, config, kernel, PySequence_Fast_ITEMS(kernel_args), len(kernel_args))
 

@@ -38,7 +38,7 @@ cdef class Buffer(Handle):
 
     The memory is freed once the buffer is closed or dropped, and not before the slices, views, graphs and queued work
     that use it are done with it. `buffer[a:b]` is a buffer over those bytes. If the host can access the memory,
-    `memoryview(buffer)` does.
+    `memoryview(buffer)` gives its bytes.
     """
 
     _made_by = "Device.allocate(), MemoryResource.allocate() or Buffer.from_handle()"

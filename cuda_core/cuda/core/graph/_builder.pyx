@@ -25,6 +25,9 @@ cdef dict MODES = {
     "thread_local": cu.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
     "relaxed": cu.CU_STREAM_CAPTURE_MODE_RELAXED,
 }
+cdef str UNFINISHED = (
+    "GraphBuilder has not finished building: use it after `with builder.begin_building():`, or after end_building()."
+)
 
 cdef enum Role:
     PRIMARY
@@ -83,13 +86,13 @@ cdef class GraphBuilder(StreamHolder):
         if self.role == FORK:
             raise RuntimeError("A builder from split() has no graph of its own: use the builder that it came from.")
         if store is None or self.is_building:
-            raise RuntimeError("This GraphBuilder has not finished building: call begin_building() and end_building().")
+            raise RuntimeError(f"This {UNFINISHED}")
         store.pin()
         return store
 
     def _finished_store(self) -> Store:
         if self.held_store() is None or self.is_building:
-            raise ValueError("That GraphBuilder has not finished building: call begin_building() and end_building().")
+            raise ValueError(f"That {UNFINISHED}")
         return self.built()
 
     def begin_building(self, mode: str = "relaxed") -> GraphBuilder:

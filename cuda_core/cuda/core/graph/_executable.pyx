@@ -144,8 +144,8 @@ cdef class Graph(Handle):
         """Let go of the graph. Queued launches still run, and what they use is released after them."""
         with self.lock:
             self.closed = True
-            self.uses = {}
             self.slot.reset()
+            self.uses = {}
         drain_all()
 
     @property
