@@ -40,6 +40,7 @@ BUFFER_PROTOCOL = ["def __buffer__(self, flags: int, /) -> memoryview: ..."]
 BUFFER_PROTOCOL += ["def __release_buffer__(self, buffer: memoryview, /) -> None: ..."]
 OPERATORS = {"__eq__", "__sub__", "__getitem__", "__contains__"}  # As C slots, they take no keywords.
 SLOTS = {"__getbuffer__": BUFFER_PROTOCOL, "__releasebuffer__": [], "__dealloc__": [], "__richcmp__": []}
+TEXT_SIGNATURE = re.compile(r"\A\w+\(.*?\)\n--\n\s*", re.DOTALL)  # Python takes it off a compiled docstring.
 
 
 def module_name(path: Path) -> str:
@@ -73,6 +74,7 @@ def python_type(c_type: Any) -> str:
 
 
 def block(head: str, doc: str | None, members: list[str]) -> list[str]:
+    doc = doc and TEXT_SIGNATURE.sub("", doc)
     body = [f'r"""{doc}"""'] * bool(doc) + members or ["..."]
     return [head + ":", *(f"    {line}" for line in body)]
 
@@ -83,7 +85,8 @@ def parameter(node: Any) -> str:
     annotation = text(node.annotation) if node.annotation else python_type(node.base_type) if declarator.name else "Any"
     if isinstance(node.default, ExprNodes.NoneNode) and not node.annotation and annotation != "Any":
         annotation += " | None"
-    default = "" if node.default is None else " = " + (text(node.default) if node.default.is_literal else "...")
+    is_plain = node.default is not None and (node.default.is_literal or text(node.default) == "()")
+    default = "" if node.default is None else " = " + (text(node.default) if is_plain else "...")
     return name if name in ("self", "cls") and not node.annotation else f"{name}: {annotation}{default}"
 
 
