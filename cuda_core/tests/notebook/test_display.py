@@ -44,7 +44,7 @@ def test_a_device_shows_its_facts(device):
 
 def test_a_kernel_shows_its_signature_and_resources(kernel):
     title, rows = table(kernel)
-    assert (title, rows["Registers"]) == ("fill<int>(int*)", f"{kernel.attributes.num_regs} a thread")
+    assert (title, rows["Registers"]) == ("fill<int>(int*)", f"{kernel.attributes.num_regs} per thread")
     assert re.search(r"100% with blocks of [\d, ]*256$", rows["Occupancy"])
 
 

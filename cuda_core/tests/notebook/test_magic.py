@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from cuda.core import LaunchConfig, NVRTCError, launch
+from support import run_script
 
 TEMPLATE = "template <class T> __global__ void scale(T* x) { *x += *x; }"
 pytestmark = pytest.mark.extension
@@ -76,3 +77,16 @@ def test_running_an_edited_cell_replaces_the_kernel(shell, device, stream):
         shell.run_cell(f"%%cuda\n__global__ void put(int* x) {{ *x = {value}; }}").raise_error()
         launch(stream, LaunchConfig(grid=1, block=1), shell.user_ns["put"], x)
         np.testing.assert_array_equal(x.to_numpy(stream=stream), [value])
+
+
+def test_without_a_gpu_the_error_does_not_offer_an_architecture(tmp_path):
+    pytest.importorskip("IPython")
+    script = """
+        from IPython import InteractiveShell
+
+        shell = InteractiveShell()
+        shell.run_line_magic("load_ext", "cuda.core")
+        shell.run_cell("%%cuda\\n__global__ void k() {}")
+    """
+    shown = run_script(script, driver="none", env={"IPYTHONDIR": str(tmp_path)}).stdout
+    assert ("No NVIDIA driver" in shown, "needs a GPU" in shown, "--arch" in shown) == (True, True, False)

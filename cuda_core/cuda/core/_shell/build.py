@@ -35,14 +35,15 @@ def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, dest=field, **settings)
 
 
-def compiler_options(arguments: argparse.Namespace) -> dict[str, Any]:
+def compiler_options(arguments: argparse.Namespace, without_gpu: str) -> dict[str, Any]:
+    """`without_gpu` is the advice for a machine that has no device to take the architecture from."""
     options = {field: value for field in _FLAGS if (value := getattr(arguments, field))}
     if "arch" not in options:
         try:
             options["arch"] = current_arch()
         except CUDAError as error:
             reason = str(error).rpartition("\n")[0]
-            raise CUDAError(f"{reason}\nTo compile without a GPU, name one: --arch sm_90.", error.code) from None
+            raise CUDAError(f"{reason}\n{without_gpu}", error.code) from None
     return options
 
 
@@ -58,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
     if output and os.path.exists(output) and os.path.samefile(path, output):
         raise ValueError(f"The output would overwrite the source, {path}.")
 
-    options = compiler_options(arguments)
+    options = compiler_options(arguments, "To compile without a GPU, name the architecture: --arch sm_90.")
     if not path.lower().endswith((".ptx", ".ll", ".bc")):
         # The assembler's report needs no GPU. NVRTC's own cache would skip the assembler.
         options |= {"ptxas_options": "-v", "no_cache": True}

@@ -23,7 +23,7 @@ def main(argv: list[str]) -> int:
     compiler.add_argument("-k", "--instance", action="append", default=[], help="a template to compile: 'scale<float>'")
     build.add_compiler_flags(compiler)
     command("cache", "show or clear the cache of compiled programs").add_argument(
-        "action", nargs="?", choices=["show", "clear"], default="show"
+        "action", nargs="?", choices=["show", "clear"], default="show", help="by default, show"
     )
 
     arguments = parser.parse_args(argv)

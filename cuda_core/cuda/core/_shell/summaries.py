@@ -36,7 +36,7 @@ def device_rows(device: Device) -> Rows:
         "Multiprocessors": f"{limits.multiprocessor_count}, of {limits.max_threads_per_multiprocessor} threads each",
         "Memory": in_bytes(memory or 0) + (f", at up to {bandwidth:,.0f} GB/s" if bandwidth else ""),
         "L2 cache": in_bytes(limits.l2_cache_size),
-        "Shared memory": f"up to {in_bytes(limits.max_shared_memory_per_block_optin)} a block",
+        "Shared memory": f"up to {in_bytes(limits.max_shared_memory_per_block_optin)} per block",
         "PCI address": device.pci_bus_id,
         "UUID": device.uuid,
     }
@@ -55,9 +55,9 @@ def kernel_rows(kernel: Kernel) -> Rows:
         threads = kernel.occupancy.max_active_blocks_per_multiprocessor(block, 0) * block
         occupancy.setdefault(f"{threads / capacity:.0%}", []).append(str(block))
     return {
-        "Registers": f"{attributes.num_regs} a thread",
-        "Local memory": f"{in_bytes(attributes.local_size_bytes)} a thread",
-        "Static shared memory": f"{in_bytes(attributes.shared_size_bytes)} a block",
+        "Registers": f"{attributes.num_regs} per thread",
+        "Local memory": f"{in_bytes(attributes.local_size_bytes)} per thread",
+        "Static shared memory": f"{in_bytes(attributes.shared_size_bytes)} per block",
         "Largest block": f"{largest} threads",
         "Occupancy": "; ".join(f"{share} with blocks of {', '.join(blocks)}" for share, blocks in occupancy.items()),
         "Device": f"{device.device_id} ({device.name})",
@@ -70,7 +70,7 @@ def view_rows(view: StridedMemoryView) -> Rows:
     try:
         dtype = "none" if view.dtype is None else str(view.dtype)
     except NotImplementedError:
-        dtype = f"{layout.itemsize} bytes an element; install ml_dtypes to name it"
+        dtype = f"{layout.itemsize} bytes per element; install ml_dtypes to name it"
     order = "C order" if layout.is_contiguous_c else "Fortran order" if layout.is_contiguous_f else "not contiguous"
     place = f"device {view.device_id}" if view.device_id >= 0 else "host"
     return {

@@ -65,7 +65,8 @@ class CellCompiler:
         # IPython has removed the magic's line, and any blank ones above it.
         above, found, _ = self._last_cell.partition("%%cuda")
         skipped = 1 + (above.count("\n") if found and not above.strip() else 0)
-        program = Program("\n" * skipped + cell, options=compiler_options(arguments) | {"name": "cell"})
+        options = compiler_options(arguments, "%%cuda loads its kernels, which needs a GPU.")
+        program = Program("\n" * skipped + cell, options=options | {"name": "cell"})
         code = program.compile(name_expressions=list(aliases), logs=sys.stderr)
 
         names: dict[str, str] = {arguments.code: "--code"} if arguments.code else {}
