@@ -37,9 +37,9 @@ PAGES = {  # File: title, the folders or modules that it covers, and its pages i
 RETURNED = "Returned by the above"
 CONSTRUCTORS = ("__init__", "__new__")
 PROTOCOLS = {
-    "__enter__": "``with``",
+    "__enter__": "``with`` blocks",
     "__await__": "``await``",
-    "__getitem__": "``[]``",
+    "__getitem__": "indexing",
     "__len__": "``len``",
     "__dlpack__": "DLPack",
     "__cuda_array_interface__": "``__cuda_array_interface__``",
@@ -175,11 +175,15 @@ def constructor_of(entry: Entry, declared: list[Declaration]) -> str:
     return found[0] if found and entry.is_exported and "*args" not in found[0] else ""
 
 
+def listed(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
 def kinship(cls: type, documented: list[type]) -> list[str]:
     bases = [base for base in cls.__mro__[1:] if base in documented or issubclass(base, Exception)]
     nearest = [f"``{base.__name__}``" for base in bases if not any(base in other.__mro__[1:] for other in bases)]
     protocols = [text for name, text in PROTOCOLS.items() if hasattr(cls, name) and not issubclass(cls, tuple)]
-    sentences = {f"Derives from {' and '.join(nearest)}.": nearest, f"Supports {', '.join(protocols)}.": protocols}
+    sentences = {f"Derives from {listed(nearest)}.": nearest, f"Supports {listed(protocols)}.": protocols}
     return ["", *(sentence for sentence, items in sentences.items() if items), ""]
 
 
@@ -228,7 +232,7 @@ def page_of(title: str, guides: str, entries: list[Entry], documented: list[type
     sections: dict[str, list[Entry]] = {}
     for entry in entries:
         sections.setdefault(f"In ``{entry.module}``" if entry.is_exported else RETURNED, []).append(entry)
-    for heading in sorted(sections, key=lambda heading: (heading == RETURNED, -len(sections[heading]))):
+    for heading in sorted(sections, key=lambda heading: (heading == RETURNED, -len(sections[heading]), len(heading))):
         lines += [heading, "-" * len(heading), ""]
         lines += [line for entry in sections[heading] for line in describe(entry, documented)]
     return "\n".join(lines)
