@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import threading
 
 import numpy as np
@@ -84,6 +85,24 @@ def test_an_impossible_size_is_named_with_the_free_memory(stream, kind, size):
     with pytest.raises(CUDAOutOfMemoryError, match=rf"{size} bytes .* has \d+ bytes .*free"):
         resource.allocate(size, stream=stream)
     assert resource.allocate(8, stream=stream).size >= 8
+
+
+@pytest.mark.fake
+@pytest.mark.extension
+@each_resource
+def test_refused_sizes_leave_no_handle_or_file_open(stream, fake, kind):
+    def usage():
+        fake.settle()
+        return fake.ledger(), len(os.listdir("/proc/self/fd"))
+
+    resource = RESOURCES[kind]()
+    resource.allocate(8, stream=stream).close()
+    before = usage()
+    resource.allocate(0, stream=stream).close()
+    for size, error in [(-1, OverflowError), (1 << 60, CUDAOutOfMemoryError)]:
+        with pytest.raises(error):
+            resource.allocate(size, stream=stream)
+    assert usage() == before
 
 
 @pytest.mark.parametrize("kind", ["device", "virtual"])
@@ -367,3 +386,33 @@ def test_the_oldest_driver_gets_fallbacks_or_a_version_error():
                 too_new()
     """
     run_script(script, driver_version=12040)
+
+
+@pytest.mark.extension
+@pytest.mark.driver(13000)
+def test_a_resource_that_the_device_lacks_fails_at_creation_and_names_the_feature():
+    script = """
+        import pytest
+        from cuda.core import *
+        from support import FakeDriver
+
+        fake, on_host = FakeDriver(), {"location_type": "host", "handle_type": None}
+        on_node = on_host | {"location_type": "host_numa", "numa_id": 0}
+        for feature, make, arguments in [
+            ("concurrent_managed_access", ManagedMemoryResource, ()),
+            ("memory_pools_supported", ManagedMemoryResource, ()),
+            ("memory_pools_supported", ManagedMemoryResource, ({},)),
+            ("virtual_memory_management_supported", VirtualMemoryResource, (0,)),
+            ("handle_type_posix_file_descriptor_supported", VirtualMemoryResource, (0,)),
+            ("handle_type_fabric_supported", VirtualMemoryResource, (0, {"handle_type": "fabric"})),
+            ("gpu_direct_rdma_supported", VirtualMemoryResource, (0, {"gpu_direct_rdma": True})),
+            ("host_virtual_memory_management_supported", VirtualMemoryResource, (0, on_host)),
+            ("host_numa_virtual_memory_management_supported", VirtualMemoryResource, (0, on_node)),
+        ]:
+            fake.set_attribute(feature.upper(), 0)
+            with pytest.raises(RuntimeError, match=f" {feature}"):
+                make(*arguments)
+            fake.set_attribute(feature.upper(), 1)
+            make(*arguments)
+    """
+    run_script(script, driver="fake")

@@ -87,8 +87,9 @@ class ManagedMemoryResource(PoolResource):
     def __init__(self, options: ManagedMemoryResourceOptions | dict[str, Any] | None = None) -> None:
         require_driver(13000, "ManagedMemoryResource")
         device = Device()
-        if not device.properties.concurrent_managed_access:
-            raise RuntimeError(f"{device} lacks concurrent_managed_access, which a pool of managed memory needs.")
+        for feature in ("concurrent_managed_access", "memory_pools_supported"):
+            if not getattr(device.properties, feature):
+                raise RuntimeError(f"{device} lacks {feature}, which a pool of managed memory needs.")
         self._place = _preferred_place(as_options(ManagedMemoryResourceOptions, options), device)
         self._buffer_type = ManagedBuffer
         if options is None:

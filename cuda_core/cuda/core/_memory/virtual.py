@@ -7,6 +7,7 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from cuda.core._driver.errors import CUDAError
+from cuda.core._driver.runtime import driver_version
 from cuda.core._execution.device import Device
 from cuda.core._memory import descriptors, ipc, mapping, places
 from cuda.core._memory.buffer import Buffer
@@ -39,10 +40,15 @@ class Recipe:
             raise ValueError(f"addr_align must be a power of two, not {self.alignment}.")
         if self.place[0] == places.HOST and self.handle_type is not None:
             raise ValueError("Memory with location_type 'host' cannot be shared: pass handle_type=None.")
+        where, version = self.place[0], driver_version()
         for feature, is_needed in {
             "virtual_memory_management_supported": True,
             "gpu_direct_rdma_supported": self.for_rdma,
             "handle_type_fabric_supported": self.handle_type == "fabric",
+            "handle_type_posix_file_descriptor_supported": self.handle_type == "posix_fd",
+            # Older drivers have no property that says whether they map host memory.
+            "host_virtual_memory_management_supported": where == places.HOST and version >= 13000,
+            "host_numa_virtual_memory_management_supported": where == places.HOST_NUMA and version >= 12090,
         }.items():
             if is_needed and not getattr(device.properties, feature):
                 raise RuntimeError(f"These options need a device with {feature}, which {device} is not.")
