@@ -158,6 +158,24 @@ def test_a_finalizer_can_read_handles_at_exit():
     assert (result.stdout, result.stderr) == ("3", "")
 
 
+def test_a_finalizer_can_read_the_handles_of_code_graphs_and_pools_at_exit():
+    source = """
+        import os
+        from cuda.core import Device, DeviceMemoryResource, Program, VirtualMemoryResource
+        from cuda.core.graph import GraphDefinition
+
+        class Holder:
+            def __del__(self, write=os.write):
+                write(1, b"%d" % sum(int(thing.handle) != 0 for thing in self.things))
+
+        holder, code, node = Holder(), Program("__global__ void k() {}").compile(), GraphDefinition().empty()
+        holder.things = [Device().context, code, code.get_kernel("k"), node, node.graph, node.graph.instantiate()]
+        holder.things += [DeviceMemoryResource(0, {}), VirtualMemoryResource(0).allocate(1)]
+    """
+    result = run_script(source)
+    assert (result.stdout, result.stderr) == ("8", "")
+
+
 def test_a_forked_child_frees_nothing_and_is_told_to_spawn():
     source = """
         warnings.simplefilter("ignore", DeprecationWarning)
@@ -185,6 +203,35 @@ def test_a_forked_child_frees_nothing_and_is_told_to_spawn():
         print(status, set(host))
     """
     assert output_of(source) == ["True"] * 5 + ["[]", "0 {5}"]
+
+
+@pytest.mark.fake
+@pytest.mark.driver(13000)
+def test_a_forked_child_leaves_every_kind_of_memory_alone():
+    source = """
+        from cuda import core
+        from cuda.core.texture import ResourceDescriptor
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        resources = [core.DeviceMemoryResource(0, {"ipc_enabled": True}), core.VirtualMemoryResource(0)]
+        resources += [core.PinnedMemoryResource({}), core.LegacyPinnedMemoryResource(), core.ManagedMemoryResource({})]
+        buffers = [resource.allocate(8, stream=stream) for resource in resources]
+        array = device.create_opaque_array({"shape": (4,), "format": "float32", "num_channels": 1})
+        texture = device.create_texture_object(resource=ResourceDescriptor.from_opaque_array(array))
+        if os.fork() == 0:
+            for resource in resources:
+                try:
+                    resource.allocate(8, stream=stream)
+                except CUDAError as error:
+                    print("fork" in str(error) and "spawn" in str(error))
+            buffers.clear()
+            for thing in (resources[0], texture, array):
+                thing.close()
+            print(violations())
+            sys.exit()
+        print(os.wait()[1])
+    """
+    assert output_of(source) == ["True"] * 5 + ["[]", "0"]
 
 
 def test_a_child_forked_before_first_use_has_the_gpu():

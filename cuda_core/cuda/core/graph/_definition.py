@@ -4,6 +4,7 @@
 # mypy: warn-return-any=False
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableSet
 from typing import TYPE_CHECKING, Any, Never
@@ -238,7 +239,12 @@ class GraphNode(_Origin):
     @property
     def handle(self) -> CUgraphNode | None:
         """The driver's handle, or None once the node is destroyed."""
-        return bindings.CUgraphNode(self._record.address) if self.is_valid else None
+        try:
+            return bindings.CUgraphNode(self._record.address) if self.is_valid else None
+        except ImportError:
+            if sys.is_finalizing():  # Nothing can be imported any more, and a __del__ may still ask.
+                return self._record.address
+            raise
 
     @property
     def is_valid(self) -> bool:
