@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from compiler.samples import SCALE, STORE, TEMPLATE, program, stored_value
+from compiler.samples import NVVM_PROLOGUE, SCALE, STORE, TEMPLATE, nvvm_kernel, program, stored_value
 from support import run_script, start_script
 
 pytestmark = pytest.mark.extension
@@ -61,6 +61,24 @@ def test_everything_that_affects_the_code_is_in_the_key(compiles):
     for name in ("fill<int>", "fill<float>"):
         assert program(TEMPLATE).compile("cubin", [name]).kernel_names == [name]
     assert len(compiles) == 12
+
+
+def test_the_keys_of_nvvm_and_ptx_cover_their_options_and_extra_sources(cache_folder):
+    def scale(bits):
+        body = f"%y = fmul float %x, {bits}\nret float %y"
+        return [("scale", f"{NVVM_PROLOGUE}define float @scale(float %x) {{\n{body}\n}}")]
+
+    text = program(SCALE).compile("ptx").code.decode()
+    for source, code_type, variants in [
+        (nvvm_kernel("scale"), "nvvm", [{"extra_sources": scale(3.0)}, {"extra_sources": scale(5.0)}]),
+        (nvvm_kernel("scale"), "nvvm", [{"extra_sources": scale(3.0), "ftz": ftz} for ftz in (False, True)]),
+        (nvvm_kernel("__nv_exp2f"), "nvvm", [{}, {"use_libdevice": True}]),
+        (text, "ptx", [{}, {"debug": True}, {"arch": "sm_100"}]),
+    ]:
+        target = "ptx" if code_type == "nvvm" else "cubin"
+        first, again = ([program(source, code_type, **each).compile(target).code for each in variants] for _ in "ab")
+        assert first == again
+        assert len(set(first)) == len(variants)
 
 
 @pytest.mark.parametrize("change", [{"version": (99, 0)}, {"stamp": (1, 2)}, {"path": "/other"}])

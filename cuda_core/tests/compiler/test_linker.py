@@ -2,6 +2,7 @@ import pickle
 import shutil
 import subprocess
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -135,6 +136,15 @@ def test_fatbins_objects_and_libraries_link(tmp_path):
             part = getattr(ObjectCode, f"from_{loader}")(module)
             assert part.code_type == loader
             assert b"_Z5twicef" in link(relocatable(CALLER, "cubin"), part).code
+
+
+@pytest.mark.extension
+def test_the_drivers_linker_names_the_options_that_it_ignores(monkeypatch):
+    code = relocatable(SCALE, "ptx")
+    monkeypatch.setattr("cuda.core._compiler.link_backends.has_nvjitlink", lambda: False)
+    for name in ("ftz", "prec_div", "prec_sqrt", "fma", "kernels_used", "variables_used", "optimize_unused_variables"):
+        with warnings.catch_warnings(action="error"), pytest.raises(DeprecationWarning, match=f"ignores {name}"):
+            link(code, **{name: "scale" if name.endswith("_used") else True})
 
 
 @pytest.mark.extension

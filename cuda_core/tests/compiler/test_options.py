@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import warnings
 from pathlib import Path
 
 import pytest
@@ -133,7 +134,11 @@ def test_false_and_none_switch_nothing_on():
 @pytest.mark.extension
 def test_false_turns_off_options_with_values_and_linker_switches():
     assert flags(**dict.fromkeys(VALUES, False)) == ""
-    assert LinkerOptions(arch=ARCH, **dict.fromkeys(LINKER_SWITCHES, False)).as_bytes() == [b"-arch=sm_90"]
+    assert flags(extra_flags=False) == flags("nvvm", **dict.fromkeys(VALUES, False)) == ""
+    for options in (dict.fromkeys(LINKER_SWITCHES, False), dict.fromkeys([*LINKER_SWITCHES, *LINKER_VALUES])):
+        assert LinkerOptions(arch=ARCH, **options).as_bytes() == [b"-arch=sm_90"]
+    off = LinkerOptions(arch=ARCH, **dict.fromkeys(LINKER_VALUES, False))
+    assert off.as_bytes() == b"-arch=sm_90 -ftz=0 -prec-div=0 -prec-sqrt=0 -fma=0".split()
 
 
 @pytest.mark.extension
@@ -164,6 +169,25 @@ def test_nvvm_refuses_what_it_cannot_apply():
         flags("nvvm", lineinfo=True)
     assert caught.typename == "CUDAError"
     assert flags("nvvm", lineinfo=False) == ""
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize("name", CASES)
+def test_ptx_and_nvvm_apply_each_option_or_name_it(name, monkeypatch):
+    from cuda.bindings import nvjitlink
+
+    from cuda.core import CUDAError
+
+    option, calls, create = {name: CASES[name][0]}, [], nvjitlink.create
+    monkeypatch.setattr(nvjitlink, "create", lambda count, flags: calls.append(flags) or create(count, flags))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert program(".version 8.0\n.target sm_90\n.address_size 64\n", "ptx", **option).handle
+    assert (len(calls[0]) > 1) != any(f"{name} is ignored" in str(warning.message) for warning in caught)
+    try:
+        # The target asks NVVM for LTO code, and it has no cache of its own.
+        assert flags("nvvm", **option) or name in ("link_time_optimization", "no_cache")
+    except CUDAError as error:
+        assert f"no equivalent of {name}." in str(error)
 
 
 def test_options_change_the_code():

@@ -186,6 +186,32 @@ def test_bad_ptx_raises_the_linkers_error_with_the_log():
 
 
 @pytest.mark.extension
+def test_ptx_or_nvvm_with_an_unresolved_external_is_a_link_error_that_names_it():
+    nvvm_source = program(nvvm_kernel("elsewhere"), "nvvm")
+    for source in (nvvm_source, program(nvvm_source.compile("ptx").code.decode(), "ptx")):
+        with pytest.raises(nvjitlink.nvJitLinkError, match="Undefined reference to 'elsewhere'"):
+            source.compile()
+
+
+@pytest.mark.extension
+def test_what_a_newer_compiler_makes_by_default_loads_without_a_warning():
+    script = """
+        from cuda.core import Program
+        code = Program("__global__ void k(float*) {}").compile()
+        print(code.code_type, code.get_kernel("k").signature)
+    """
+    result = run_script(script, driver_version=max(12040, 1000 * nvrtc.nvrtcVersion()[1]))
+    assert (result.stdout, result.stderr) == ("cubin k(float*)\n", "")
+
+
+@pytest.mark.extension
+def test_a_cache_folders_name_never_becomes_source(tmp_path, monkeypatch):
+    for name in ('a"b', "a\\", "a\n#error injected\n"):
+        monkeypatch.setenv("CUDA_CORE_CACHE_DIR", str(tmp_path / name))
+        assert program(SCALE, debug=True).compile().kernel_names == ["scale"]
+
+
+@pytest.mark.extension
 def test_options_that_cannot_affect_ptx_are_named():
     with pytest.warns(UserWarning, match="use_fast_math is ignored"):
         program("", "ptx", use_fast_math=True)

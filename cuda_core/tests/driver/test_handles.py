@@ -10,7 +10,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cuda.core import Buffer, Context, CUDAError, CUDAWarning, Event, Kernel, LaunchConfig, ObjectCode, Stream, launch
+from cuda.core import (
+    Buffer,
+    Context,
+    CUDAError,
+    CUDAWarning,
+    DeviceMemoryResource,
+    Event,
+    Kernel,
+    LaunchConfig,
+    LegacyPinnedMemoryResource,
+    ObjectCode,
+    Stream,
+    launch,
+)
+from cuda.core.texture import ResourceDescriptor
 from support import call, compile_cubin, compile_kernel, current_context, driver
 
 SOURCE = 'extern "C" __global__ void touch(char* data) { *data = 1; }'
@@ -143,3 +157,35 @@ def test_a_failed_release_warns(device, fake):
     with pytest.warns(CUDAWarning, match="CUDA_ERROR_ILLEGAL_STATE"):
         del stream
         device.sync()
+
+
+def opaque_array(device):
+    return device.create_opaque_array({"shape": (4,), "format": "float32", "num_channels": 1})
+
+
+def texture(device):
+    return device.create_texture_object(resource=ResourceDescriptor.from_opaque_array(opaque_array(device)))
+
+
+@pytest.mark.fake
+@pytest.mark.extension
+@pytest.mark.parametrize(
+    ("make", "destroy"),
+    [
+        (lambda device: device.allocate(1 << 24, stream=device.default_stream), "cuMemFree"),
+        (lambda device: LegacyPinnedMemoryResource().allocate(64), "cuMemFreeHost"),
+        (lambda device: DeviceMemoryResource(device, {}), "cuMemPoolDestroy"),
+        (opaque_array, "cuArrayDestroy"),
+        (texture, "cuTexObjectDestroy"),
+    ],
+    ids=["buffer", "pinned buffer", "pool", "array", "texture"],
+)
+def test_memory_that_a_client_freed_costs_a_warning_at_most(device, stream, fake, make, destroy):
+    thing = make(device)
+    call(getattr(driver, destroy), thing.handle)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        thing.close()
+        device.sync()
+    assert [warning.category for warning in caught] in ([], [CUDAWarning])
+    assert len(fake.take_violations()) <= 1
+    assert device.allocate(4, stream=stream).size == 4

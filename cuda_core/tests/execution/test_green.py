@@ -227,6 +227,16 @@ with pytest.raises(CUDAVersionError, match="work queue.*13.1"):
     run_script(OLD_DRIVER + checks, driver_version=version)
 
 
+@pytest.mark.extension
+def test_the_oldest_driver_names_the_version_that_a_green_stream_needs():
+    checks = """
+context = device.create_context({"resources": sm.split({"count": 8})[0]})
+with pytest.raises(CUDAVersionError, match="create_stream.*CUDA 12.5"):
+    context.create_stream()
+"""
+    run_script(OLD_DRIVER + checks, driver_version=12040)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "count", [(8, 8), pytest.param((8, 24), marks=pytest.mark.extension)], ids=["equal", "unequal"]

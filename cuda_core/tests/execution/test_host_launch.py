@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from cuda.core import CUDAError, host_launch
+from cuda.core import CUDAError, Stream, host_launch
 from support import busy, run_script
 
 HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -145,3 +145,31 @@ def test_pending_callables_do_not_deadlock_with_threads_inside_the_driver():
         print(len(calls))
     """
     assert run_script(source).stdout == "150\n"
+
+
+@pytest.mark.fake
+@pytest.mark.extension
+@pytest.mark.parametrize(
+    "entry", ["cuEventCreate", "cuEventDestroy", "cuStreamGetFlags", "cuStreamCreateWithPriority", "cuMemsetD8Async"]
+)
+def test_a_pending_callable_runs_while_another_thread_is_inside_the_driver(device, stream, fake, entry):
+    """The fake has no lock to deadlock on, so this shows that even the shortest calls let go of the GIL."""
+    other = device.create_stream()
+    buffer, seen = device.allocate(4, stream=other), []
+    use = {
+        "cuStreamGetFlags": lambda: Stream.from_handle(other.handle).is_nonblocking,
+        "cuStreamCreateWithPriority": device.create_stream,
+        "cuMemsetD8Async": lambda: buffer.fill(1, stream=other),
+    }.get(entry, lambda: device.create_event().close())
+    key = fake.hold(stream)
+    host_launch(stream, lambda: seen.append(time.monotonic()))
+    fake.clear_calls()
+    fake.delay(entry, 0.6)
+    releaser = threading.Timer(0.05, fake.release, [key])
+    start = time.monotonic()
+    releaser.start()
+    use()
+    releaser.join()
+    stream.sync()
+    assert entry in fake.calls()
+    assert seen[0] - start < 0.6

@@ -230,7 +230,7 @@ class TestFailure:
 
     @pytest.mark.parametrize("mode", MODES)
     @pytest.mark.parametrize("where", ["top", "fork", "body", "fork in a body"])
-    @pytest.mark.parametrize("how", ["sync", "device sync", "bad launch", "graph launch"])
+    @pytest.mark.parametrize("how", ["sync", "device sync", "poll", "bad launch", "graph launch"])
     def test_an_exception_abandons_the_capture(self, device, stream, mode, where, how):
         nothing, other = kernel("nothing"), device.create_graph_builder().begin_building().end_building().complete()
         builder = inner = stream.create_graph_builder()
@@ -243,6 +243,7 @@ class TestFailure:
             {
                 "sync": inner.stream.sync,
                 "device sync": device.sync,
+                "poll": lambda: inner.stream.is_done,
                 "bad launch": lambda: launch(inner, ONE, nothing, 1),
                 "graph launch": lambda: other.launch(inner),
             }[how]()
@@ -383,6 +384,29 @@ class TestFailure:
         """
         needs = run_script(source, driver_version=12040).stdout.split()
         assert needs == ["12.8", "12.8", "13.1", "13.1", "13.1", "13.0"]
+
+
+@pytest.mark.fake
+@pytest.mark.extension
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda stream: stream.sync(),
+        lambda stream: stream.device.sync(),
+        lambda stream: stream.is_done,
+        lambda stream: stream.device.empty(4, "f4", stream=stream.device.default_stream).to_numpy(stream=stream),
+    ],
+    ids=["sync", "device sync", "poll", "to_numpy"],
+)
+def test_a_wait_inside_a_body_is_refused_before_the_driver_sees_it(stream, fake, wait):
+    builder = stream.create_graph_builder()
+    with builder.begin_building(), builder.if_then(builder.create_condition(1)).begin_building() as body:
+        launch(body, ONE, kernel("nothing"))
+        with pytest.raises((CUDAError, RuntimeError), match="captur"):
+            wait(body.stream)
+        assert call(driver.cuStreamIsCapturing, body.stream.handle).name.endswith("ACTIVE")
+    run(builder.complete(), stream)
+    assert fake.last_launch.kernel == "nothing"
 
 
 def test_a_builders_stream_outlives_it(device):

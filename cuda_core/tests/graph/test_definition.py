@@ -271,6 +271,20 @@ def test_nodes_are_checked_as_launches_are(device, stream):
 
 @pytest.mark.fake
 @pytest.mark.extension
+@pytest.mark.parametrize(
+    ("fields", "name", "value"),
+    [({"cluster": 2}, "CLUSTER_DIMENSION", 2), ({"is_cooperative": True}, "COOPERATIVE", 1)],
+)
+def test_a_nodes_cluster_or_cooperation_reaches_the_launch(stream, fake, fields, name, value):
+    run(
+        GraphDefinition().launch(LaunchConfig(grid=3, block=1, **fields), kernel("nothing")).graph.instantiate(), stream
+    )
+    assert fake.last_launch.grid == (3 * value, 1, 1)
+    assert struct.unpack_from("i", fake.last_launch.attributes[name]) == (value,)
+
+
+@pytest.mark.fake
+@pytest.mark.extension
 def test_a_kernel_update_keeps_what_is_not_given(device, stream, fake):
     buffer, graph = zeros(device, stream), GraphDefinition()
     node = graph.launch(LaunchConfig(grid=2, cluster=2, block=1), kernel("add"), buffer, 7)

@@ -88,6 +88,25 @@ def test_an_input_outlasts_a_queued_launch(device, stream, way, how, is_first_st
     assert is_released(old)
 
 
+@pytest.mark.fake
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_kernel_and_an_event_live_until_the_graph_is_closed(device, stream, fake, is_captured):
+    nothing, event = kernel("nothing"), device.create_event()
+    if is_captured:
+        source, handles = captured(device, lambda builder, work=nothing: launch(builder, ONE, work)), [nothing.handle]
+    else:
+        source, handles = GraphDefinition().launch(ONE, nothing).record(event).graph, [nothing.handle, event.handle]
+    graph = executable(source)
+    event.close()
+    del source, nothing
+    fake.settle()
+    run(graph, stream)
+    assert all(map(fake.is_live, handles))
+    graph.close()
+    fake.settle()
+    assert not any(map(fake.is_live, handles))
+
+
 def test_replaced_callbacks_outlast_queued_launches_only(stream):
     log, definition = [], GraphDefinition()
     callbacks = [Callback(log, name) for name in "abcde"]

@@ -257,6 +257,20 @@ def test_viewing_fresh_arrays_keeps_none_of_them():
 
 
 @extension
+@pytest.mark.fake
+@pytest.mark.parametrize("route", ["torch", "exchange", "cupy", "interface"])
+def test_viewing_fresh_device_arrays_keeps_none_of_them(route, device, stream, monkeypatch):
+    library, buffer = stand_in(route, monkeypatch), device.allocate(16, stream=stream)
+    for stream_ptr in (-1, stream):
+        array = library.make(buffer.handle)
+        gone, loans = weakref.ref(array), getattr(array, "loans", [])
+        StridedMemoryView.from_any_interface(array, stream_ptr)[1:].__dlpack__(stream=-1)
+        del array
+        stream.sync()
+        assert (gone(), loans) == (None, [])
+
+
+@extension
 def test_reading_imports_no_array_library():
     script = """
         import sys

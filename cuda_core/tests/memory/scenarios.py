@@ -56,6 +56,11 @@ def increment(buffer):
     device.sync()
 
 
+def open_files():
+    gc.collect()
+    return len(os.listdir("/proc/self/fd"))
+
+
 def start(function, *arguments):
     child = spawn.Process(target=function, args=arguments, daemon=True)
     child.start()
@@ -120,6 +125,19 @@ def by_hand(kind):
     assert contents(buffer) == CHANGED
 
 
+def wait_for(event, receive):
+    for shared in (event, receive()):
+        assert shared.is_ipc_enabled and not shared.is_timing_enabled
+        stream.wait(shared)
+        shared.sync()
+
+
+def events():
+    queue, (first, second) = spawn.Queue(), (stream.record(options={"ipc_enabled": True}) for _ in range(2))
+    queue.put(second)
+    finish(start(wait_for, first, queue.get))
+
+
 def send_back(pool, descriptor, pipe):
     rebuild, (name, offset, size, *rest) = descriptor.__reduce__()
     for claim in ((offset, 1 << 40), (1 << 40, size)):
@@ -157,6 +175,17 @@ def importer_dies(kind):
     assert contents(filled(resource)) == DATA
 
 
+def importers_die_without_a_trace(kind):
+    def usage():
+        importer_dies(kind)
+        files = open_files()
+        FakeDriver().settle()
+        return files, FakeDriver().ledger()
+
+    first, second = usage(), usage()  # The first also starts multiprocessing's helper.
+    assert first == second, (first, second)
+
+
 def send_and_exit(kind, pipe, waits):
     buffer = filled(RESOURCES[kind]())
     pipe.send(buffer)
@@ -167,7 +196,9 @@ def send_and_exit(kind, pipe, waits):
 def sender_dies(kind):
     near, far = spawn.Pipe()
     finish(start(send_and_exit, kind, far, False))
+    before = open_files()
     raises(RuntimeError, "has exited", near.recv)
+    assert open_files() == before
 
 
 def owner_dies():
@@ -178,6 +209,10 @@ def owner_dies():
     child.kill()
     child.join()
     assert contents(buffer) == DATA
+    address = buffer.handle
+    buffer.close()
+    device.sync()
+    assert not Buffer.from_handle(address, 1).is_device_accessible
 
 
 def assert_steady(work, warm_up, rounds, device_bytes):
@@ -187,7 +222,7 @@ def assert_steady(work, warm_up, rounds, device_bytes):
         if FakeDriver.is_loaded():
             FakeDriver().clear_calls()
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        return device_bytes(), len(os.listdir("/proc/self/fd")), resident
+        return device_bytes(), open_files(), resident
 
     for count in (warm_up, rounds):
         before = usage()

@@ -4,12 +4,13 @@ import array
 import ctypes
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from cuda.core import Buffer, CUDAOutOfMemoryError, MemoryResource
-from support import busy, call, driver, read, write
+from support import busy, call, current_context, driver, read, write
 
 DATA = bytes(range(64))
 
@@ -193,6 +194,20 @@ def test_from_handle_deallocates_once_on_the_chosen_stream(device, stream, buffe
     device.sync()
     streams = {1: other, 2: other, 3: stream}
     assert sorted(resource.freed) == [(buffer.handle, size, int(on.handle)) for size, on in streams.items()]
+
+
+@pytest.mark.extension
+def test_from_handle_deallocates_once_when_dropped_on_a_thread_with_no_context(device, stream, buffer):
+    resource = Recording()
+    held = [Buffer.from_handle(buffer.handle, 64, mr=resource, stream=stream)]
+    held.append(held.pop()[8:])
+    assert resource.freed == []
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(held.clear).result()
+        assert pool.submit(current_context).result() == 0
+    device.sync()
+    gc.collect()
+    assert resource.freed == [(buffer.handle, 64, int(stream.handle))]
 
 
 def test_from_handle_refuses_contradictions(stream, buffer):

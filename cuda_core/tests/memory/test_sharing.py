@@ -57,6 +57,19 @@ def test_the_owner_goes_on_when_an_importer_is_killed(kind):
     run("importer_dies", kind)
 
 
+@pytest.mark.fake
+@pytest.mark.extension
+@pytest.mark.parametrize("kind", ["device", "virtual"])
+def test_a_killed_importer_leaves_the_owner_no_handle_or_file(kind):
+    run("importers_die_without_a_trace", kind)
+
+
+@pytest.mark.fake
+@pytest.mark.extension
+def test_events_travel_by_argument_and_queue():
+    run("events")
+
+
 @pytest.mark.extension
 def test_receiving_from_a_process_that_has_exited_says_so():
     run("sender_dies", "device")

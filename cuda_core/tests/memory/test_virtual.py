@@ -100,6 +100,23 @@ def test_physical_memory_returns_with_the_last_alias(resource, fake):
         assert call(driver.cuMemGetInfo)[0] == 4 * MIB
 
 
+@pytest.mark.fake
+@pytest.mark.extension
+@pytest.mark.parametrize("is_grown", [False, True])
+def test_physical_memory_returns_only_after_queued_work(device, resource, stream, fake, is_grown):
+    fake.set_free_memory(4 * MIB)
+    other, small = device.create_stream(), resource.allocate(2 * MIB, stream=stream)
+    with fake.held(other):
+        small.fill(1, stream=other)
+        if is_grown:
+            resource.modify_allocation(small, 4 * MIB).close()
+        small.close()
+        stream.sync()
+        assert call(driver.cuMemGetInfo)[0] <= 2 * MIB
+    other.sync()
+    assert call(driver.cuMemGetInfo)[0] == 4 * MIB
+
+
 @pytest.mark.parametrize(
     "config",
     [

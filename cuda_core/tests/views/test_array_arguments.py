@@ -10,7 +10,7 @@ import pytest
 
 from cuda.core import Device, LaunchConfig, Program, launch
 from cuda.core.utils import StridedMemoryView
-from interop.producers import CUDA, CudaInterface, Producer, stand_in
+from interop.producers import CUDA, CudaInterface, Producer, exchange_type, stand_in
 from support import busy, call, driver
 
 pytestmark = [pytest.mark.extension, pytest.mark.keeps("library", "kernel")]
@@ -50,6 +50,13 @@ def test_an_array_passes_its_address(library, run, memory, fake):
     assert fake.last_launch.arguments == [struct.pack("P", memory.handle + offset) for offset in (0, 16)]
     run("floats", library.make(0, (0,)))
     assert fake.last_launch.arguments == [bytes(8)]
+
+
+@pytest.mark.parametrize("kind", [Producer, exchange_type()], ids=["capsule", "exchange"])
+@pytest.mark.parametrize(("shape", "strides"), [((2, 3), None), ((), None), ((1, 4), (-7, 1))])
+def test_a_byte_offset_is_added_to_the_address(kind, shape, strides, run, memory, fake):
+    run("floats", kind(memory.handle, shape, strides, device=(CUDA, 0), byte_offset=24))
+    assert fake.last_launch.arguments == [struct.pack("P", memory.handle + 24)]
 
 
 def test_the_dtype_must_be_the_pointee(library, run, memory):

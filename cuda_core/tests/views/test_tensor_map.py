@@ -336,6 +336,23 @@ def test_bad_arrays_are_named(view):
         TensorMapDescriptor.from_im2col_wide(view((2, 5, 8)), 0, 0, 8, 8, swizzle="none")
 
 
+@extension
+@pytest.mark.fake
+def test_the_limits_of_size_stride_and_address_are_named_before_the_driver_is_asked(view, fake):
+    memory, wide = view(), {"interleave": "interleave_32b", "swizzle": "swizzle_32b"}
+    for offset, shape, strides, fields, message in [
+        (0, (2**32 + 1, 8), (0, 1), {}, r"shape\[0\] must be from 1 to 4294967296"),
+        (0, (2, 8), (2**38, 1), {}, rf"axis 0 is {2**40} bytes"),
+        (16, (2, 2, 8), None, wide, "aligned to 32 bytes"),
+    ]:
+        array = Producer(memory.ptr + offset, shape, strides, device=(CUDA, 0))
+        with pytest.raises(ValueError, match=message):
+            TensorMapDescriptor.from_tiled(array, (*[1] * (len(shape) - 1), 8), **fields)
+    assert "cuTensorMapEncodeTiled" not in fake.calls()
+    memory.as_tensor_map((8, 8))
+    assert "cuTensorMapEncodeTiled" in fake.calls()
+
+
 @pytest.mark.parametrize(
     "arguments",
     [{}, {"box_dim": (8, 8), "swizzle": 1}, {"box_dim": (8, 8), "options": TensorMapDescriptorOptions((8, 8))}],
