@@ -48,9 +48,14 @@ class NvJitLink:
         self._thread = thread = OwnThread("nvJitLink")
         self._names: list[bytes] = []
         self._is_complete = False
+
+        def destroy(handle: Any) -> None:
+            thread.call(api.destroy, handle)
+            thread.stop()
+
         try:
             handle = thread.call(api.create, len(flags), flags)
-            self.native = Native(handle, lambda it: (thread.call(api.destroy, it), thread.stop()))
+            self.native = Native(handle, destroy)
         except api.nvJitLinkError as error:
             thread.stop()
             raise with_log(error, f"nvJitLink refused the options {' '.join(flags)}") from None
