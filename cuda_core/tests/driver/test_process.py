@@ -176,6 +176,23 @@ def test_a_finalizer_can_read_the_handles_of_code_graphs_and_pools_at_exit():
     assert (result.stdout, result.stderr) == ("8", "")
 
 
+def test_a_handle_that_can_no_longer_be_made_at_exit_is_null():
+    source = """
+        import os
+        from cuda.core import Program
+
+        class Holder:
+            def __del__(self, write=os.write):
+                write(1, b"%d %d" % (int(self.program.handle), int(self.code.handle)))
+
+        holder = Holder()
+        holder.program = Program("__global__ void k() {}")
+        holder.code = holder.program.compile()
+    """
+    result = run_script(source)
+    assert (result.stdout, result.stderr) == ("0 0", "")
+
+
 def test_a_forked_child_frees_nothing_and_is_told_to_spawn():
     source = """
         warnings.simplefilter("ignore", DeprecationWarning)

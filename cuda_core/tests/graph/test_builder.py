@@ -394,9 +394,11 @@ class TestFailure:
         lambda stream: stream.sync(),
         lambda stream: stream.device.sync(),
         lambda stream: stream.is_done,
+        lambda stream: stream.record().sync(),
+        lambda stream: stream.record().is_done,
         lambda stream: stream.device.empty(4, "f4", stream=stream.device.default_stream).to_numpy(stream=stream),
     ],
-    ids=["sync", "device sync", "poll", "to_numpy"],
+    ids=["sync", "device sync", "poll", "event sync", "event poll", "to_numpy"],
 )
 def test_a_wait_inside_a_body_is_refused_before_the_driver_sees_it(stream, fake, wait):
     builder = stream.create_graph_builder()

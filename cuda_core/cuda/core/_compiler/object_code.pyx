@@ -1,6 +1,7 @@
 """Compiled code. What it needs beyond holding bytes is imported on first use."""
 
 import os
+import sys
 from _thread import allocate_lock
 
 from cuda.core._driver.errors import CUDAError
@@ -131,7 +132,12 @@ class ObjectCode(CodeFields):
     @property
     def handle(self) -> object:
         """The `CUlibrary`. Reading it loads the code."""
-        return self._load().handle
+        try:
+            return self._load().handle
+        except ImportError:
+            if sys.is_finalizing():  # Nothing can be imported any more, and a __del__ may still ask.
+                return 0
+            raise
 
     def get_module(self) -> object:
         """Return the `CUmodule` of this code in the current context, for driver calls that take no `CUlibrary`."""

@@ -6,6 +6,7 @@ from cuda.core._compiler.memo cimport Memo, key_of, recall
 from cuda.core._driver.handles cimport ContextRef, current_context
 
 import os
+import sys
 
 from cuda.core._support.lazy import LazyModule
 
@@ -120,7 +121,12 @@ cdef class Program:
         self.may_recall = False
         with cython.critical_section(self):
             recalled = self.recalled
-        return self.get_backend().null_handle() if self.closed else self.get_backend().handle(recalled)
+        try:
+            return self.get_backend().null_handle() if self.closed else self.get_backend().handle(recalled)
+        except ImportError:
+            if sys.is_finalizing():  # Nothing can be imported any more, and a __del__ may still ask.
+                return 0
+            raise
 
     @property
     def pch_status(self) -> PCHStatusType | None:

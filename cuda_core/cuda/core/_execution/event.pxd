@@ -4,8 +4,10 @@ from cuda.core._execution.handle cimport Handle
 
 cdef class Event(Handle):
     cdef Slot[EventBox] slot
+    cdef bint is_captured  # It was last recorded in a capture.
 
     cdef EventRef pin(self) except *
+    cdef EventRef pin_to_query(self, str operation) except *
 
 
 cdef Event wrap_event(EventBox* box)

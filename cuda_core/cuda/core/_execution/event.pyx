@@ -5,10 +5,11 @@ from libc.string cimport memcpy
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport ContextScope, RelaxedScope, create_event, drain
+from cuda.core._driver.handles cimport ContextScope, RelaxedScope, any_capture, create_event, drain
 from cuda.core._driver.runtime cimport binding, check, wait_for
 from cuda.core._execution.context cimport any_context, wrap_context
 
+from cuda.core._driver.errors import CUDAError
 from cuda.core._support.lazy import LazyModule, upward
 from cuda.core._support.options import as_options
 
@@ -29,6 +30,16 @@ cdef class Event(Handle):
             raise self.closed_error()
         return box
 
+    cdef EventRef pin_to_query(self, str operation) except *:
+        """Asking about a captured event would invalidate the capture, and in a conditional's body leak the graph."""
+        if self.is_captured and not self.closed and any_capture():
+            raise CUDAError(
+                f"{operation}: the event was recorded in a capture, where nothing runs (CUDA_ERROR_CAPTURED_EVENT). "
+                "Record it after the graph's launch instead.",
+                <int>cu.CUDA_ERROR_CAPTURED_EVENT,
+            )
+        return self.pin()
+
     def close(self) -> None:
         """Destroy the event. Waits that are already queued still hold."""
         self.closed = True
@@ -37,13 +48,13 @@ cdef class Event(Handle):
 
     def sync(self) -> None:
         """Block until the work before the event is done. Ctrl-C interrupts the wait."""
-        cdef EventRef event = self.pin()
+        cdef EventRef event = self.pin_to_query("Event.sync")
         wait_for(event.get(), "Event.sync")
 
     @property
     def is_done(self) -> bool:
         """Whether the work before the event is done. It is True for an event that was never recorded."""
-        cdef EventRef event = self.pin()
+        cdef EventRef event = self.pin_to_query("Event.is_done")
         cdef RelaxedScope scope
         check(scope.enter(event.get().context), "Event.is_done")
         cdef cu.CUresult status = driver.cuEventQuery(event.get().handle)
@@ -55,7 +66,8 @@ cdef class Event(Handle):
     def __sub__(self, other: Event) -> float:
         if not isinstance(other, Event):
             return NotImplemented
-        cdef EventRef end = self.pin(), start = (<Event>other).pin()
+        cdef EventRef end = self.pin_to_query("Subtracting events")
+        cdef EventRef start = (<Event>other).pin_to_query("Subtracting events")
         cdef ContextScope scope
         cdef float milliseconds
         if not (self.is_timing_enabled and other.is_timing_enabled):

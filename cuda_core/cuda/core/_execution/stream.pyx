@@ -10,6 +10,7 @@ from cuda.core._driver.handles cimport (
     ContextScope,
     EventRef,
     RelaxedCapture,
+    any_capture,
     bind,
     borrow_stream,
     create_stream,
@@ -84,6 +85,7 @@ cdef class Stream(Handle):
         if stream.get().is_default():  # Any other stream carries its context.
             check(scope.enter(stream.get().context), "Stream.record")
         check(stream.get().record(box.get()[0]), "Stream.record")
+        (<Event>event).is_captured = any_capture() and stream.get().is_capturing()
         return event
 
     def wait(self, event_or_stream: Event | Stream | IsStreamType) -> None:

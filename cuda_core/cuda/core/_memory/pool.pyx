@@ -150,6 +150,11 @@ cdef class PoolResource(MemoryResource):
         properties.location = as_location(place)
         properties.maxSize = as_size(max_size)
         if is_shared:
+            device = Device(place[1] if properties.location.type == cu.CU_MEM_LOCATION_TYPE_DEVICE else None)
+            if not device.properties.mempool_supported_handle_types & <int>cu.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR:
+                raise RuntimeError(
+                    f"ipc_enabled needs file descriptors in mempool_supported_handle_types, which {device} lacks."
+                )
             properties.handleTypes = cu.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
         relaxed.enter()
         check(driver.cuMemPoolCreate(&handle, &properties), "Creating a memory pool")

@@ -27,8 +27,11 @@ class GraphMemoryResource(MemoryResource):
     """
 
     def __new__(cls, device_id: int | Device) -> Self:
+        device = Device(device_id)
+        if not device.properties.memory_pools_supported:
+            raise RuntimeError(f"{device} lacks memory_pools_supported, which a graph needs to allocate.")
         resource = MemoryResource.__new__(cls)
-        resource._device_id = Device(device_id).device_id
+        resource._device_id = device.device_id
         return resources.setdefault((cls, resource._device_id), resource)
 
     def __init__(self, device_id: int | Device) -> None:
