@@ -133,7 +133,7 @@ def test_ordering_holds_and_the_race_shows_without_it(name, on_side_stream, slow
         assert not all(is_ordered(unordered, theirs) for _ in range(8))
 
 
-def test_a_launch_waits_for_a_slow_jax_producer(saxpy, device, stream):
+def test_a_launch_waits_for_a_slow_jax_producer_and_races_with_only_its_address(saxpy, device, stream):
     load("jax")
     import jax
 
@@ -147,16 +147,18 @@ def test_a_launch_waits_for_a_slow_jax_producer(saxpy, device, stream):
     x = slowly_add_one(jax.numpy.zeros(1 << 25, "f4") - 1).block_until_ready()
     y = device.to_device(0 * ONES, stream=stream)
     launch(stream, CONFIG, saxpy, 0.0, x, y, 1024)
-    for steps in range(20, 201, 20):
+    steps = 0
+
+    def is_ordered(wrap):
+        nonlocal x, steps
         for _ in range(20):
-            x = slowly_add_one(x)
-        was_pending = not x.is_ready()
+            x, steps = slowly_add_one(x), steps + 1
         y.exporting_obj.fill(0, stream=stream)
-        launch(stream, CONFIG, saxpy, 1.0, x, y, 1024)
-        np.testing.assert_array_equal(y.to_numpy(stream=stream), steps * ONES)
-        if was_pending:
-            return
-    pytest.fail("The producer was never still at work, so nothing was tested.")
+        launch(stream, CONFIG, saxpy, 1.0, wrap(x), y, 1024)
+        return (y.to_numpy(stream=stream) == steps).all()
+
+    assert all(is_ordered(lambda array: array) for _ in range(8))
+    assert not all(is_ordered(lambda array: array.unsafe_buffer_pointer()) for _ in range(8))
 
 
 @every_library
