@@ -163,7 +163,9 @@ cdef list query(Buffer buffer, cu.CUmem_range_attribute attribute, size_t count)
     cdef vector[int] values
     cdef RelaxedScope scope
     cdef const char* operation = "Reading managed memory's advice"
-    values.assign(count, -2 if attribute == cu.CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY else 0)  # What means "none".
+    # Cython would pass this expression itself as a reference to a dead temporary.
+    cdef int none = -2 if attribute == cu.CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY else 0
+    values.assign(count, none)
     check(scope.enter(any_context(operation)), operation)
     if size:
         check(driver.cuMemRangeGetAttribute(values.data(), 4 * count, attribute, buffer.address, size), operation)
