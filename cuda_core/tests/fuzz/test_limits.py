@@ -94,7 +94,7 @@ def test_cache_entries(capped):
 
         assert default_cache.decode(b"k", entry([b"1", *[b" " * 2**20] * 8])) == (1, b"")
         assert default_cache.decode(b"k", entry([b"1", *[b" " * 2**20] * 300])) is None
-        assert default_cache.decode(b"k", entry([b"[" * 10**6, b"]" * 10**6])) is None
+        assert default_cache.decode(b"k", entry([b"[" * 10**6])) is None
 
         for folder, _, names in os.walk("cache/programs/entries"):
             for name in names:

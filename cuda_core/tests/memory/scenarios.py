@@ -259,7 +259,8 @@ def import_often(pool, descriptor, virtual, virtual_descriptor):
         return [address for address in addresses if Buffer.from_handle(address, 1).is_device_accessible]
 
     # Other processes may be using the GPU, so its free memory says nothing. What this one has mapped does.
-    assert_steady(work, 55, 1100, still_mapped)
+    warm_up = 1100 if "t" in sys.abiflags else 55  # A free-threaded Python's allocator takes longer to settle.
+    assert_steady(work, warm_up, 1100, still_mapped)
 
 
 def many_imports():

@@ -67,8 +67,8 @@ def parameters_of(function, label, skip=0):
         unknown = inspect.Parameter("needs_a_row_in_HIDDEN", inspect.Parameter.KEYWORD_ONLY, default=0)
         found = [] if label in HIDDEN else [unknown]
     for name in HIDDEN.get(label, "").split():
-        if name.endswith("/"):
-            found.append(inspect.Parameter(name[:-1], inspect.Parameter.POSITIONAL_ONLY))
+        if name.endswith("/"):  # Python 3.14 sees an operand, under another name.
+            found = [inspect.Parameter(name[:-1], inspect.Parameter.POSITIONAL_ONLY)]
         elif name not in [each.name for each in found]:
             found.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=...))
     return [each for each in found if each.kind != each.VAR_KEYWORD]
