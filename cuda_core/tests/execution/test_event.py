@@ -135,6 +135,7 @@ def test_a_descriptor_of_the_wrong_length_is_refused(stream):
 
 @pytest.mark.gpu
 @pytest.mark.unsanitized
+@pytest.mark.extension
 def test_another_process_sees_a_shared_event_finish(device, stream):
     source = """
         import pickle
