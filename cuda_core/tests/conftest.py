@@ -23,6 +23,7 @@ MARKERS = [
     "fake: needs the fake driver",
     "multi_gpu: needs two devices, fake or real",
     "driver(version): holds only from that driver version on, and cannot end in a plain CUDAVersionError before it",
+    "bindings13: the test itself makes a call that cuda-bindings 12 lacks",
     "extension: NVIDIA's package does not share this behaviour",
     "unsanitized: cannot run under compute-sanitizer: it faults on purpose, needs overlap, or is too slow",
     "keeps(*kinds): may leave handles of these kinds in the fake driver's ledger, as a process-wide cache does",
@@ -122,6 +123,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the fake driver: run with --driver=fake")
     if item.get_closest_marker("multi_gpu") and gpus == 1:
         pytest.skip("needs two devices: run with --driver=fake")
+    if item.get_closest_marker("bindings13") and driver.CUDA_VERSION < 13000:
+        pytest.skip("needs cuda-bindings 13")
     for marker in item.iter_markers("driver"):
         if call(driver.cuDriverGetVersion) < marker.args[0]:
             pytest.skip(f"needs driver {marker.args[0]}")

@@ -66,6 +66,7 @@ def test_pci_bus_id_is_the_drivers(device):
 
 
 @pytest.mark.driver(13000)
+@pytest.mark.bindings13
 def test_properties_are_the_drivers(device):
     names = public_names(device.properties)
     assert len(names) >= 143

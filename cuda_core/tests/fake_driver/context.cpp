@@ -88,6 +88,10 @@ FAKE_ENTRY(cuCtxCreate, 12050, CUcontext* out, CUctxCreateParams*, unsigned flag
     push(*out = (CUcontext)context->handle);
 }
 
+FAKE_ENTRY(cuCtxCreate, 3020, CUcontext* out, unsigned flags, CUdevice device) {
+    entry_cuCtxCreate_12050(out, nullptr, flags, device);
+}
+
 FAKE_ENTRY(cuCtxDestroy, 4000, CUcontext handle) {
     auto context = find_context(handle);
     if (context == primaries[context->device].context) violation(CUDA_ERROR_INVALID_CONTEXT, "a primary context");

@@ -387,6 +387,7 @@ def test_an_allocations_place_and_peers_reach_the_driver(memory_type):
 
 @pytest.mark.extension
 @pytest.mark.parametrize(("version", "expected"), [(13000, "ConditionalNode 0"), (13020, "WhileNode 1")])
+@pytest.mark.bindings13
 def test_another_librarys_conditional_is_read_where_the_driver_can(version, expected):
     if version >= 13020 and "cuGraphNodeGetParams" not in (include_folder() / "cuda.h").read_text():
         pytest.skip("the fake driver needs the cuda.h of 13.2")

@@ -398,7 +398,12 @@ def calls_of(name, fake):
     return Counter(fake.calls())
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+NEEDS = {"green_contexts": 12050, "checkpoints": 12080, "compiling": 12090, "managed_memory": 13000}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.driver(NEEDS.get(name, 0))) for name in WORKLOADS]
+)
 def test_every_failure_is_reported_and_leaves_nothing_behind(fake, elsewhere, name):
     faults, before = [], surroundings(fake)
     unheard = " ".join(ANOTHER_WAY).split()
@@ -434,7 +439,7 @@ def test_every_failure_is_reported_and_leaves_nothing_behind(fake, elsewhere, na
         ("cuEventCreate", lambda stream, event: stream.record()),
         ("cuEventRecord", lambda stream, event: stream.record(event)),
         ("cuStreamWaitEvent", lambda stream, event: stream.wait(event)),
-        ("cuCtxRecordEvent", lambda stream, event: stream.device.sync()),
+        pytest.param("cuCtxRecordEvent", lambda stream, event: stream.device.sync(), marks=pytest.mark.driver(12050)),
         ("cuMemAddressReserve", lambda stream, event: core.VirtualMemoryResource(0).allocate(1)),
         ("cuMemMap", lambda stream, event: core.VirtualMemoryResource(0).allocate(1)),
         ("cuMemSetAccess", lambda stream, event: core.VirtualMemoryResource(0).allocate(1)),
@@ -455,6 +460,7 @@ def test_a_release_that_cannot_enter_its_context_warns(fake, stream, elsewhere):
         event.close()
 
 
+@pytest.mark.driver(max(NEEDS.values()))
 def test_the_workloads_reach_every_entry_point(fake, elsewhere):
     table = Path(__file__).parents[2] / "cuda/core/_driver/entry_points.def"
     entries = re.findall(r"^ENTRY\((\w+), (\d+)", table.read_text(), flags=re.M)
