@@ -44,10 +44,9 @@ class Run:
         self.rows = [row for row in ROWS.values() if row.name in names]
 
     def value(self, row: Row, who: str) -> float | None:
-        """A contender's result. The floor is the one timed beside ours."""
-        return self.results.get((row.name, "ours" if who == "floor" else who), {}).get(
-            who if who == "floor" else "value"
-        )
+        """A contender's result. The floor and the empty binding are those timed beside ours."""
+        contender, field = ("ours", who) if who in ("floor", "empty") else (who, "value")
+        return self.results.get((row.name, contender), {}).get(field)
 
     def cell(self, row: Row, who: str, *, with_ratio: bool = False) -> str:
         result, value = self.results.get((row.name, who), {}), self.value(row, who)
@@ -83,12 +82,15 @@ These are a selection: of all {len(behind)} operations timed on both packages, N
 
 
 def details(run: Run) -> str:
-    main, peers = [], []
+    main, peers, shares = [], [], []
     for row in run.rows:
         targets = "; ".join(verdict(row, run.results, *target) for target in row.targets)
         main.append([row.name, *(run.cell(row, who, with_ratio=True) for who in COLUMNS), targets])
         if any(cells := [run.cell(row, who) for who in PEERS]):
             peers.append([row.name, run.cell(row, "ours"), *cells])
+        floor, empty, ours = (run.value(row, who) for who in ("floor", "empty", "ours"))
+        if floor and empty and ours and ours > empty:
+            shares.append([row.name, *map(duration, (floor, empty - floor, ours - empty)), f"{empty / floor:.2f}x"])
     return f"""
 ![Host time of each call, beside the bare driver's and NVIDIA's package's](performance.svg)
 
@@ -98,6 +100,12 @@ Measured on {run.machine}. In brackets is the ratio to the floor, which is the b
 Other libraries, in the same run:
 
 {table(["Operation", COLUMNS["ours"], *PEERS.values()], "lr" + "r" * len(PEERS), peers)}
+## Where the time goes
+
+An empty binding is a C function that takes no argument, releases the GIL and makes the floor's call.
+What it adds is Python's share.
+
+{table(["Operation", "Driver", "Python and the GIL", "This package", "Empty binding to floor"], "lrrrr", shares)}
 """
 
 

@@ -25,6 +25,10 @@ def run_of(figures, row, **results):
     return figures["Run"](json.dumps({"machine": "a machine", "results": records}))
 
 
+def test_the_pages_show_the_recorded_run(figures):
+    assert [path.name for path, content in figures["current_files"]().items() if path.read_text() != content] == []
+
+
 def test_durations_have_three_digits(figures):
     shown = [figures["duration"](value) for value in (45.67, 999.4, 999.6, 12_345, 6.2e8, 1.5e12)]
     assert shown == ["45.7 ns", "999 ns", "1.00 µs", "12.3 µs", "620 ms", "1500 s"]
