@@ -78,6 +78,17 @@ def test_a_pool_is_destroyed_only_after_a_sync_has_followed_its_frees(device, st
 
 
 @pytest.mark.fake
+def test_a_pool_and_a_buffer_keep_closed_streams_only_until_they_meet_a_new_one(device, stream, fake):
+    pool, buffer = DeviceMemoryResource(0, {}), device.allocate(SIZE, stream=stream)
+    before = fake.ledger()["stream"]
+    for _ in range(10):
+        with device.create_stream() as passing:
+            successor(pool, passing).close()
+            buffer.fill(FRESH, stream=passing)
+        assert fake.ledger()["stream"] <= before + 1
+
+
+@pytest.mark.fake
 @pytest.mark.driver(12050)
 def test_a_block_is_not_reused_under_a_consumers_queued_work(device, stream, pool, fake):
     consumer, old = device.create_stream(), successor(pool, stream)

@@ -94,8 +94,11 @@ bool MemoryBox::note_use(StreamBox& stream) {
         std::lock_guard guard(lock_);
         if (home_ && home_->same_as(stream)) return false;
         auto is_it = [&](const StreamRef& other) { return other.get() == &stream; };
-        if (std::none_of(others_.begin(), others_.end(), is_it)) others_.emplace_back(&stream);
-        is_crowded = others_.size() >= forget_at_;
+        auto is_closed = [](const StreamRef& other) { return other->closed.load(); };
+        if (std::any_of(others_.begin(), others_.end(), is_it)) return true;
+        // A closed stream holds device memory for as long as it is kept.
+        is_crowded = others_.size() + 1 >= forget_at_ || std::any_of(others_.begin(), others_.end(), is_closed);
+        others_.emplace_back(&stream);
     }
     if (is_crowded) forget_idle_streams();
     return true;
