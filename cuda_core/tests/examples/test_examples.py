@@ -93,9 +93,8 @@ def run_notebook(folder, first_cell=""):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.unsanitized] * (name in NEEDS)) for name in SCRIPTS]
-)
+@pytest.mark.unsanitized  # `ci/gpu` gives them to the sanitizer directly.
+@pytest.mark.parametrize("name", SCRIPTS)
 def test_example_passes_its_checks(name, device):
     if name in ("clusters.py", "tma_transpose.py") and device.compute_capability < (9, 0):
         pytest.skip("needs compute capability 9.0")
