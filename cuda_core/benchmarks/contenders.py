@@ -9,6 +9,14 @@ from solver import CoreSolver, CuPySolver
 
 KERNELS = (Path(__file__).parent / "kernels.cu").read_text()
 SIDE = 8192  # A float32 square of 256 MiB.
+EDITED_SOURCE = """
+#include <cuda_fp16.h>
+#include <cooperative_groups.h>
+extern "C" __global__ void scale(__half* x) {
+    auto block = cooperative_groups::this_thread_block();
+    x[block.thread_rank()] *= __float2half(%d.0f);
+    block.sync();
+}"""
 
 
 def three(make):
@@ -27,6 +35,7 @@ def header_folders():
 
 class Contender:
     scale, n = 2.0, 256
+    source = EDITED_SOURCE % 1
     TemporaryDirectory = imported("tempfile", "TemporaryDirectory")
     ta, tb, tc = three(lambda self: self.torch.zeros(1024, device="cuda"))
     ca, cb, cc = three(lambda self: self.cupy.zeros(1024, "f4"))

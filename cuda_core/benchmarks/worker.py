@@ -10,24 +10,15 @@ import sys
 import timeit
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from statistics import median
 from threading import Barrier
 from time import perf_counter
 
-from contenders import CONTENDERS
+from contenders import CONTENDERS, EDITED_SOURCE
 from rows import ROWS
-
-EDITED_SOURCE = """
-#include <cuda_fp16.h>
-#include <cooperative_groups.h>
-extern "C" __global__ void scale(__half* x) {
-    auto block = cooperative_groups::this_thread_block();
-    x[block.thread_rank()] *= __float2half(%d.0f);
-    block.sync();
-}"""
 
 
 def check(status, function, _):
@@ -162,14 +153,14 @@ class Worker:
     @cached_property
     def compile(self):
         """The contender's compiler, having compiled the source once."""
-        self.contender.compile(EDITED_SOURCE % 1)
+        self.contender.compile(self.contender.source)
         return self.contender.compile
 
     def compile_again(self, row):
-        """Where a compile takes only microseconds, a sample is a batch of them."""
-        loop = timeit.Timer(partial(self.compile, EDITED_SOURCE % 1), gc.enable).timeit
-        calls = 1 if loop(1) > 0.001 else 10_000
-        return nanoseconds([loop(calls) / calls for _ in range(row.batches)])
+        """A contender that does compile again has no time for batches."""
+        loop = self.loop(row)
+        batches, calls = (3, 1) if loop(1) > 0.1 else (row.batches, row.calls)
+        return nanoseconds([loop(calls) / calls for _ in range(batches)])
 
     def compile_in_new_process(self, row):
         _ = self.compile
@@ -177,7 +168,7 @@ class Worker:
 import sys
 sys.path.append({str(Path(__file__).parent)!r})
 from contenders import CONTENDERS
-compile, source = CONTENDERS[{self.name!r}]().compile, {EDITED_SOURCE % 1!r}"""
+compile, source = CONTENDERS[{self.name!r}]().compile, {self.contender.source!r}"""
         return nanoseconds([seconds_in_new_process(set_up, row.statements[self.name]) for _ in range(row.batches)])
 
     def compile_edited(self, row):
