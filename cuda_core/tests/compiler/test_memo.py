@@ -69,6 +69,16 @@ def test_turning_the_cache_off_takes_effect_at_once(compiles, monkeypatch):
     assert len(compiles) == 3
 
 
+def test_a_new_folder_or_limit_for_the_cache_takes_effect_at_once(monkeypatch, tmp_path):
+    program(SCALE).compile()
+    monkeypatch.setenv("CUDA_CORE_CACHE_DIR", str(folder := tmp_path / "moved"))
+    program(SCALE).compile()
+    assert any(path.is_file() for path in folder.rglob("*"))
+    monkeypatch.setenv("CUDA_CORE_CACHE_MAX_BYTES", "many")
+    with pytest.raises(ValueError, match="CUDA_CORE_CACHE_MAX_BYTES"):
+        program(SCALE).compile()
+
+
 def test_the_handle_shows_a_compile_that_was_recalled(lookups):
     from cuda.bindings import nvrtc
 

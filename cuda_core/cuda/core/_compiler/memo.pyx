@@ -4,7 +4,6 @@ It spares a repeated compile the default cache's work: spelling out flags, diges
 """
 
 cimport cython
-from libc.string cimport strlen, strncmp
 
 from cuda.core._compiler.object_code cimport CodeFields
 
@@ -14,10 +13,8 @@ from cuda.core._support.lazy import LazyModule
 
 _dependencies = LazyModule("cuda.core._compiler.dependencies")
 _options = LazyModule("cuda.core._compiler.program_options")
-
-
-cdef extern from "<unistd.h>":
-    char** environ
+# The dict behind `os.environ`, whose own `get` would cost more than all the rest of a recall.
+cdef dict environment = os.environ._data
 
 cdef enum:
     MAX_BYTES = 32 << 20
@@ -34,9 +31,11 @@ cdef class Memo:
 
 cdef tuple key_of(str source, options, target_type, name_expressions):
     """None if an argument is of a type whose equal values might not compile alike. A str stands for an `arch` alone."""
+    switch, folder = environment.get(b"CUDA_CORE_CACHE"), environment.get(b"CUDA_CORE_CACHE_DIR")
+    limit = environment.get(b"CUDA_CORE_CACHE_MAX_BYTES")
     if type(options) is str and target_type is None and type(name_expressions) is tuple and not name_expressions:
-        return source, cache_settings(), options
-    cdef list key = [source, cache_settings()]
+        return source, switch, folder, limit, options
+    cdef list key = [source, switch, folder, limit]
     if type(options) is str:
         options = {"arch": options}
     elif type(options) is not dict:
@@ -47,17 +46,6 @@ cdef tuple key_of(str source, options, target_type, name_expressions):
         if value is not None and not (spell(name, key) and spell(value, key)):
             return None
     return tuple(key) if spell(target_type, key) and spell(name_expressions, key) else None
-
-
-cdef bytes cache_settings():
-    """The environment's variables for the cache. One pass costs a fraction of a `getenv` for each."""
-    cdef bytes found = b""
-    cdef char** entry = environ
-    while entry and entry[0]:
-        if entry[0][0] == c"C" and strncmp(entry[0], "CUDA_CORE_CACHE", 15) == 0:
-            found += entry[0][:strlen(entry[0]) + 1]
-        entry += 1
-    return found
 
 
 cdef bint spell(value, list key, int levels=3) except -1:
