@@ -241,8 +241,8 @@ def test_a_forked_child_leaves_every_kind_of_memory_alone():
                     resource.allocate(8, stream=stream)
                 except CUDAError as error:
                     print("fork" in str(error) and "spawn" in str(error))
-            buffers.clear()
-            for thing in (resources[0], texture, array):
+            buffers.pop()
+            for thing in (*buffers, resources[0], texture, array):
                 thing.close()
             print(violations())
             sys.exit()

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from cuda.core import CUDAError, Stream, host_launch
+from cuda.core import CUDAError, DeviceMemoryResource, Stream, VirtualMemoryResource, host_launch
 from support import busy, run_script
 
 HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -117,6 +117,16 @@ def test_objects_dropped_in_a_callback_are_released_elsewhere(device, stream):
     host_launch(stream, objects.clear)
     stream.sync()
     assert [watch() for watch in watches] == [None] * 3
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize("resource", [DeviceMemoryResource, VirtualMemoryResource])
+def test_a_buffer_can_be_closed_in_a_callback(device, stream, resource):
+    buffer, results = resource(device).allocate(1 << 22, stream=stream), []
+    host_launch(stream, lambda: results.append(buffer.close()))
+    stream.sync()
+    assert results == [None]
+    assert buffer.is_closed
 
 
 def test_pending_callables_do_not_deadlock_with_threads_inside_the_driver():

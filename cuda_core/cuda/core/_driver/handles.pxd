@@ -32,6 +32,7 @@ cdef extern from "_driver/resource.hpp" namespace "cuda_core" nogil:
     cdef cppclass Bundle(Resource):
         void add(Resource*)
 
+    bool may_release()
     void drain()
     void drain_all()
     void report(cu.CUresult, const char*)

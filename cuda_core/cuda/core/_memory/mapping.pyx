@@ -16,6 +16,7 @@ from cuda.core._driver.handles cimport (
     StreamRef,
     default_stream,
     drain_all,
+    may_release,
     primary_context,
 )
 from cuda.core._driver.runtime cimport as_address, check, wait_for
@@ -178,7 +179,7 @@ cdef class VirtualMemoryBuffer(Buffer):
             home = box.get().home()
         box.reset()
         try:
-            if home.get() != NULL and not home.get().is_capturing():
+            if home.get() != NULL and may_release() and not home.get().is_capturing():
                 wait_for(home.get(), "VirtualMemoryBuffer.close")
         finally:
             Buffer.close(self)
