@@ -29,7 +29,7 @@ struct EntryPoint {
     CUresult admit() const;
 };
 
-enum class Gil { KEEP, RELEASE };
+enum class Gil { KEEP, KEEP_IF_ALONE, RELEASE };  // See entry_points.def.
 
 template <class Signature, Gil gil>
 struct Entry;
@@ -42,7 +42,7 @@ struct Entry<CUresult (*)(Arguments...), gil> : EntryPoint {
         auto call = [&] { return reinterpret_cast<CUresult (*)(Arguments...)>(address)(arguments...); };
         if (__builtin_expect(gate.load(std::memory_order_acquire) != 0 || !address, 0)) {
             if (CUresult refusal = admit()) return refusal;
-        } else if (policy == Gil::KEEP) {
+        } else if (policy == Gil::KEEP || (policy == Gil::KEEP_IF_ALONE && is_only_thread())) {
             // Any call may wait for a driver lock whose holder waits for a callback, but here none needs the GIL.
             return call();
         }

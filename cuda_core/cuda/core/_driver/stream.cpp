@@ -83,7 +83,9 @@ CUresult StreamBox::record(EventRef& event) const {
 
 CUresult StreamBox::record(const EventBox& event) const {
     CaptureTurn turn(CaptureTurn::use);
-    return driver.cuEventRecord(event.handle, reachable_handle());
+    // With no time to take and no one to signal, nothing is queued, so the call never waits for room in the stream.
+    const bool is_quick = kind == owned && event.flags == CU_EVENT_DISABLE_TIMING;
+    return driver.cuEventRecord.with(is_quick ? Gil::KEEP_IF_ALONE : Gil::RELEASE, event.handle, reachable_handle());
 }
 
 CUresult StreamBox::wait(const EventBox& event) const {

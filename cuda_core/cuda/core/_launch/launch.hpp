@@ -42,7 +42,7 @@ struct NativeConfig : CUlaunchConfig {
 
 // A captured launch only adds a node, so it never waits for the GPU.
 inline CUresult launch_kernel(const NativeConfig& config, CUkernel kernel, void** arguments, bool is_captured) {
-    const Gil policy = is_captured ? Gil::KEEP : Gil::RELEASE;
+    const Gil policy = is_captured ? Gil::KEEP_IF_ALONE : Gil::RELEASE;
     return driver.cuLaunchKernelEx.with(policy, &config, reinterpret_cast<CUfunction>(kernel), arguments, nullptr);
 }
 
