@@ -313,6 +313,14 @@ class SeveralThreads(OneThread):
         play_together(self.world, plans)
 
 
+class SeveralThreadsWithoutGraphs(OneThread):
+    """For compute-sanitizer, which crashes or ends a capture when threads use graphs side by side."""
+
+    @rule(plans=st.lists(STEPS, min_size=2, max_size=4))
+    def act_together(self, plans):
+        play_together(self.world, [[step for step in steps if "graph" not in step[0]] for steps in plans])
+
+
 def play_together(world, plans):
     start = threading.Barrier(len(plans))
     with ThreadPoolExecutor(len(plans)) as threads:
@@ -328,7 +336,9 @@ def auditor(request):
     sys.setswitchinterval(interval)
 
 
-@pytest.mark.parametrize("machine", [OneThread, SeveralThreads])
+@pytest.mark.parametrize(
+    "machine", [OneThread, pytest.param(SeveralThreads, marks=pytest.mark.unsanitized), SeveralThreadsWithoutGraphs]
+)
 def test_objects_can_be_used_and_given_up_in_any_order(device, auditor, machine):
     limits = settings(max_examples=settings().max_examples // 4, stateful_step_count=8)
     run_state_machine_as_test(lambda: machine(device, auditor), settings=limits)
