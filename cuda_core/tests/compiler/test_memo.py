@@ -79,6 +79,13 @@ def test_a_new_folder_or_limit_for_the_cache_takes_effect_at_once(monkeypatch, t
         program(SCALE).compile()
 
 
+def test_a_mock_environment_is_obeyed(compiles, monkeypatch):
+    program(SCALE).compile()
+    monkeypatch.setattr("os.environ", {"CUDA_CORE_CACHE": "0"})
+    program(SCALE).compile()
+    assert len(compiles) == 2
+
+
 def test_the_handle_shows_a_compile_that_was_recalled(lookups):
     from cuda.bindings import nvrtc
 

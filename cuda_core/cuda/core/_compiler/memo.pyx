@@ -13,14 +13,17 @@ from cuda.core._support.lazy import LazyModule
 
 _dependencies = LazyModule("cuda.core._compiler.dependencies")
 _options = LazyModule("cuda.core._compiler.program_options")
-# The dict behind `os.environ`, whose own `get` would cost more than all the rest of a recall.
-cdef dict environment = os.environ._data
+
+# `os.environ.get` would cost more than all the rest of a recall, so read the dict behind it.
+cdef dict in_os = vars(os), environment = os.environb._data
+cdef type Environment = type(os.environb)
 
 cdef enum:
     MAX_BYTES = 32 << 20
     ENTRY_BYTES = 4096  # Allowed for the rest of an entry.
 
 cdef dict memos = {}
+cdef list settings = [None] * 3  # The cache's variables, as they were for these memos.
 cdef size_t total_bytes = 0
 
 
@@ -31,11 +34,16 @@ cdef class Memo:
 
 cdef tuple key_of(str source, options, target_type, name_expressions):
     """None if an argument is of a type whose equal values might not compile alike. A str stands for an `arch` alone."""
+    if type(in_os["environ"]) is not Environment:  # A mock.
+        return None
     switch, folder = environment.get(b"CUDA_CORE_CACHE"), environment.get(b"CUDA_CORE_CACHE_DIR")
     limit = environment.get(b"CUDA_CORE_CACHE_MAX_BYTES")
+    if switch is not settings[0] or folder is not settings[1] or limit is not settings[2]:
+        clear()
+        settings[:] = switch, folder, limit
     if type(options) is str and target_type is None and type(name_expressions) is tuple and not name_expressions:
-        return source, switch, folder, limit, options
-    cdef list key = [source, switch, folder, limit]
+        return source, options
+    cdef list key = [source]
     if type(options) is str:
         options = {"arch": options}
     elif type(options) is not dict:
