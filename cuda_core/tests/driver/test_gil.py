@@ -35,7 +35,8 @@ def test_python_runs_while_quick_calls_queue_behind_a_copy(device, stream, quick
         copy = threads.submit(call, driver.cuMemcpyDtoHAsync, pageable, source.handle, 256, stream.handle)
         time.sleep(0.2)
         jobs = list(map(threads.submit, quick_calls))
-        time.sleep(0.2)
+        for _ in range(2):  # After a stall in the first, the copy's thread would finish in the second.
+            time.sleep(0.2)
         assert not copy.done(), "This thread could not run until the GPU gave up waiting for it."
     for job in (copy, *jobs):
         job.result()
