@@ -251,6 +251,20 @@ def test_a_forked_child_leaves_every_kind_of_memory_alone():
     assert output_of(source) == ["True"] * 5 + ["[]", "0"]
 
 
+def test_a_forked_child_can_leave_the_blocks_that_its_parent_entered():
+    source = """
+        warnings.simplefilter("ignore", DeprecationWarning)
+        context = device.context
+        with device, device.create_graph_builder().begin_building():
+            is_child = os.fork() == 0
+        if is_child:
+            context.close()
+            sys.exit()
+        print(os.wait()[1])
+    """
+    assert output_of(source) == ["0"]
+
+
 def test_a_child_forked_before_first_use_has_the_gpu():
     source = """
         import os

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cuda.core import CUDAError, CUDAWarning, launch
+from cuda.core import CUDAError, CUDAWarning, host_launch, launch
 from cuda.core.graph import GraphDefinition
 from graph.kit import ONE, Callback, is_released, kernel, owned, run, stays, zeros
 from support import busy, call, run_script
@@ -281,6 +281,21 @@ def test_a_graph_that_a_client_destroyed_costs_a_warning(device, fake, kind):
     assert ["stale" in violation for violation in fake.take_violations()] == [True]
 
 
+def test_a_host_function_can_close_a_builder_but_not_end_its_capture(device, stream):
+    builder, seen = device.create_graph_builder().begin_building(), []
+
+    def give_up():
+        with pytest.raises(CUDAError, match="callback"):
+            builder.end_building()
+        seen.append(builder.is_building)
+        seen.append(builder.close())
+
+    host_launch(stream, give_up)
+    stream.sync()
+    assert seen == [True, None]
+    device.sync()  # Which would refuse while a capture is open.
+
+
 def test_a_forked_child_leaves_the_parents_graphs_alone():
     result = run_script("""
         import os, sys, warnings
@@ -296,6 +311,7 @@ def test_a_forked_child_leaves_the_parents_graphs_alone():
                     use()
                 except CUDAError as error:
                     print("spawn" in str(error))
+            builder.close()
             del graph, node, builder
             sys.exit()
         print(os.wait()[1], flush=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cuda.core import Buffer, GraphicsResource
+from cuda.core import Buffer, GraphicsResource, host_launch
 from cuda.core.texture import OpaqueArray, ResourceDescriptor
 from support import read, run_script
 
@@ -162,6 +162,17 @@ def test_a_mapped_buffer_keeps_its_dropped_resource(stream, fake):
     gc.collect()
     assert read(buffer, stream) == bytes(64)
     del buffer
+    assert not fake.ledger()["graphics resource"]
+
+
+@pytest.mark.fake
+@pytest.mark.extension
+def test_a_host_function_can_close_a_mapped_resource(stream, fake):
+    resource, seen = GraphicsResource.from_gl_buffer(64), []
+    resource.map(stream=stream)
+    host_launch(stream, lambda: seen.append(resource.close()))
+    stream.sync()
+    assert seen == [None]
     assert not fake.ledger()["graphics resource"]
 
 

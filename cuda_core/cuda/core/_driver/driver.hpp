@@ -60,6 +60,9 @@ extern Driver driver;
 // Loads and initialises the driver, once.
 CUresult load_driver();
 
+// False in a callback and in a forked child. There `close()` only lets go, as dropping the object would.
+inline bool may_call_driver() { return !(gate & forked) && !in_callback(); }
+
 // The CUDA version that the driver supports, such as 13000. Zero until it is loaded.
 int driver_version();
 

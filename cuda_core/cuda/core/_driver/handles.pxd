@@ -32,11 +32,11 @@ cdef extern from "_driver/resource.hpp" namespace "cuda_core" nogil:
     cdef cppclass Bundle(Resource):
         void add(Resource*)
 
-    bool may_release()
     void drain()
     void drain_all()
     void report(cu.CUresult, const char*)
     bool is_exiting()
+    bool may_call_driver()
 
 ctypedef Ref[Resource] ResourceRef
 

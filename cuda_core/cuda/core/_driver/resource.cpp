@@ -30,7 +30,7 @@ Resource* next_deferred() {
 }
 
 void drain_until(size_t patience) {
-    if (!may_release()) return;
+    if (must_leak() || in_callback()) return;
     for (size_t left = deferred_count; left && patience; --left) {
         Resource* box = next_deferred();
         if (!box) return;
@@ -68,8 +68,6 @@ bool Resource::try_retain() {
     return count_ && ++count_;
 #endif
 }
-
-bool may_release() { return !must_leak() && !in_callback(); }
 
 void Resource::retire() {
     if (must_leak()) return;

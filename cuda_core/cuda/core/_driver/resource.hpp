@@ -144,9 +144,6 @@ struct Bundle : Resource {
     std::vector<Ref<Resource>> items;
 };
 
-// False at exit, in a forked child and in a callback, where a box is leaked or left for another thread.
-bool may_release();
-
 // For a thread without the GIL: has another destroy a box to which nothing refers.
 void retire_later(Resource* box);
 

@@ -2,7 +2,9 @@
 
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport ContextScope, current_context, device_context, drain, primary_context
+from cuda.core._driver.handles cimport (
+    ContextScope, current_context, device_context, drain, may_call_driver, primary_context,
+)
 from cuda.core._driver.runtime cimport binding, check
 
 from cuda.core._support.lazy import upward
@@ -45,7 +47,7 @@ cdef class Context(Handle):
     def close(self) -> None:
         """Let go of the context. A green context is destroyed once its streams and events are gone too."""
         cdef ContextRef current
-        if not self.closed:
+        if not self.closed and may_call_driver():
             check(current_context(current), "Context.close")
             if current.get() != NULL and <size_t>current.get().handle == self.address:
                 raise RuntimeError("This context is current: make another one current before closing it.")

@@ -12,6 +12,7 @@ from cuda.core._driver.handles cimport (
     create_event,
     current_context,
     drain_all,
+    may_call_driver,
     primary_context,
 )
 from cuda.core._driver.runtime cimport check, wait_for
@@ -165,7 +166,8 @@ class Device:
 
     def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> None:
         cdef cu.CUcontext popped
-        check(driver.cuCtxPopCurrent(&popped), "with Device")
+        if may_call_driver():
+            check(driver.cuCtxPopCurrent(&popped), "with Device")
 
     def sync(self) -> None:
         """Block until all work in the device's context is done. Ctrl-C interrupts the wait, from CUDA 12.5 on."""

@@ -16,7 +16,7 @@ from cuda.core._driver.handles cimport (
     StreamRef,
     default_stream,
     drain_all,
-    may_release,
+    may_call_driver,
     primary_context,
 )
 from cuda.core._driver.runtime cimport as_address, check, wait_for
@@ -169,7 +169,7 @@ cdef class VirtualMemoryBuffer(Buffer):
     def close(self, stream: IsStreamType | None = None) -> None:
         """Wait for `stream`, or else for the stream given at allocation, and give up the memory.
 
-        While that stream is capturing, nothing waits, and the memory is released after the capture.
+        In a host function, or while that stream is capturing, nothing waits, and the memory is released later.
         """
         if stream is not None and not self.closed:
             self.set_deallocation_stream(stream)
@@ -179,7 +179,7 @@ cdef class VirtualMemoryBuffer(Buffer):
             home = box.get().home()
         box.reset()
         try:
-            if home.get() != NULL and may_release() and not home.get().is_capturing():
+            if home.get() != NULL and may_call_driver() and not home.get().is_capturing():
                 wait_for(home.get(), "VirtualMemoryBuffer.close")
         finally:
             Buffer.close(self)

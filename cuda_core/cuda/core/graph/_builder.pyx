@@ -6,7 +6,7 @@ from libcpp.vector cimport vector
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport ContextScope, EventRef, Ref, Slot, StreamRef, drain_all
+from cuda.core._driver.handles cimport ContextScope, EventRef, Ref, Slot, StreamRef, drain_all, may_call_driver
 from cuda.core._driver.runtime cimport check, driver_error
 from cuda.core._execution.stream cimport Stream, StreamHolder, bound_stream, new_stream
 from cuda.core.graph._store cimport MAX_BRANCHES, NodeRecord, Operation, Store, root_store
@@ -170,7 +170,8 @@ cdef class GraphBuilder(StreamHolder):
     def close(self) -> None:
         """Let go of the builder, ending any capture. Graphs and definitions that came from it stay usable."""
         try:
-            self.end(False, True)
+            if may_call_driver():
+                self.end(False, True)
         finally:
             with cython.critical_section(self):
                 self.own_stream = self.store = None
@@ -182,7 +183,7 @@ cdef class GraphBuilder(StreamHolder):
 
     def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> None:
         ends_capture = self.blocks.pop()
-        if ends_capture or exc_type is not None:
+        if (ends_capture or exc_type is not None) and may_call_driver():
             self.end(exc_type is not None, exc_type is None)
         if not ends_capture:
             self.close()

@@ -114,6 +114,7 @@ public:
 
     // Succeeds only if the graph is sound afterwards. If it is not, the outermost capture ends the others too.
     CUresult end(bool abandon) {
+        if (!may_call_driver()) return driver.cuStreamEndCapture.admit();
         if (!is_open.exchange(false)) return CUDA_SUCCESS;
         std::vector<Ref<Capture>> others = graph->open_captures();
         const bool is_invalidated = !is_actively_capturing(*stream);

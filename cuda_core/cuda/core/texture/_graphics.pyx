@@ -4,7 +4,7 @@ cimport cuda_h as cu
 from cuda_h cimport driver
 
 from cuda.core._driver.handles cimport (
-    ContextRef, ContextScope, MemoryRef, Ref, RelaxedCapture, Slot, StreamRef, Submission, drain,
+    ContextRef, ContextScope, MemoryRef, Ref, RelaxedCapture, Slot, StreamRef, Submission, drain, may_call_driver,
 )
 from cuda.core._driver.handles cimport MemoryBox, Resource  # no-cython-lint: they are base classes below
 from cuda.core._driver.runtime cimport check, driver_error
@@ -170,7 +170,7 @@ cdef class MappedArray(OpaqueArray):
 
 
 cdef int end_mapping(MemoryRef mapping, object stream) except -1:
-    if mapping.get() == NULL:
+    if mapping.get() == NULL or not may_call_driver():
         return 0
     cdef StreamRef home = mapping.get().home() if stream is None else bound_stream(stream, "GraphicsResource.unmap")
     if home.get().is_capturing():
