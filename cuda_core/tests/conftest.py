@@ -25,7 +25,7 @@ MARKERS = [
     "driver(version): holds only from that driver version on, and cannot end in a plain CUDAVersionError before it",
     "bindings13: the test itself makes a call that cuda-bindings 12 lacks",
     "extension: NVIDIA's package does not share this behaviour",
-    "unsanitized: cannot run under compute-sanitizer: it faults on purpose, needs overlap, or is too slow",
+    "unsanitized: cannot run under compute-sanitizer: it faults on purpose, needs overlap, is slow, or trips it",
     "keeps(*kinds): may leave handles of these kinds in the fake driver's ledger, as a process-wide cache does",
 ]
 
