@@ -55,12 +55,22 @@ class Parameter(NamedTuple):
     `kind` is "integer" (enums too), "word" (an 8-byte integer or pointer), "bool", "float16", "bfloat16", "float32",
     "float64", "pointer", "record" or "unknown". `pointee` is the dtype that a pointer asks of an array, or None if any
     will do. `is_const` is False only where the kernel is known to be allowed to write through the pointer.
+
+    The other fields describe the value or, for a pointer, what it points to. It consists of `lanes` numbers of the
+    dtype `scalar`: one "uint64" for `size_t`, three "float32" for `float3`, and two for `complex<float>`, which also
+    `is_complex`. `scalar` is None for anything else, such as `char`, `void` or a struct of mixed types.
+    `pointee_size` and `pointee_alignment` are in bytes, and 0 where they are not known.
     """
 
     spelling: str
     kind: str
     pointee: str | None = None
     is_const: bool = True
+    scalar: str | None = None
+    lanes: int = 0
+    is_complex: bool = False
+    pointee_size: int = 0
+    pointee_alignment: int = 0
 
 
 class Signature(NamedTuple):

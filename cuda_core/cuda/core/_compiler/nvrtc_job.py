@@ -1,0 +1,85 @@
+"""One request to NVRTC: its source, its flags and the headers that it reaches."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from cuda.core._compiler import default_cache, includes, nvrtc_api, pch, ptx, toolkit
+from cuda.core._compiler.backend import Native, Result
+from cuda.core._compiler.std_headers import STD_HEADERS
+
+# Flags are matched rather than options, because extra_flags can hold any of them.
+MAKES_PCH = re.compile(r"--?(pch|create-pch)(=|$)")
+USES_FILES = re.compile(r"--?(time|fdevice-time-trace|pch|create-pch|use-pch)(=| |$)")
+UNCACHEABLE = re.compile(rf"{USES_FILES.pattern}|--?no-cache$")
+RECORDS_FOLDER = re.compile(r"-G$|-lineinfo$|--device-debug$|--generate-line-info$")
+_INCLUDE_PATH = re.compile(r"(?:--include-path|-I)(=|\s*)(.*)", re.DOTALL)
+_PRE_INCLUDE = re.compile(r"(?:--pre-include|-include)(=|\s*)(.*)", re.DOTALL)
+_BUNDLED_HEADERS = re.compile(r"--use-bundled-headers(=)(.*)", re.DOTALL)
+_STD_HEADERS_DIGEST = default_cache.make_key(STD_HEADERS)
+
+
+class Job(NamedTuple):
+    name: str
+    source: str
+    flags: list[str]
+    headers: dict[str, str]
+
+    def values(self, pattern: re.Pattern[str]) -> list[str]:
+        """Return the values of a flag, whether joined to it or following it."""
+        pairs = zip(self.flags, [*self.flags[1:], ""], strict=False)
+        return [found[2] if any(found.groups()) else after for flag, after in pairs if (found := pattern.match(flag))]
+
+    def has(self, pattern: re.Pattern[str]) -> bool:
+        return any(map(pattern.match, self.flags))
+
+    def scan(self, toolkit_dirs: Sequence[str]) -> includes.Scan:
+        bundled = [path for root in self.values(_BUNDLED_HEADERS) for path in (root, f"{root}/cccl")]
+        scan = includes.Scan(self.headers, self.values(_INCLUDE_PATH) + bundled, toolkit_dirs)
+        beside = not any(flag.endswith("-no-source-include") for flag in self.flags)
+        # The flags are scanned too, for the macros that they define.
+        source = "\n".join([*self.flags, self.source])
+        scan.follow(self.name, source, self.values(_PRE_INCLUDE), beside_includer=beside)
+        return scan
+
+    def describe(self, compiler: toolkit.Compiler) -> Any:
+        return self, _STD_HEADERS_DIGEST, compiler.include_dirs, self.has(RECORDS_FOLDER) and os.getcwd()
+
+
+class Session:
+    """A job with its headers found, ready to be run once or several times."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.compiler = job, toolkit.load("nvrtc")
+        self.scan = job.scan(self.compiler.include_dirs)
+        # NVRTC before 12.9 has no cache of its own to turn off.
+        self.flags = [flag for flag in job.flags if flag != "--no-cache" or self.compiler.version >= (12, 9)]
+        self.flags += [f"--include-path={folder}" for folder in self.compiler.include_dirs]
+
+    def create(self, source: str) -> Native:
+        return nvrtc_api.create(self.job.name, source, self.scan.in_memory)
+
+    def run(self, expressions: Sequence[str], appendix: str = "") -> nvrtc_api.Run:
+        def attempt(source: str, flags: Sequence[str]) -> nvrtc_api.Run:
+            return nvrtc_api.Run(self.create(source + appendix), [*self.flags, *flags], expressions)
+
+        if self.job.has(UNCACHEABLE) or not self.scan.is_trackable or self.compiler.version < (12, 8):
+            run = pch.compile_with(None, self.job.source, attempt)
+            return attempt(self.job.source, ()) if self.job.has(MAKES_PCH) and run.grow_pch_heap() else run
+        files = [(path, digest) for path, _, digest in self.scan.dependencies(toolkit=False)]
+        context = self.flags, self.scan.in_memory, files, os.path.dirname(self.job.name), os.getcwd()
+        return pch.compile_with(context, self.job.source, attempt)
+
+    def result(self, run: nvrtc_api.Run, code: bytes, lowered: dict[str, str], types: dict[str, str]) -> Result:
+        headers = self.scan.dependencies(toolkit=False) if self.scan.is_trackable else None
+        kinds = ptx.parameter_kinds(run.output("PTX"))
+        return Result(code, run.log, kinds, types, lowered, headers, self.scan.dependencies(toolkit=True))
+
+    def check(self, run: nvrtc_api.Run) -> None:
+        if run.status:
+            from cuda.core._compiler.advice import hints
+
+            folders = [*self.job.values(_INCLUDE_PATH), *self.compiler.include_dirs]
+            advice = "\n".join(hints(run.log, self.job.source, self.scan.found, folders, self.compiler.version[0]))
+            raise nvrtc_api.error(run.status, f"{self.job.name} did not compile:\n\n{run.log}\n{advice}".rstrip())
