@@ -81,7 +81,8 @@ def ninja_file() -> str:
         f"build {BUILD}/cuda_h.pxd: declare | ci/declare_driver.py {DRIVER}/entry_points.def {DRIVER}/cuda_api.h",
     ]
     # The runtime extension holds all the C++ and its state. The others link to it.
-    native = {path.relative_to(ROOT): BUILD / f"native/{path.stem}.o" for path in sorted((ROOT / DRIVER).glob("*.cpp"))}
+    paths = sorted(path.relative_to(ROOT) for path in (ROOT / SOURCE / "cuda").rglob("*.cpp"))
+    native = {path: BUILD / f"native/{path.parent.name}/{path.stem}.o" for path in paths}
     lines += [f"build {output}: compile {source}" for source, output in native.items()]
     for module, source in extension_sources().items():
         stem = BUILD / module.replace(".", "/")

@@ -14,7 +14,7 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from support import FakeDriver, call, driver
+from support import FakeDriver, call, driver, libraries
 from support.build import LIBRARY, fake_driver_folder
 from support.scripts import prepend
 
@@ -56,7 +56,8 @@ hypothesis.settings.register_profile("thorough", max_examples=1000)
 def pytest_addoption(parser):
     parser.addoption("--driver", choices=["auto", "real", "fake"], default="auto", help="auto: real if a GPU works")
     parser.addoption("--driver-version", type=int, help="use a fake driver of this version, such as 12040")
-    parser.addoption("--require-gpu", action="store_true", help="without a GPU, gpu tests are errors, not skips")
+    parser.addoption("--require-gpu", action="store_true", help="a missing GPU or array library is an error")
+    parser.addoption("--older-torch", action="store_true", help="hide torch's C exchange API, as before torch 2.10")
     parser.addoption("--implementation", choices=["ours", "nvidia"], default="ours", help="the cuda.core to expect")
 
 
@@ -75,6 +76,10 @@ def pytest_configure(config):
         if config.option.driver == "real":
             raise pytest.UsageError("--driver=real, but no GPU works here.")
         config.stash[FAKE] = load_fake()
+
+    libraries.ARE_REQUIRED = config.option.require_gpu
+    if config.option.older_torch:
+        importlib.import_module("torch").Tensor.__dlpack_c_exchange_api__ = None
 
     core = importlib.import_module("cuda.core")
     found = "ours" if hasattr(core, "implementation") else "nvidia"

@@ -7,7 +7,7 @@ from cuda.core._support.lazy import lazy_exports as _lazy_exports
 from cuda.core._support.lazy import upward as _upward
 
 __version__ = "1.3.1"
-implementation = "1.3.1+ind.1"
+implementation = "1.3.1+ind.2"
 
 __getattr__, __dir__, __all__ = _lazy_exports(
     globals(),
@@ -40,6 +40,7 @@ __getattr__, __dir__, __all__ = _lazy_exports(
         "_compiler.program_options": "ProgramOptions",
         "_launch.config": "LaunchConfig",
         "_launch.launch": "launch",
+        "_views.device_array": "DeviceArray",
         "_views.tensor_map": "TensorMapDescriptor",
         "_views.tensor_map_rules": "TensorMapDescriptorOptions",
         "texture._graphics": "GraphicsResource",

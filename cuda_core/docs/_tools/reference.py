@@ -26,7 +26,7 @@ PAGES = {  # File: title, the folders or modules that it covers, and its pages i
     "compiler": ("Compiling", "_compiler", "compiling caching"),
     "launch": ("Launching and timing", "_launch utils", "launching notebooks"),
     "memory": ("Memory", "_memory", "memory sharing"),
-    "arrays": ("Arrays and tensor maps", "_views _interop", "arrays tensor-maps"),
+    "arrays": ("Arrays and tensor maps", "_views _arrays", "arrays tensor-maps"),
     "graph": ("Graphs", "graph", "graphs"),
     "texture": ("Textures", "texture", "textures"),
     "system": ("Monitoring", "system", "system"),

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from support import run_script
+from support import gpu_library, run_script
 from support.scripts import _environment
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -47,7 +47,9 @@ pytestmark = [pytest.mark.extension, pytest.mark.timeout(300)]
 
 def need(*modules):
     for module in filter(None, modules):
-        if not importlib.util.find_spec(module):
+        if module in ("torch", "cupy", "jax"):
+            gpu_library(module)
+        elif not importlib.util.find_spec(module):
             pytest.skip(f"needs {module}")
 
 

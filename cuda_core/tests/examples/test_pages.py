@@ -1,13 +1,12 @@
 """The Python blocks of the README and the manual run as written, those of one page in order in one process."""
 
-import importlib.util
 import re
 import textwrap
 from pathlib import Path
 
 import pytest
 
-from support import run_script
+from support import gpu_library, run_script
 
 ROOT = Path(__file__).parents[3]
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
@@ -36,8 +35,7 @@ def run(tmp_path, monkeypatch):
 
     def run(source):
         for library in LIBRARY.findall(source):
-            if not importlib.util.find_spec(library):
-                pytest.skip(f"needs {library}")
+            gpu_library(library)
         (script := tmp_path / "page.py").write_text(source)
         print(run_script(script, timeout=110).stdout)
 

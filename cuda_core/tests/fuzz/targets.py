@@ -16,6 +16,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from arrays.producers import Producer
 from compiler.samples import SCALE, TEMPLATE, fatbin, program
 from cuda.core import Buffer, CUDAError, Device, DeviceMemoryResource, ObjectCode
 from cuda.core._compiler import default_cache, images, includes, mangling, ptx, signature, source_text, type_probe
@@ -23,7 +24,6 @@ from cuda.core._execution import event
 from cuda.core._memory.descriptors import VirtualMemoryFabricBufferDescriptor
 from cuda.core.utils import StridedMemoryView
 from fuzz.mutations import EDGES, altered, overwritten, spliced
-from interop.producers import Producer
 
 TARGETS = {}
 BAD_VALUE = (TypeError, ValueError, OverflowError, BufferError)

@@ -14,7 +14,7 @@ from compiler.samples import SCALE, fatbin, program
 from cuda.core import CUDAError, ObjectCode
 from cuda.core._compiler import default_cache, images, includes, mangling, ptx, type_probe
 from cuda.core.utils import StridedMemoryView
-from interop.producers import Producer
+from arrays.producers import Producer
 from support import cap_memory
 
 os.chdir(sys.argv[1])

@@ -7,11 +7,12 @@ import weakref
 import numpy as np
 import pytest
 
+from arrays.producers import stand_in
 from cuda.core import LaunchConfig, Program
 from cuda.core.graph import GraphDefinition
 from cuda.core.utils import StridedMemoryView
 from graph.kit import ONE, is_released, owned, run, stays, zeros
-from interop.producers import stand_in
+from support import gpu_library
 
 pytestmark = [pytest.mark.extension, pytest.mark.keeps("library", "kernel")]
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -85,9 +86,7 @@ def test_a_graph_keeps_the_memory_of_a_nodes_view(accumulate, device, stream):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["view", "torch", "cupy", pytest.param("jax", marks=pytest.mark.unsanitized)])
 def test_a_node_reads_a_dropped_array_at_each_launch(name, accumulate, device, stream):
-    module = None if name == "view" else pytest.importorskip(name)
-    if name == "jax" and module.default_backend() != "gpu":
-        pytest.skip("JAX has no GPU support here")
+    module = None if name == "view" else gpu_library(name)
     make = {
         "view": lambda values: device.to_device(values, stream=stream),
         "torch": lambda values: module.tensor(values, device="cuda"),

@@ -6,7 +6,7 @@ import pytest
 from cuda.core import CUDAError, GraphMemoryResource, LaunchConfig, Program, launch
 from cuda.core.graph import GraphCompleteOptions, GraphDefinition
 from graph.kit import ONE, STEERING, kernel, number, run, zeros
-from support import compile_cubin, compile_kernel, read, write
+from support import compile_cubin, compile_kernel, gpu_library, read, write
 
 SOLVER = (
     STEERING
@@ -211,7 +211,7 @@ def test_graph_memory_outlives_a_launch_until_it_is_freed(device, stream, auto_f
 @gpu
 @pytest.mark.extension
 def test_torch_work_on_the_builders_stream_is_captured(device, stream):
-    torch = pytest.importorskip("torch")
+    torch = gpu_library("torch")
     values = torch.zeros(1, dtype=torch.int32, device="cuda").mul_(2)
     torch.cuda.synchronize()
     builder = device.create_graph_builder()
@@ -227,7 +227,7 @@ def test_torch_work_on_the_builders_stream_is_captured(device, stream):
 @gpu
 @pytest.mark.extension
 def test_cupy_work_on_the_builders_stream_is_captured(device, stream):
-    cupy = pytest.importorskip("cupy")
+    cupy = gpu_library("cupy")
     values = cupy.zeros(1, "i4")
     values *= 2
     device.sync()

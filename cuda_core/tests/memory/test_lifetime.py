@@ -18,7 +18,7 @@ from cuda.core import (
     VirtualMemoryResource,
     launch,
 )
-from support import busy, compile_kernel, read, run_script
+from support import busy, compile_kernel, gpu_library, read, run_script
 
 pytestmark = pytest.mark.extension
 
@@ -143,7 +143,7 @@ def test_a_graph_does_not_overwrite_a_new_buffer(device, stream, pool, is_protec
 @pytest.mark.gpu
 @with_control
 def test_cupy_does_not_overwrite_a_new_buffer(device, stream, pool, is_protected):
-    cupy = pytest.importorskip("cupy")
+    cupy = gpu_library("cupy")
     old = successor(pool, stream)
     stream.sync()
     array = cupy.from_dlpack(handed_over(old, is_protected))

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from arrays.producers import CudaInterface
 from cuda import core
 from cuda.core import checkpoint, graph, system, texture, utils
-from interop.producers import CudaInterface
 from support import call, driver
 
 SOURCE = "__device__ int table[4]; __global__ void fill(void* out, int n, unsigned long long handle) { table[0] = n; }"

@@ -2,6 +2,7 @@
 
 from support.fake import FakeDriver, Launch
 from support.kernels import busy, compile_cubin, compile_kernel, spin
+from support.libraries import gpu_library, import_library
 from support.raw import call, current_context, driver, read, write
 from support.scripts import cap_memory, run_script, start_script
 
@@ -15,6 +16,8 @@ __all__ = [
     "compile_kernel",
     "current_context",
     "driver",
+    "gpu_library",
+    "import_library",
     "read",
     "run_script",
     "spin",

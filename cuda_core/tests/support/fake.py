@@ -159,8 +159,8 @@ class FakeDriver:
     def settle(self) -> None:
         """Let go of everything that is unreachable, deferred or cached."""
         for _ in range(4):  # Releasing one thing can queue the release of the next.
-            if runtime := sys.modules.get("cuda.core._driver.runtime"):
-                runtime.reclaim()
+            if waiting := sys.modules.get("cuda.core._lifetime.waiting"):
+                waiting.reclaim()
             self.wait_until_idle()
             if not self.ledger():
                 return

@@ -8,9 +8,9 @@ import weakref
 import numpy as np
 import pytest
 
+from arrays.producers import CUDA, CudaInterface, Producer, exchange_type, stand_in
 from cuda.core import Device, LaunchConfig, Program, launch
 from cuda.core.utils import StridedMemoryView
-from interop.producers import CUDA, CudaInterface, Producer, exchange_type, stand_in
 from support import busy, call, driver
 
 pytestmark = [pytest.mark.extension, pytest.mark.keeps("library", "kernel")]

@@ -5,9 +5,9 @@ import struct
 import numpy as np
 import pytest
 
+from arrays.random_arrays import random_shape, same_place, scattered
 from cuda.core import Buffer, Device
 from cuda.core.utils import StridedMemoryView
-from interop.random_arrays import random_shape, same_place, scattered
 from support import FakeDriver, busy, call, driver, run_script
 
 pytestmark = [pytest.mark.extension, pytest.mark.keeps("library", "kernel")]

@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from interop.random_arrays import random_shape, same_place, scattered
+from arrays.random_arrays import random_shape, same_place, scattered
 
 copy_plan = pytest.importorskip("cuda.core._views.copy_plan")
 copy_kernels = pytest.importorskip("cuda.core._views.copy_kernels")

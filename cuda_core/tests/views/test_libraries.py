@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 import time
 from types import SimpleNamespace
 
@@ -11,10 +10,9 @@ import pytest
 
 from cuda.core import LaunchConfig, Program, launch
 from cuda.core.utils import StridedMemoryView
-from support import busy, driver, run_script, spin
+from support import busy, driver, gpu_library, run_script, spin
 
 pytestmark = [pytest.mark.gpu, pytest.mark.extension, pytest.mark.unsanitized]
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 FIRST_PROGRAM = '''
 import numpy as np
@@ -44,13 +42,9 @@ def saxpy(device):
 
 def load(name):
     """One interface to the three libraries. `side_stream()` makes a new stream current, and gives its address."""
-    module = pytest.importorskip(name)
+    module = gpu_library(name)
     if name == "jax":
-        if module.default_backend() != "gpu":
-            pytest.skip("JAX has no GPU support here")
         return SimpleNamespace(array=module.numpy.array, numpy=np.array, from_dlpack=module.numpy.from_dlpack)
-    if not module.cuda.is_available():
-        pytest.skip(f"{name} has no GPU support here")
 
     @contextlib.contextmanager
     def side_stream():
@@ -92,9 +86,13 @@ def test_the_first_program_with_a_librarys_arrays(name, saxpy, device, stream):
     ours = device.to_device(y, stream=stream)
     launch(stream, CONFIG, saxpy, 2.0, x, ours, 1024)
     np.testing.assert_array_equal(ours.to_numpy(stream=stream), 2 * ONES)
-    launch(stream, CONFIG, saxpy, 3.0, x, y, 1024)
-    if name == "jax":  # It has no stream that could wait for ours.
-        stream.sync()
+    if name == "jax":
+        with pytest.raises(TypeError, match=r"argument 3 is a read-only array.*from_dlpack"):
+            launch(stream, CONFIG, saxpy, 3.0, x, y, 1024)
+        launch(stream, CONFIG, saxpy, 1.0, x, ours, 1024)
+        y = library.from_dlpack(ours)
+    else:
+        launch(stream, CONFIG, saxpy, 3.0, x, y, 1024)
     np.testing.assert_array_equal(library.numpy(y + 1), 4 * ONES)
 
 
@@ -297,8 +295,7 @@ def test_cupy_records_and_managed_memory(saxpy, device, stream):
 
 @with_streams
 def test_viewing_fresh_arrays_in_a_loop_holds_no_memory(name, saxpy, stream):
-    load(name)
-    module = pytest.importorskip(name)
+    module = gpu_library(name)
     in_use = module.cuda.memory_allocated if name == "torch" else module.get_default_memory_pool().used_bytes
     gc.collect()
     stream.sync()

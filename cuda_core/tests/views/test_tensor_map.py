@@ -7,11 +7,11 @@ import sys
 import numpy as np
 import pytest
 
+from arrays.producers import CUDA, Producer, stand_in
 from cuda.core import Device, LaunchConfig, Program, TensorMapDescriptor, TensorMapDescriptorOptions, launch
 from cuda.core.graph import GraphDefinition
 from cuda.core.utils import StridedMemoryView
-from interop.producers import CUDA, Producer, stand_in
-from support import busy, compile_kernel, read, run_script, write
+from support import busy, compile_kernel, gpu_library, read, run_script, write
 
 KERNELS = r"""
 struct alignas(128) Map { char bytes[128]; };
@@ -155,7 +155,7 @@ def test_a_replaced_address_is_the_one_loaded_from(device, stream):
 @pytest.mark.gpu
 @pytest.mark.unsanitized
 def test_a_launch_follows_the_stream_of_a_foreign_array(device, stream):
-    cupy = pytest.importorskip("cupy")
+    cupy = gpu_library("cupy")
     array, values = cupy.zeros(MATRIX.shape, "f4"), cupy.asarray(MATRIX)
     tensor_map = TensorMapDescriptor.from_tiled(array, (8, 16))
     kernel, out = compile_kernel(KERNELS, "tiled"), device.allocate(512, stream=stream)
@@ -196,7 +196,7 @@ def test_a_launch_is_ordered_with_any_kind_of_array(route, device, stream, view,
 
 @extension
 def test_bfloat16_needs_no_ml_dtypes(view, monkeypatch):
-    from cuda.core._interop import dtypes
+    from cuda.core._arrays import dtypes
 
     monkeypatch.setitem(sys.modules, "ml_dtypes", None)
     dtypes._known_dtypes.clear()

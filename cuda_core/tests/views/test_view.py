@@ -5,9 +5,9 @@ import weakref
 import numpy as np
 import pytest
 
+from arrays.random_arrays import random_key, random_shape, scattered
 from cuda.core import Device
 from cuda.core.utils import StridedMemoryView
-from interop.random_arrays import random_key, random_shape, scattered
 from support import write
 
 extension = pytest.mark.extension

@@ -1,10 +1,10 @@
-from libc.stdint cimport uint8_t, uint32_t
+from libc.stdint cimport int8_t, uint32_t
 from libcpp.atomic cimport atomic
 from libcpp.vector cimport vector
 
 cimport cuda_h as cu
 
-from cuda.core._driver.handles cimport Resource, ResourceRef
+from cuda.core._lifetime.handles cimport Resource, ResourceRef
 
 cdef enum Kind:
     UNKNOWN
@@ -17,14 +17,21 @@ cdef enum Kind:
     FLOAT32
     FLOAT64
     RECORD
+    UNKNOWN_RECORD  # A struct that may stand for a number, as only PTX has told of it.
 
 cdef struct Parameter:
     uint32_t offset
     uint32_t size
     Kind kind
     bint is_const
-    uint8_t pointee_code  # The pointee as a DLPack type. No bits means that any array will do.
-    uint8_t pointee_bits
+    # The rest describes the value or, for a pointer, what it points to. Zero always means that it is not known.
+    uint32_t scalar  # The element type (see dlpack.pxd) of the numbers that it consists of.
+    uint32_t lanes  # How many of those there are.
+    uint32_t pointee_size
+    uint32_t alignment_mask  # The bits that must be zero in a pointer.
+    int8_t sign  # Of an integer: -1 if it can be negative, and 1 if it cannot.
+    bint is_complex
+    bint is_number  # One real or complex number, and not a vector or a struct of them.
 
 cdef struct Accepted:  # What a device is known to accept for this kernel, so that a launch need not ask again.
     uint32_t threads
@@ -39,14 +46,14 @@ cdef class Kernel:
     cdef ResourceRef library
     cdef object code
     cdef str symbol
-    cdef atomic[int] knowledge  # 0: nothing. 1: sizes, and the types that cost nothing. 2: all that can be known.
+    cdef atomic[int] has_plan
     cdef vector[Parameter] plan
     cdef size_t plan_bytes
     cdef object known_signature
     cdef Accepted[MAX_DEVICES] accepted
     cdef object __weakref__
 
-    cdef int learn(self, int level) except -1
+    cdef int make_plan(self) except -1
     cdef str describe(self)
     cdef str spelling(self, size_t index)
 

@@ -1,15 +1,17 @@
 """Kernels, and the plan by which `launch` lays out their arguments."""
 
 cimport cython
+from libc.string cimport memset
 
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport ContextRef, ContextScope, PythonBox, RelaxedCapture
+from cuda.core._lifetime.handles cimport ContextRef, ContextScope, PythonBox, RelaxedCapture
 from cuda.core._driver.runtime cimport as_address, binding, check, skip_driver_log
 from cuda.core._execution.context cimport any_context
-from cuda.core._interop.dlpack cimport unpack_element
 
-from cuda.core._interop.dtypes import ELEMENTS
+from _weakref import ref
+
+from cuda.core._arrays.dtypes import ELEMENTS
 from cuda.core._support.lazy import LazyModule, upward
 
 _attributes = LazyModule("cuda.core._compiler.attributes")
@@ -27,6 +29,8 @@ cdef dict KINDS = {
     "float64": FLOAT64,
     "record": RECORD,
 }
+# By handle and symbol, weak references to the code of the kernels whose handle has been read.
+cdef dict exposed = {}
 
 
 cdef class Kernel:
@@ -35,30 +39,22 @@ cdef class Kernel:
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise RuntimeError("Kernel objects are not constructed directly: use ObjectCode.get_kernel().")
 
-    cdef int learn(self, int level) except -1:
-        """Fill the plan. It waits for first use, as that loads the kernel into a context."""
-        if self.knowledge.load() >= level:
+    cdef int make_plan(self) except -1:
+        """This waits for the kernel's first use, as it loads the kernel into a context."""
+        if self.has_plan.load():
             return 0
-        cdef vector[Parameter] plan = self.plan if self.knowledge.load() else read_layout(self.kernel)
-        cdef Parameter* parameter
+        cdef vector[Parameter] plan = read_layout(self.kernel)
         signature = None
         if self.code is not None:
             sizes = tuple([plan[index].size for index in range(plan.size())])
-            signature = self.code._signature(self.symbol, sizes, level == 2)
-        if signature is not None:
-            for index, known in enumerate(signature.parameters):
-                parameter = &plan[index]
-                parameter.kind, parameter.is_const = KINDS[known.kind], known.is_const
-                pointee = unpack_element(ELEMENTS.get(known.pointee, 0))
-                parameter.pointee_code, parameter.pointee_bits = pointee.code, pointee.bits
-        if signature is None or not signature.is_partial:
-            level = 2
+            signature = self.code._signature(self.symbol, sizes, True)
+        for index, known in enumerate(() if signature is None else signature.parameters):
+            add_type(&plan[index], known, signature.is_partial)
         with cython.critical_section(self):
-            if self.knowledge.load() < level:
-                self.plan = plan  # Of the same length each time, so it stays in place under a concurrent launch.
+            if not self.has_plan.load():
+                self.plan, self.known_signature = plan, signature
                 self.plan_bytes = plan.back().offset + plan.back().size if plan.size() else 0
-                self.known_signature = signature
-                self.knowledge.store(level)
+                self.has_plan.store(True)
         return 0
 
     cdef str describe(self):
@@ -73,17 +69,26 @@ cdef class Kernel:
 
     @staticmethod
     def from_handle(handle: int | CUkernel, mod: ObjectCode | None = None) -> Kernel:
-        """Wrap a `CUkernel`. Its library must stay loaded, which passing its `mod` sees to."""
+        """Wrap a `CUkernel`.
+
+        The `handle` of one of our own kernels finds its code, which then stays loaded. Any other's library must stay
+        loaded, which passing its `mod` sees to.
+        """
         cdef cu.CUkernel kernel = <cu.CUkernel>as_address(handle, "A kernel handle")
         cdef ResourceRef keeper
         if mod is not None and not hasattr(mod, "_signature"):
             raise TypeError(f"mod must be an ObjectCode or None, not {type(mod).__name__}")
+        symbol = kernel_symbol(kernel)
+        if (known := exposed.get((<size_t>kernel, symbol))) is not None:
+            mod = known() or mod
         keeper.reset(new PythonBox(mod))
-        return wrap_kernel(kernel, keeper.get(), mod, kernel_symbol(kernel))
+        return wrap_kernel(kernel, keeper.get(), mod, symbol)
 
     @property
     def handle(self) -> CUkernel:
         """The driver's handle."""
+        if self.code is not None:
+            expose((<size_t>self.kernel, self.symbol), self.code)
         return binding("CUkernel", <size_t>self.kernel)
 
     @property
@@ -94,19 +99,19 @@ cdef class Kernel:
     @property
     def signature(self) -> Signature | None:
         """The parameters' types, as far as they are known. None where only their sizes are."""
-        self.learn(2)
+        self.make_plan()
         return self.known_signature
 
     @property
     def num_arguments(self) -> int:
         """How many arguments the kernel takes."""
-        self.learn(1)
+        self.make_plan()
         return self.plan.size()
 
     @property
     def arguments_info(self) -> list[ParamInfo]:
         """The offset and size in bytes of each parameter."""
-        self.learn(1)
+        self.make_plan()
         return [_attributes.ParamInfo(parameter.offset, parameter.size) for parameter in self.plan]
 
     @property
@@ -163,6 +168,29 @@ cdef Kernel wrap_kernel(cu.CUkernel handle, Resource* library, object code, str 
     return kernel
 
 
+cdef int expose(tuple key, object code) except -1:
+    if (known := exposed.get(key)) is None or known() is not code:
+        exposed[key] = ref(code, lambda gone: exposed.get(key) is gone and exposed.pop(key, None))
+    return 0
+
+
+cdef int add_type(Parameter* parameter, known, bint is_partial) except -1:
+    """Fill in what a `signature.Parameter` tells."""
+    scalar = known.scalar or ""
+    parameter.kind, parameter.is_const = KINDS[known.kind], known.is_const
+    if parameter.kind == RECORD and is_partial and not scalar:
+        parameter.kind = UNKNOWN_RECORD
+    parameter.scalar, parameter.lanes, parameter.is_complex = ELEMENTS.get(scalar, 0), known.lanes, known.is_complex
+    parameter.pointee_size = min(known.pointee_size, 0xFFFFFFFF)
+    parameter.alignment_mask = max(known.pointee_alignment, 1) - 1
+    parameter.is_number = known.pointee is not None and (known.lanes == 1 or known.is_complex)
+    if parameter.kind == POINTER:
+        parameter.sign = 1
+    else:
+        parameter.sign = -1 if scalar.startswith("int") else 1 if scalar.startswith("uint") else 0
+    return 0
+
+
 cdef str kernel_symbol(cu.CUkernel handle):
     cdef const char* name
     check(driver.cuKernelGetName(&name, handle), "Reading a kernel's name")
@@ -176,11 +204,15 @@ cdef vector[Parameter] read_layout(cu.CUkernel kernel) except *:
     cdef vector[Parameter] plan
     cdef size_t offset, size
     cdef cu.CUresult status
+    cdef Parameter parameter
+    memset(&parameter, 0, sizeof(parameter))
+    parameter.is_const = True
     check(scope.enter(context), "Reading a kernel's parameters")
     relaxed.enter()
     # The driver tells the count only by refusing the index after the last.
     while (status := driver.cuKernelGetParamInfo(kernel, plan.size(), &offset, &size)) != cu.CUDA_ERROR_INVALID_VALUE:
         check(status, "Reading a kernel's parameters")
-        plan.push_back(Parameter(offset, size, UNKNOWN, True, 0, 0))
+        parameter.offset, parameter.size = offset, size
+        plan.push_back(parameter)
     skip_driver_log()
     return plan

@@ -6,8 +6,8 @@ cimport cuda_h as cu
 from cuda_h cimport driver
 
 from cuda.core._compiler.kernel cimport kernel_symbol, wrap_kernel
-from cuda.core._driver.handles cimport (
-    ON_HOST, ContextRef, ContextScope, LibraryBox, MemoryBox, MemoryRef, Ref, RelaxedCapture, StreamRef,
+from cuda.core._lifetime.handles cimport (
+    AFTER_WORK, ContextRef, ContextScope, LibraryBox, MemoryBox, MemoryRef, Ref, RelaxedCapture,
 )
 from cuda.core._driver.runtime cimport binding, check, driver_error, skip_driver_log
 from cuda.core._execution.context cimport any_context
@@ -21,7 +21,7 @@ cdef class Library:
 
     def __cinit__(self, bytes image not None):
         self.box.reset(new LibraryBox(not image.startswith(b"\x7fELF")))
-        self.found(self.box.get().load(<const char*>image), "Loading device code")
+        self.found(self.box.get().load(<const char*>image, len(image)), "Loading device code")
 
     cdef bint found(self, cu.CUresult status, const char* operation) except -1:
         """Whether a look-up succeeded. Loading is lazy, so any call may be the one that meets the JIT's errors."""
@@ -83,13 +83,12 @@ cdef class Library:
         cdef cu.CUdeviceptr address
         cdef size_t size
         cdef bytes name = symbol.encode(errors="surrogateescape")
-        cdef StreamRef no_home
         cdef MemoryRef memory
         check(scope.enter(context), "get_global")
         relaxed.enter()
         if not self.found(driver.cuLibraryGetGlobal(&address, &size, self.box.get().handle, name), "get_global"):
             return None
-        memory.reset(new MemoryBox(address, size, ON_HOST, no_home))
+        memory.reset(new MemoryBox(address, size, AFTER_WORK))
         memory.get().owner.reset(self.box.get())
         memory.get().reachable_from.store(context.get().device)
         return wrap_buffer(Buffer, memory.get(), None)

@@ -4,7 +4,7 @@ cimport cuda_h as cu
 from cuda_h cimport driver
 
 from cuda.core._compiler.kernel cimport Kernel
-from cuda.core._driver.handles cimport ContextRef, ContextScope, RelaxedCapture
+from cuda.core._lifetime.handles cimport ContextRef, ContextScope, RelaxedCapture
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport any_context
 

@@ -3,7 +3,7 @@
 cimport cython
 
 from cuda.core._compiler.memo cimport Memo, key_of, recall
-from cuda.core._driver.handles cimport ContextRef, current_context
+from cuda.core._lifetime.handles cimport ContextRef, current_context
 
 import os
 import sys

@@ -1,1 +1,1 @@
-"""The driver: its entry points, its errors, and the C++ boxes that own its handles."""
+"""The driver: its entry points, its errors, and the GIL around its calls."""

@@ -68,7 +68,7 @@ int driver_version();
 
 // Why a call was refused before it reached the driver.
 struct Refusal {
-    enum Reason { none, no_driver, old_driver, init_failed, missing_entry, after_fork, from_callback };
+    enum Reason { none, no_driver, old_driver, init_failed, missing_entry, after_fork, from_callback, capture_busy };
     Reason reason = none;
     CUresult status = CUDA_SUCCESS;
     std::string detail;

@@ -1,16 +1,9 @@
 cimport cuda_h as cu
 
-from cuda.core._driver.handles cimport EventBox, StreamBox
-
-ctypedef fused Waitable:
-    StreamBox
-    EventBox
-
 
 cdef object driver_error(cu.CUresult status, const char* operation)
 cdef void skip_driver_log() noexcept
 cpdef int require_driver(int version, str feature) except -1
-cdef int wait_for(Waitable* target, const char* operation) except -1
 cdef size_t as_address(object value, str what) except? 1
 cdef object binding(str name, size_t address)
 

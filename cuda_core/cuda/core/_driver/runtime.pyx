@@ -1,12 +1,9 @@
 """The extension that owns all native state. It turns the driver's statuses into exceptions."""
 
-from cpython.exc cimport PyErr_CheckSignals
 from libcpp.string cimport string
 
 cimport cuda_h as cu
 from cuda_h cimport driver
-
-from cuda.core._driver cimport handles
 
 import atexit
 
@@ -22,6 +19,7 @@ cdef extern from "_driver/driver.hpp" namespace "cuda_core" nogil:
         MISSING_ENTRY "cuda_core::Refusal::missing_entry"
         AFTER_FORK "cuda_core::Refusal::after_fork"
         FROM_CALLBACK "cuda_core::Refusal::from_callback"
+        CAPTURE_BUSY "cuda_core::Refusal::capture_busy"
 
     cdef cppclass Refusal:
         Reason reason
@@ -39,12 +37,7 @@ cdef extern from "_driver/driver.hpp" namespace "cuda_core" nogil:
 cdef extern from "_driver/python.hpp" namespace "cuda_core" nogil:
     void set_warning_category(object)
     void begin_exit()
-
-
-cdef extern from "_driver/wait.hpp" namespace "cuda_core" nogil:
-    cdef cppclass Wait:
-        cu.CUresult resume(handles.StreamBox*)
-        cu.CUresult resume(handles.EventBox*)
+    bint is_exiting()
 
 
 set_warning_category(CUDAWarning)
@@ -122,6 +115,11 @@ cdef object driver_error(cu.CUresult status, const char* operation):
             "Start the process with the 'spawn' method.", code)
     if refusal.reason == FROM_CALLBACK:
         return CUDAError(f"{what}: a host callback must not call CUDA, which could deadlock ({name}).", code)
+    if refusal.reason == CAPTURE_BUSY:
+        return CUDAError(
+            f"{what}: another call into cuda.core that this would disturb has not returned for 5 seconds ({name}). It "
+            "may be running your code, such as a deallocate or a __dlpack__. Nothing has changed: try again later.",
+            code)
     if status == cu.CUDA_ERROR_NO_DEVICE:
         return CUDAError(
             f"The NVIDIA driver found no GPU ({name}): install one, or check CUDA_VISIBLE_DEVICES and that this "
@@ -136,17 +134,6 @@ cdef object driver_error(cu.CUresult status, const char* operation):
         message += " The fault may come from earlier work on the GPU, and the process must restart to use CUDA again."
     kind = CUDAOutOfMemoryError if status == cu.CUDA_ERROR_OUT_OF_MEMORY else CUDAError
     return kind(message + driver_log(code), code)
-
-
-cdef int wait_for(Waitable* target, const char* operation) except -1:
-    """Block until `target` is done, running Python's signal handlers meanwhile."""
-    cdef Wait wait
-    cdef cu.CUresult status
-    while (status := wait.resume(target)) == cu.CUDA_ERROR_NOT_READY:
-        PyErr_CheckSignals()
-    check(status, operation)
-    handles.drain_all()
-    return 0
 
 
 cdef size_t as_address(object value, str what) except? 1:
@@ -168,11 +155,6 @@ cdef object binding(str name, size_t address):
     try:
         return getattr(bindings, name)(address)
     except ImportError:
-        if handles.is_exiting():  # Nothing can be imported any more, and a __del__ may still ask.
+        if is_exiting():  # Nothing can be imported any more, and a __del__ may still ask.
             return address
         raise
-
-
-def reclaim() -> None:
-    """Release whatever was put off or cached, as far as queued work allows."""
-    handles.reclaim()

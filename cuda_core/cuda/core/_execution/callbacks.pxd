@@ -1,4 +1,4 @@
-from cuda.core._driver.handles cimport CallbackBox, Ref
+from cuda.core._lifetime.handles cimport CallbackBox, Ref
 
 
 cdef Ref[CallbackBox] make_callback(object fn, object user_data) except *

@@ -3,7 +3,7 @@
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport Submission, run_callback
+from cuda.core._lifetime.handles cimport Submission, run_callback
 from cuda.core._driver.runtime cimport as_address, check
 from cuda.core._execution.stream cimport StreamHolder, begin_on
 

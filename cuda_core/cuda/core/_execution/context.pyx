@@ -2,7 +2,7 @@
 
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport (
+from cuda.core._lifetime.handles cimport (
     ContextScope, current_context, device_context, drain, may_call_driver, primary_context,
 )
 from cuda.core._driver.runtime cimport binding, check

@@ -3,7 +3,7 @@
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport (
+from cuda.core._lifetime.handles cimport (
     ContextRef,
     EventRef,
     RelaxedScope,
@@ -14,8 +14,10 @@ from cuda.core._driver.handles cimport (
     drain_all,
     may_call_driver,
     primary_context,
+    release_if_idle,
 )
-from cuda.core._driver.runtime cimport check, wait_for
+from cuda.core._driver.runtime cimport check
+from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._execution.context cimport Context, context_on, wrap_context
 from cuda.core._execution.event cimport new_event
 from cuda.core._execution.stream cimport adopt_stream, default_stream_of, new_stream
@@ -187,6 +189,7 @@ class Device:
             wait_for(event.get(), "Device.sync")
         check(driver.cuCtxSynchronize(), "Device.sync")
         drain_all()
+        release_if_idle()
 
     @property
     def default_stream(self) -> Stream:
@@ -229,14 +232,42 @@ class Device:
         resource = self._memory_resource
         return (self.memory_resource if resource is None else resource).allocate(size, stream=stream)
 
-    def empty(
-        self, shape: int | tuple[int, ...], dtype: DTypeLike, *, stream: IsStreamType
-    ) -> StridedMemoryView:
-        """An uninitialised C-order array on this device, which owns its memory."""
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike, *, stream: IsStreamType) -> DeviceArray:
+        """Allocate a C-order array on this device, without initialising it.
+
+        Args:
+            shape: The extent of each axis, or of the only one.
+            dtype: Anything that `numpy.dtype` takes, or the name of a type of ml_dtypes, such as "bfloat16".
+            stream: The array is ready for the work that is queued here from now on.
+
+        Returns:
+            A new array, which frees its memory when it is dropped.
+        """
         return upward("_views.creation.empty")(self, shape, dtype, stream)
 
-    def to_device(self, array: object, *, stream: IsStreamType) -> StridedMemoryView:
-        """A C-order copy of any host or device array on this device, which owns its memory."""
+    def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike, *, stream: IsStreamType) -> DeviceArray:
+        """As `empty`, and set every byte to zero on `stream`.
+
+        Example:
+            >>> device.zeros(3, "i4", stream=stream).to_numpy()
+            array([0, 0, 0], dtype=int32)
+        """
+        return upward("_views.creation.zeros")(self, shape, dtype, stream)
+
+    def to_device(self, array: object, *, stream: IsStreamType) -> DeviceArray:
+        """Copy an array to this device.
+
+        Args:
+            array: A NumPy array, anything that NumPy can convert, or another library's array.
+            stream: The copy is queued here. Host memory may be changed as soon as the call returns.
+
+        Returns:
+            A new C-order array with the same shape and dtype, which frees its memory when it is dropped.
+
+        Example:
+            >>> device.to_device([0.5, 1.5], stream=stream).to_numpy()
+            array([0.5, 1.5])
+        """
         return upward("_views.creation.to_device")(self, array, stream)
 
     def create_graph_builder(self) -> GraphBuilder:

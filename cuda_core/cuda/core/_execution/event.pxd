@@ -1,4 +1,4 @@
-from cuda.core._driver.handles cimport ContextRef, EventBox, EventRef, Slot
+from cuda.core._lifetime.handles cimport ContextRef, EventBox, EventRef, Slot
 from cuda.core._execution.handle cimport Handle
 
 

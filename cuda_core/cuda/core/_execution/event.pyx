@@ -5,8 +5,9 @@ from libc.string cimport memcpy
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport ContextScope, RelaxedScope, any_capture, create_event, drain
-from cuda.core._driver.runtime cimport binding, check, wait_for
+from cuda.core._lifetime.handles cimport ContextScope, RelaxedScope, any_capture, create_event, drain, drain_all
+from cuda.core._driver.runtime cimport binding, check
+from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._execution.context cimport any_context, wrap_context
 
 from cuda.core._driver.errors import CUDAError
@@ -58,7 +59,11 @@ cdef class Event(Handle):
         cdef RelaxedScope scope
         check(scope.enter(event.get().context), "Event.is_done")
         cdef cu.CUresult status = driver.cuEventQuery(event.get().handle)
-        return status != cu.CUDA_ERROR_NOT_READY and check(status, "Event.is_done") == 0
+        if status == cu.CUDA_ERROR_NOT_READY:
+            return False
+        check(status, "Event.is_done")
+        drain_all()
+        return True
 
     def __await__(self) -> Generator[Any, None, None]:
         return upward("_execution.awaiting.until_done")(self).__await__()

@@ -5,7 +5,7 @@ from libcpp.vector cimport vector
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport ContextBox, ContextRef, RelaxedCapture, primary_context
+from cuda.core._lifetime.handles cimport ContextBox, ContextRef, RelaxedCapture, primary_context
 from cuda.core._driver.runtime cimport check, driver_error, require_driver
 from cuda.core._execution.context cimport Context, wrap_context
 

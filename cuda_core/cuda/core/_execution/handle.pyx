@@ -1,6 +1,6 @@
 """What every object that wraps a driver handle has in common."""
 
-from cuda.core._driver.handles cimport drain
+from cuda.core._lifetime.handles cimport drain
 
 
 cdef class Handle:

@@ -1,6 +1,8 @@
 from libcpp.utility cimport move
 
-from cuda.core._driver.handles cimport ContextRef, Resource, Slot, StreamBox, StreamRef, Submission
+cimport cuda_h as cu
+
+from cuda.core._lifetime.handles cimport ContextRef, Resource, Slot, StreamBox, StreamRef, Submission
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.handle cimport Handle
 
@@ -20,6 +22,8 @@ cdef Stream wrap_stream(StreamRef box)
 cdef Stream adopt_stream(object stream)
 cdef Stream new_stream(ContextRef context, object options)
 cdef Stream default_stream_of(int device)
+cdef StreamRef default_stream_on(cu.CUstream handle, int device) except *
+cdef bint is_stream(object value) except -1
 cdef StreamRef as_stream(object stream) except *
 cdef StreamRef bound_stream(object stream, const char* operation) except *
 cdef int begin_outside_capture(Submission& work, object stream, const char* operation) except -1

@@ -5,25 +5,32 @@ from cpython.object cimport PyObject
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport (
-    BlockLease,
+from cuda.core._lifetime.handles cimport (
     ContextScope,
     EventRef,
+    OpenStream,
+    PythonBox,
     RelaxedCapture,
     any_capture,
     bind,
     borrow_stream,
     create_stream,
+    current_context,
+    default_stream,
     drain,
+    drain_all,
+    primary_context,
     unbound_stream,
 )
-from cuda.core._driver.runtime cimport as_address, binding, check, wait_for
+from cuda.core._driver.runtime cimport as_address, binding, check
+from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._execution.context cimport Context, checked_priority, wrap_context
 from cuda.core._execution.event cimport Event, new_event
 
 import os
 
 from cuda.core._driver.errors import CUDAError
+from cuda.core._execution.foreign_streams import address_of
 from cuda.core._support.lazy import LazyModule, upward
 from cuda.core._support.options import as_options
 
@@ -65,7 +72,11 @@ cdef class Stream(Handle):
         begin_outside_capture(work, self, "Stream.is_done")
         relaxed.enter()
         cdef cu.CUresult status = driver.cuStreamQuery(work.handle)
-        return status != cu.CUDA_ERROR_NOT_READY and check(status, "Stream.is_done") == 0
+        if status == cu.CUDA_ERROR_NOT_READY:
+            return False
+        check(status, "Stream.is_done")
+        drain_all()
+        return True
 
     def __await__(self) -> Generator[Any, None, None]:
         cdef Submission work
@@ -94,7 +105,7 @@ cdef class Stream(Handle):
         cdef EventRef event
         if isinstance(event_or_stream, Event):
             event = (<Event>event_or_stream).pin()
-        elif hasattr(event_or_stream, "__cuda_stream__"):
+        elif is_stream(event_or_stream):
             other = bound_stream(event_or_stream, "Stream.wait")
             check(other.get().record(event), "Stream.wait")
         else:
@@ -112,7 +123,11 @@ cdef class Stream(Handle):
 
     @staticmethod
     def from_handle(handle: int | CUstream) -> Stream:
-        """Wrap another library's stream, which must stay alive for as long as the wrapper is used."""
+        """Wrap a stream's handle.
+
+        If `cuda.core` made the stream, the wrapper keeps it alive. Another library's must stay alive for as long as
+        the wrapper, or a buffer allocated on it, is in use.
+        """
         cdef StreamRef box
         cdef size_t address = as_address(handle, "A stream handle")
         check(borrow_stream(<cu.CUstream>address, NULL, box), "Stream.from_handle")
@@ -213,7 +228,7 @@ cdef Stream new_stream(ContextRef context, object options):
         raise ValueError("A green context has only non-blocking streams: leave nonblocking=True.")
     check(create_stream(context, cu.CU_STREAM_NON_BLOCKING if is_nonblocking else 0, priority, box), "create_stream")
     cdef Stream stream = wrap_stream(box)
-    stream.lease.reset(new BlockLease(box))
+    stream.lease.reset(new OpenStream(box))
     return stream
 
 
@@ -229,14 +244,31 @@ cdef StreamRef as_stream(object stream) except *:
     if isinstance(stream, StreamHolder):
         return (<StreamHolder>stream).held_stream().pin()
     check(borrow_stream(<cu.CUstream>protocol_address(stream), <PyObject*>stream, box), "Wrapping a stream")
+    if box.get().context.get() == NULL and type(device := getattr(stream, "device_index", None)) is int:
+        return default_stream_on(box.get().handle, device)  # torch gives every device's default stream the handle 0.
     return box
+
+
+cdef StreamRef default_stream_on(cu.CUstream handle, int device) except *:
+    """A default stream of the current context if that is on `device`, and otherwise of the device's primary one."""
+    cdef ContextRef context
+    check(current_context(context), "Finding a default stream")
+    if context.get() == NULL or context.get().device != device:
+        check(primary_context(device, context), "Finding a default stream")
+    return default_stream(handle, context)
+
+
+cdef bint is_stream(object value) except -1:
+    return hasattr(value, "__cuda_stream__") or address_of(value) is not None
 
 
 cdef size_t protocol_address(object stream) except? 1:
     protocol = getattr(stream, "__cuda_stream__", None)
     if protocol is None:
+        if (address := address_of(stream)) is not None:
+            return address
         raise TypeError(
-            f"stream must be a Stream, a GraphBuilder or have __cuda_stream__, not {type(stream).__name__}. "
+            f"stream must be a Stream, a GraphBuilder or another library's CUDA stream, not {type(stream).__name__}. "
             "Use Device.default_stream for the default stream, and Stream.from_handle() for an address."
         )
     answer = protocol() if callable(protocol) else protocol
@@ -250,6 +282,8 @@ cdef Stream adopt_stream(object stream):
     cdef Stream wrapper = wrap_stream(as_stream(stream))
     if wrapper.address == LEGACY:  # It may have been given as 0, and torch takes the legacy stream only so.
         wrapper.address = protocol_address(stream)
+    if not isinstance(stream, (Stream, StreamHolder)):
+        wrapper.lease.reset(new PythonBox(stream))
     return wrapper
 
 

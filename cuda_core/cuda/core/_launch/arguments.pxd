@@ -1,7 +1,7 @@
 from cpython.object cimport PyObject
 
 from cuda.core._compiler.kernel cimport Kernel
-from cuda.core._driver.handles cimport Submission
+from cuda.core._lifetime.handles cimport Submission
 from cuda.core._launch.packer cimport Packer
 
 

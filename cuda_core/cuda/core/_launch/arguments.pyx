@@ -2,10 +2,11 @@
 
 from libcpp.utility cimport move
 
-from cuda.core._driver.handles cimport MemoryRef
+from cuda.core._lifetime.handles cimport MemoryRef
 from cuda.core._driver.runtime cimport check
-from cuda.core._launch.packer cimport Argument, pack_address, role_of
-from cuda.core._launch.scalars cimport pack_float, pack_int, value_packer
+from cuda.core._launch.packer cimport Argument, check_alignment, pack_address, role_of
+from cuda.core._launch.scalars cimport pack_float, pack_int
+from cuda.core._launch.values cimport value_packer
 from cuda.core._memory.buffer cimport Buffer, why_unreachable
 
 from cuda.core._support.lazy import upward
@@ -43,6 +44,8 @@ cdef inline int pack_buffer(Buffer buffer, Argument* argument) except -1:
     if memory.get() == NULL:
         raise RuntimeError(f"{role_of(argument)} is a Buffer that has been closed.")
     pack_address(argument, buffer.address, "a Buffer")
+    if buffer.address & argument.parameter.alignment_mask and buffer.nbytes:
+        check_alignment(argument, buffer.address)
     if memory.get().reachable_from.load() != device:
         check(argument.work.enter(), "launch")
         if (reason := why_unreachable(buffer, memory.get(), device, argument.work.is_capturing)) is not None:
@@ -56,18 +59,17 @@ cdef int pack_arguments(
 ) except -1:
     cdef Argument argument
     cdef size_t index
-    if not kernel.knowledge.load():
+    if not kernel.has_plan.load():
         check(work.enter(), "launch")
-        kernel.learn(1)
+        kernel.make_plan()
     if count != kernel.plan.size():
-        kernel.learn(2)
         takes = f"{kernel.plan.size()} argument{'' if kernel.plan.size() == 1 else 's'}"
         given = "1 was given." if count == 1 else f"{count} were given."
         if count == 1 and isinstance(<object>values[0], (tuple, list)):
             given += " Unpack the sequence with *."
         raise TypeError(f"{kernel.describe()} takes {takes}, but {given}")
     packed.reserve(count, kernel.plan_bytes)
-    argument.kernel, argument.work, argument.ordered = <PyObject*>kernel, work, <PyObject*>NULL
+    argument.kernel, argument.work = <PyObject*>kernel, work
     for index in range(count):
         value = <object>values[index]
         argument.index, argument.parameter = index, &kernel.plan[index]

@@ -3,7 +3,7 @@
 cimport cython
 from libc.stdint cimport UINT32_MAX
 
-from cuda.core._driver.handles cimport ContextRef, current_context
+from cuda.core._lifetime.handles cimport ContextRef, current_context
 from cuda.core._driver.runtime cimport require_driver
 from cuda.core._execution.context cimport checked_priority
 from cuda.core._memory.buffer cimport Buffer

@@ -1,6 +1,6 @@
 from cpython.object cimport PyObject
 
-from cuda.core._driver.handles cimport Submission
+from cuda.core._lifetime.handles cimport Submission
 from cuda.core._launch.arguments cimport ArgumentBuffer
 from cuda.core._launch.config cimport NativeConfig
 

@@ -95,13 +95,14 @@ def launch(
 ) -> None:
     """Queue `kernel` on `stream`, and return without waiting for it.
 
-    The arguments are checked against the kernel's parameters. Numbers are converted to the parameter's type. Buffers,
-    views and torch, CuPy or JAX arrays pass their address, and an array is ordered with its library's current stream.
-    Structures and bytes pass by value.
+    The arguments are checked against the kernel's parameters. Numbers, and tuples of them for vector types, are
+    converted by value. Buffers and arrays of any library pass their address: they are ordered with that library's work,
+    and may be dropped as soon as the call returns. Structures and bytes pass by value.
 
     Raises:
         TypeError: The count is wrong, or an argument cannot be its parameter.
-        OverflowError: An integer does not fit its parameter.
+        OverflowError: A number does not fit its parameter.
+        ValueError: An array is not contiguous, not aligned, or out of the device's reach.
         CUDAError: The launch exceeds a limit of the device or of the kernel, which the message names.
     """
     submit(stream, config, kernel, PySequence_Fast_ITEMS(kernel_args), len(kernel_args))

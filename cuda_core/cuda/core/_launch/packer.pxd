@@ -1,7 +1,7 @@
 from cpython.object cimport PyObject
 
 from cuda.core._compiler.kernel cimport Parameter
-from cuda.core._driver.handles cimport Submission
+from cuda.core._lifetime.handles cimport Submission
 
 
 cdef struct Argument:  # One argument on its way to its parameter.
@@ -10,7 +10,6 @@ cdef struct Argument:  # One argument on its way to its parameter.
     size_t index
     PyObject* kernel
     Submission* work  # Without a stream for a graph node.
-    PyObject* ordered  # The packer that last ordered the work with its library's stream, so need not ask again.
 
 
 cdef class Packer:
@@ -19,6 +18,6 @@ cdef class Packer:
 
 cdef str role_of(Argument* argument)
 cdef object mismatch(Argument* argument, str what, str advice)
-cdef bint learn_types(Argument* argument) except -1
+cdef int check_alignment(Argument* argument, size_t address) except -1
 cdef int pack_address(Argument* argument, size_t address, str what) except -1
 cdef int pack_bytes(Argument* argument, const void* data, size_t size, str what) except -1

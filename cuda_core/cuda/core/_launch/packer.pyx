@@ -2,7 +2,7 @@
 
 from libc.string cimport memcpy
 
-from cuda.core._compiler.kernel cimport FLOAT64, Kernel
+from cuda.core._compiler.kernel cimport FLOAT64, RECORD, Kernel
 
 
 cdef class Packer:
@@ -12,13 +12,12 @@ cdef class Packer:
         raise mismatch(
             argument,
             f"a {type(value).__name__}",
-            "Pass a number, a Buffer, a device array, a ctypes or NumPy structure, or bytes.",
+            "Pass a number, a tuple of numbers, a Buffer, a device array, a ctypes or NumPy structure, or bytes.",
         )
 
 
 cdef str role_of(Argument* argument):
     """The start of an error about this argument."""
-    learn_types(argument)
     return f"{(<Kernel>argument.kernel).describe()}: argument {argument.index + 1}"
 
 
@@ -29,17 +28,22 @@ cdef object mismatch(Argument* argument, str what, str advice):
     return TypeError(f"{role} is {what}, but the kernel takes {takes}. {advice}".strip())
 
 
-cdef bint learn_types(Argument* argument) except -1:
-    """Complete `argument.parameter` with what only a further compiler pass can tell. Returns whether one was due."""
-    if (<Kernel>argument.kernel).knowledge.load() == 2:
-        return False
-    (<Kernel>argument.kernel).learn(2)
-    return True
+cdef int check_alignment(Argument* argument, size_t address) except -1:
+    cdef size_t mask = argument.parameter.alignment_mask
+    if address & mask:
+        raise ValueError(
+            f"{role_of(argument)} is at {address:#x}, which is not aligned to the {mask + 1} bytes that "
+            f"{(<Kernel>argument.kernel).spelling(argument.index)} needs. Copy it, or start it at such a boundary.")
+    return 0
 
 
 cdef int pack_address(Argument* argument, size_t address, str what) except -1:
-    if argument.parameter.size != sizeof(address) or argument.parameter.kind == FLOAT64:
-        raise mismatch(argument, what, "Check the order of the arguments.")
+    """For an address or a handle, which an 8-byte integer can hold too."""
+    if argument.parameter.size != sizeof(address) or argument.parameter.kind in (FLOAT64, RECORD):
+        advice = "Check the order of the arguments."
+        if argument.parameter.kind == RECORD:
+            advice += " A struct is passed as a ctypes.Structure, a NumPy record or bytes."
+        raise mismatch(argument, what, advice)
     memcpy(argument.destination, &address, sizeof(address))
     return 0
 

@@ -1,6 +1,6 @@
 cimport cuda_h as cu
 
-from cuda.core._driver.handles cimport MemoryBox, MemoryRef, Slot, Submission
+from cuda.core._lifetime.handles cimport MemoryBox, MemoryRef, Slot, Submission
 from cuda.core._execution.handle cimport Handle
 
 

@@ -8,8 +8,8 @@ from libcpp.utility cimport move
 
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport (
-    ON_HOST,
+from cuda.core._lifetime.handles cimport (
+    AFTER_WORK,
     Placement,
     PythonBox,
     PythonMemory,
@@ -17,8 +17,10 @@ from cuda.core._driver.handles cimport (
     drain,
     is_reachable,
     locate,
+    release_if_idle,
 )
-from cuda.core._driver.runtime cimport as_address, check, wait_for
+from cuda.core._driver.runtime cimport as_address, check
+from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._execution.stream cimport begin_on, bound_stream, default_stream_of, wrap_stream
 from cuda.core._memory.host_span cimport HostSpan, host_span
 from cuda.core._memory.resource cimport MemoryResource
@@ -67,22 +69,22 @@ cdef class Buffer(Handle):
             stream: With `mr`, the stream to free on. The default is the default stream.
         """
         cdef size_t address = as_address(ptr, "ptr"), nbytes = as_size(size)
-        cdef StreamRef home
+        cdef StreamRef free_stream
         cdef MemoryRef box
         if mr is not None and owner is not None:
             raise ValueError("Give either mr or owner: memory has one owner.")
         if mr is None:
             if stream is not None:
                 raise ValueError("stream orders the call to mr.deallocate, so it needs mr.")
-            box.reset(new MemoryBox(address, nbytes, ON_HOST, home))
+            box.reset(new MemoryBox(address, nbytes, AFTER_WORK, free_stream))
             if owner is not None:
                 box.get().owner.reset(new PythonBox(owner))
         elif not isinstance(mr, MemoryResource):
             raise TypeError(f"mr must be a MemoryResource, not {type(mr).__name__}")
         else:
             if stream is not None or mr.is_device_accessible:
-                home = bound_stream(default_stream_of(0) if stream is None else stream, "Buffer.from_handle")
-            box.reset(new PythonMemory(address, nbytes, home, mr, call_deallocate))
+                free_stream = bound_stream(default_stream_of(0) if stream is None else stream, "Buffer.from_handle")
+            box.reset(new PythonMemory(address, nbytes, free_stream, mr, call_deallocate))
         cdef Buffer buffer = wrap_buffer(cls, box.get(), mr)
         buffer.keeper = owner
         return buffer
@@ -106,10 +108,11 @@ cdef class Buffer(Handle):
         with cython.critical_section(self):
             self.resource = self.keeper = None
         drain()
+        release_if_idle()
 
     def set_deallocation_stream(self, stream: IsStreamType) -> None:
         """Choose the stream on which the memory will be freed."""
-        self.pin().get().move_home(bound_stream(stream, "Buffer.set_deallocation_stream"))
+        self.pin().get().set_free_stream(bound_stream(stream, "Buffer.set_deallocation_stream"))
 
     def copy_from(
         self,
@@ -200,7 +203,7 @@ cdef class Buffer(Handle):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        """Share the bytes as int8. `stream` waits for the work queued on them, unless it is -1; None means 1."""
+        """Share or copy the bytes as int8. `stream` waits for the work on them, unless it is -1; None means 1."""
         return _exchange.dlpack(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -317,9 +320,9 @@ cdef size_t as_size(object size) except? 1:
 
 
 cdef void call_deallocate(object resource, MemoryBox* box) noexcept:
-    cdef StreamRef home = box.home()
+    cdef StreamRef free_stream = box.free_stream()
     try:
-        stream = default_stream_of(0) if home.get() == NULL else wrap_stream(home)
+        stream = default_stream_of(0) if free_stream.get() == NULL else wrap_stream(free_stream)
         resource.deallocate(box.address, box.size, stream=stream)
     except Exception as error:
         warnings.warn(f"{type(resource).__name__}.deallocate raised {error!r}; the memory may leak.", CUDAWarning)
@@ -378,7 +381,7 @@ cdef int read_array_span(object array, Submission& work, bint is_written, Span* 
     if host is None:
         span[0] = (<SpanReader>_exchange.ARRAY_SPANS).read(array, &work, is_written)
     else:
-        work.keep(new PythonBox(host))
+        work.keep(new PythonBox(host), <cu.CUdeviceptr>host.view.buf, host.view.len)
         span[0] = Span(<cu.CUdeviceptr>host.view.buf, host.view.len, True)
     return 0
 

@@ -6,8 +6,9 @@ from libcpp.vector cimport vector
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport Submission
-from cuda.core._driver.runtime cimport check, wait_for
+from cuda.core._lifetime.handles cimport Submission
+from cuda.core._driver.runtime cimport check
+from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._execution.stream cimport begin_on
 from cuda.core._memory.buffer cimport Span, read_span
 from cuda.core._memory.location cimport as_location

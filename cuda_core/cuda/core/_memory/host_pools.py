@@ -24,8 +24,8 @@ else:
 class PinnedMemoryResource(ShareablePool):
     """Pinned host memory from the driver's current pool or, given `options`, from a new pool.
 
-    The current device can use it, and so can any device on whose stream it allocates. Allocation is in stream order, so
-    sync the stream before the CPU touches a new buffer.
+    The current device can use it, and so can any device on whose stream it allocates. The CPU can use a new buffer at
+    once: memory is reused only after the work on it is done.
     """
 
     _numa_id = -1
@@ -81,7 +81,7 @@ def _has_host_pools(device: Device, place: places.Place) -> bool:
 class ManagedMemoryResource(PoolResource):
     """Managed memory from the driver's current pool or, given `options`, from a new pool. It needs CUDA 13.
 
-    It allocates `ManagedBuffer` objects, in stream order, so sync the stream before the CPU touches a new one.
+    It allocates `ManagedBuffer` objects, which the CPU can use at once.
     """
 
     def __init__(self, options: ManagedMemoryResourceOptions | dict[str, Any] | None = None) -> None:

@@ -6,7 +6,7 @@ from libcpp.vector cimport vector
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport MemoryRef, Placement, RelaxedScope, Submission, locate
+from cuda.core._lifetime.handles cimport MemoryRef, Placement, RelaxedScope, Submission, locate
 from cuda.core._driver.runtime cimport check, require_driver
 from cuda.core._execution.context cimport any_context
 from cuda.core._execution.stream cimport begin_outside_capture

@@ -5,8 +5,8 @@ from libc.string cimport memset
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport (
-    ON_HOST,
+from cuda.core._lifetime.handles cimport (
+    AFTER_WORK,
     ContextRef,
     MemoryBox,
     MemoryRef,
@@ -19,7 +19,8 @@ from cuda.core._driver.handles cimport (
     may_call_driver,
     primary_context,
 )
-from cuda.core._driver.runtime cimport as_address, check, wait_for
+from cuda.core._driver.runtime cimport as_address, check
+from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._execution.stream cimport as_stream, sync_stream
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
 from cuda.core._memory.location cimport as_location
@@ -58,7 +59,7 @@ cdef class Part:
 
     cdef void own(self, ReleaseCall call, size_t size) noexcept:
         self.size = size
-        self.box.reset(new Release(self.context, call, self.handle, size))
+        self.box.reset(new Release(self.context, call, self.handle, size, False))
 
 
 cdef class Reservation(Part):
@@ -174,13 +175,13 @@ cdef class VirtualMemoryBuffer(Buffer):
         if stream is not None and not self.closed:
             self.set_deallocation_stream(stream)
         cdef MemoryRef box = self.slot.pin()
-        cdef StreamRef home
+        cdef StreamRef free_stream
         if box.get() != NULL:
-            home = box.get().home()
+            free_stream = box.get().free_stream()
         box.reset()
         try:
-            if home.get() != NULL and may_call_driver() and not home.get().is_capturing():
-                wait_for(home.get(), "VirtualMemoryBuffer.close")
+            if free_stream.get() != NULL and may_call_driver() and not free_stream.get().is_capturing():
+                wait_for(free_stream.get(), "VirtualMemoryBuffer.close")
         finally:
             Buffer.close(self)
 
@@ -211,18 +212,18 @@ def mappings_of(VirtualMemoryBuffer buffer not None) -> tuple[Mapping, ...]:
 
 def assemble(resource: MemoryResource, device_id: int, mappings: list[Mapping], after: object) -> VirtualMemoryBuffer:
     """A buffer over adjacent mappings. It is freed after a stream, another buffer's stream, or the default stream."""
-    cdef StreamRef home
+    cdef StreamRef free_stream
     cdef ContextRef context
     cdef MemoryRef box
     if isinstance(after, Buffer):
-        home = (<Buffer>after).pin().get().home()
+        free_stream = (<Buffer>after).pin().get().free_stream()
     elif after is not None:
-        home = as_stream(after)
-    if home.get() == NULL or home.get().context.get() == NULL:
+        free_stream = as_stream(after)
+    if free_stream.get() == NULL or free_stream.get().context.get() == NULL:
         check(primary_context(device_id, context), OPERATION)
-        home = default_stream(<cu.CUstream>1, context)
+        free_stream = default_stream(<cu.CUstream>1, context)
     size = sum([mapping.size for mapping in mappings])
-    box.reset(new MemoryBox(mappings[0].handle if mappings else 0, size, ON_HOST, home))
+    box.reset(new MemoryBox(mappings[0].handle if mappings else 0, size, AFTER_WORK, free_stream))
     owner = Mappings(mappings)
     box.get().owner.reset(new PythonBox(owner))
     return wrap_buffer(VirtualMemoryBuffer, box.get(), resource)

@@ -1,4 +1,5 @@
-from cuda.core._driver.handles cimport PoolBox, PoolRef, Slot
+from cuda.core._lifetime.handles cimport Slot
+from cuda.core._memory.allocator cimport PoolBox, PoolRef
 from cuda.core._memory.resource cimport MemoryResource
 
 

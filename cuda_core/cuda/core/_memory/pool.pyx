@@ -7,7 +7,9 @@ from libc.string cimport memset
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport MemoryRef, RelaxedCapture, Submission, allocate, drain, reclaim
+from cuda.core._lifetime.handles cimport MemoryRef, RelaxedCapture, Submission, drain, reclaim
+from cuda.core._lifetime.waiting cimport limit_backlog
+from cuda.core._memory.allocator cimport allocate
 from cuda.core._driver.runtime cimport as_address, binding, check
 from cuda.core._execution.stream cimport begin_on, begin_outside_capture
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
@@ -46,6 +48,7 @@ cdef class PoolResource(MemoryResource):
         cdef MemoryRef memory
         if self._is_mapped:
             raise TypeError("This pool belongs to another process: allocate there, and import the buffer here.")
+        limit_backlog()
         begin_on(work, stream, "allocate")
         if work.is_capturing:
             raise RuntimeError("A pool cannot allocate on a capturing stream: use a GraphMemoryResource.")
@@ -76,6 +79,7 @@ cdef class PoolResource(MemoryResource):
         cdef PoolRef pool = self.pin()
         cdef RelaxedCapture relaxed
         reclaim()
+        check(pool.get().settle(), "trim")
         relaxed.enter()
         check(driver.cuMemPoolTrimTo(pool.get().handle, as_size(min_bytes_to_keep)), "trim")
 
@@ -140,6 +144,7 @@ cdef class PoolResource(MemoryResource):
         relaxed.enter()
         check(driver.cuMemGetMemPool(&handle, &location, allocation_type(is_managed)), "Finding a memory pool")
         self.slot.reset(new PoolBox(handle, -1, False))
+        self.pin().get().is_host_accessible.store(self.is_host_accessible)
 
     def _create(self, place: Place, max_size: int = 0, is_shared: bool = False, is_managed: bool = False) -> None:
         cdef cu.CUmemPoolProps properties
@@ -160,6 +165,7 @@ cdef class PoolResource(MemoryResource):
         check(driver.cuMemPoolCreate(&handle, &properties), "Creating a memory pool")
         on_device = properties.location.type == cu.CU_MEM_LOCATION_TYPE_DEVICE and not is_managed
         self.slot.reset(new PoolBox(handle, properties.location.id if on_device else -1, True))
+        self.pin().get().is_host_accessible.store(self.is_host_accessible)
         if is_shared:
             _ipc.share(self)
 
@@ -168,6 +174,7 @@ cdef class PoolResource(MemoryResource):
         cdef uint64_t value = 0  # The switches are ints, which fill its low half.
         cdef RelaxedCapture relaxed
         reclaim()
+        check(pool.get().settle(), "attributes")
         relaxed.enter()
         check(driver.cuMemPoolGetAttribute(pool.get().handle, <cu.CUmemPool_attribute>attribute, &value), "attributes")
         return value

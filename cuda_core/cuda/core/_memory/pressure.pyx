@@ -3,7 +3,7 @@
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport RelaxedCapture, RelaxedScope, any_capture, reclaim
+from cuda.core._lifetime.handles cimport RelaxedCapture, RelaxedScope, any_capture, reclaim
 from cuda.core._driver.runtime cimport check, skip_driver_log
 from cuda.core._execution.context cimport context_on
 from cuda.core._memory.resource cimport LARGEST_SIZE

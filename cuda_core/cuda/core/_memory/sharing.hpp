@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-#include "_driver/pool.hpp"
+#include "_memory/allocator.hpp"
 
 namespace cuda_core {
 namespace {
@@ -26,8 +26,8 @@ PythonLock exports_lock;
 
 // It is unmapped before its destructor returns, because the exporter may free the memory soon after.
 struct ImportedMemory : MemoryBox {
-    ImportedMemory(std::string name, CUdeviceptr address, size_t size, StreamRef home)
-        : MemoryBox(address, size, on_host, home), name(std::move(name)), context(home->context) {}
+    ImportedMemory(std::string name, CUdeviceptr address, size_t size, StreamRef stream)
+        : MemoryBox(address, size, after_work, stream), name(std::move(name)), context(stream->context) {}
     bool ready() override { return !any_capture() && MemoryBox::ready(); }
     ~ImportedMemory() override {
         PoolRef pool;
@@ -81,7 +81,7 @@ MemoryRef find_export(const std::string& name) {
 }
 
 // The size of `memory` is the one that the driver has mapped, whatever a descriptor says.
-CUresult import_memory(PoolRef pool, const std::string& name, const StreamRef& home, MemoryRef& memory) {
+CUresult import_memory(PoolRef pool, const std::string& name, const StreamRef& stream, MemoryRef& memory) {
     CUdeviceptr address;
     size_t size;
     auto map = [&] {
@@ -101,8 +101,8 @@ CUresult import_memory(PoolRef pool, const std::string& name, const StreamRef& h
         address = import.address, size = import.size;
         return CUDA_SUCCESS;
     };
-    CUDA_CORE_TRY(without_gil([&] { return relaxed_in(home->context, map); }));
-    memory = new ImportedMemory(name, address, size, home);
+    CUDA_CORE_TRY(without_gil([&] { return relaxed_in(stream->context, map); }));
+    memory = new ImportedMemory(name, address, size, stream);
     return CUDA_SUCCESS;
 }
 

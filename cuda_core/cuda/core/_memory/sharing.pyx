@@ -5,12 +5,10 @@ from libcpp.string cimport string
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport (
-    ON_HOST,
+from cuda.core._lifetime.handles cimport (
+    AFTER_WORK,
     MemoryBox,
     MemoryRef,
-    PoolBox,
-    PoolRef,
     RelaxedScope,
     StreamRef,
     drain_all,
@@ -18,6 +16,7 @@ from cuda.core._driver.handles cimport (
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport any_context, context_on
 from cuda.core._execution.stream cimport bound_stream
+from cuda.core._memory.allocator cimport PoolBox, PoolRef
 from cuda.core._memory.buffer cimport Buffer, wrap_buffer
 from cuda.core._memory.pool cimport PoolResource
 
@@ -25,7 +24,7 @@ from cuda.core._memory.pool cimport PoolResource
 cdef extern from "_memory/sharing.hpp" namespace "cuda_core" nogil:
     cu.CUresult export_memory(MemoryBox&, string& name)
     MemoryRef find_export(const string& name)
-    cu.CUresult import_memory(const PoolRef&, const string& name, const StreamRef& home, MemoryRef&)
+    cu.CUresult import_memory(const PoolRef&, const string& name, const StreamRef& free_stream, MemoryRef&)
 
 
 cdef cu.CUmemAllocationHandleType AS_FD = cu.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
@@ -65,13 +64,13 @@ def export_buffer(Buffer buffer not None) -> tuple[bytes, int]:
 def import_buffer(PoolResource resource not None, name: bytes, offset: int, size: int, stream: IsStreamType) -> Buffer:
     cdef const char* operation = "Importing a buffer, which its owner must still hold,"
     cdef PoolRef pool = resource.pin()
-    cdef StreamRef home = bound_stream(stream, "Buffer.from_ipc_descriptor")
+    cdef StreamRef free_stream = bound_stream(stream, "Buffer.from_ipc_descriptor")
     cdef MemoryRef memory
     drain_all()
     if not size:
-        memory.reset(new MemoryBox(0, 0, ON_HOST, home))
+        memory.reset(new MemoryBox(0, 0, AFTER_WORK, free_stream))
     elif resource._is_mapped:
-        check(import_memory(pool, name, home, memory), operation)
+        check(import_memory(pool, name, free_stream, memory), operation)
     else:
         memory = find_export(name)
         if memory.get() == NULL:

@@ -3,18 +3,18 @@
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport (
-    ON_HOST,
+from cuda.core._lifetime.handles cimport (
+    AFTER_WORK,
     ContextRef,
     MemoryBox,
     MemoryRef,
     RelaxedScope,
-    StreamRef,
-    drain_all,
     primary_context,
+    release_before_waiting,
 )
 from cuda.core._driver.runtime cimport as_address, check
 from cuda.core._execution.stream cimport as_stream, sync_stream
+from cuda.core._lifetime.waiting cimport limit_backlog
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
 from cuda.core._memory.release cimport Release, ReleaseCall
 from cuda.core._memory.resource cimport MemoryResource
@@ -47,16 +47,15 @@ cdef Buffer allocate_now(object resource, size_t size):
     cdef ContextRef context = context_for(resource)
     cdef RelaxedScope scope
     cdef cu.CUdeviceptr address = 0
-    cdef StreamRef no_home
     cdef MemoryRef box
     check(scope.enter(context), "allocate")
     if size and resource.is_host_accessible:
         check(driver.cuMemHostAlloc(<void**>&address, size, cu.CU_MEMHOSTALLOC_PORTABLE), "allocate")
     elif size:
         check(driver.cuMemAlloc(&address, size), "allocate")
-    box.reset(new MemoryBox(address, size, ON_HOST, no_home))
+    box.reset(new MemoryBox(address, size, AFTER_WORK))
     if size:
-        box.get().owner.reset(new Release(context, freer(resource), address, size))
+        box.get().owner.reset(new Release(context, freer(resource), address, size, True))
     return wrap_buffer(Buffer, box.get(), resource)
 
 
@@ -68,7 +67,8 @@ class SynchronousResource(MemoryResource):
         size = as_size(size)
         if stream is not None:
             as_stream(stream)
-        drain_all()
+        limit_backlog()
+        release_before_waiting()
         return with_retry(lambda: allocate_now(self, size), size, context_for(self).get().device, self.device_id < 0)
 
     def deallocate(self, ptr: DevicePointerType, size: int, *, stream: IsStreamType | None = None) -> None:

@@ -2,21 +2,29 @@
 
 cimport cython
 from cpython.object cimport PyObject
-from libc.stdint cimport uint32_t, uintptr_t
-from libcpp.utility cimport move
+from libc.stdint cimport uint32_t
 
-cimport cuda_h as cu
-
-from cuda.core._compiler.kernel cimport INTEGER, Parameter
-from cuda.core._driver.handles cimport MemoryRef, Placement, PythonBox, Submission, is_reachable, locate
-from cuda.core._driver.runtime cimport check
-from cuda.core._interop.dlpack cimport (
-    CODE_COMPLEX, CODE_UINT, DEVICE_CPU, DEVICE_CUDA, DLDataType, unpack_element,
+from cuda.core._arrays.adapter cimport Adapter, Glance
+from cuda.core._arrays.array cimport Bytes
+from cuda.core._arrays.dlpack cimport (
+    CODE_COMPLEX, CODE_FLOAT, CODE_UINT, DEVICE_CPU, DEVICE_CUDA, DLDataType, pack_element, same_but_for_sign,
+    unpack_element,
 )
-from cuda.core._interop.readers cimport Glance, Reader, is_array, reader_for
-from cuda.core._launch.packer cimport Argument, Packer, learn_types, mismatch, pack_address, role_of
-from cuda.core._memory.exchange cimport MemoryArray, borrow
+from cuda.core._arrays.libraries cimport adapter_for, order_with_library
+from cuda.core._arrays.loans cimport TrackedArray, keep_storage
+from cuda.core._arrays.readers cimport is_array
+from cuda.core._compiler.kernel cimport POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Parameter
+from cuda.core._driver.runtime cimport check
+from cuda.core._launch.packer cimport Argument, Packer, check_alignment, mismatch, pack_address, role_of
+from cuda.core._launch.scalars cimport pack_parts
+from cuda.core._launch.values cimport has_other_numbers, value_packer
+from cuda.core._lifetime.handles cimport Placement, Submission, is_reachable, locate
+from cuda.core._views.device_array cimport DeviceArray
 from cuda.core._views.view cimport StridedMemoryView
+
+import sys
+
+from cuda.core._arrays.dtypes import element_name
 
 
 def array_packer(value: object) -> object:
@@ -26,85 +34,144 @@ def array_packer(value: object) -> object:
     if not is_array(value):
         return None
     cdef ArrayPacker packer = ArrayPacker()
-    packer.reader = reader_for(value)
+    packer.adapter = adapter_for(value)
     return packer
 
 
 @cython.final
 cdef class ViewPacker(Packer):
-    """A view may have any strides, and orders no streams."""
+    """A DeviceArray is checked like any other array, whereas a plain view may have any strides."""
 
     cdef int pack(self, object value, Argument* argument) except -1:
-        cdef MemoryRef memory = (<MemoryArray>value).pin()
-        pack_array(<MemoryArray>value, "view", argument)
-        argument.work.use(move(memory))
-        return 0
+        cdef bint is_ours = type(value) is DeviceArray
+        pack_array(<TrackedArray>value, "array" if is_ours else "view", argument)
+        try:
+            return (<TrackedArray>value).join(argument.work, not argument.parameter.is_const)
+        except BufferError as error:
+            raise BufferError(f"{role_of(argument)}: {error}") from None
 
 
 @cython.final
 cdef class ArrayPacker(Packer):
-    """Another library's array must be C-contiguous, and is ordered with that library's stream."""
+    """Another library's array. The usual case is settled here with no allocation, and `pack_slowly` does the rest."""
 
-    cdef Reader reader
+    cdef Adapter adapter
 
     cdef int pack(self, object value, Argument* argument) except -1:
+        try:
+            return self.pack_quickly(value, argument) or pack_slowly(value, argument)
+        except BufferError as error:
+            raise BufferError(f"{role_of(argument)}: {error}") from None
+
+    cdef inline bint pack_quickly(self, object value, Argument* argument) except -1:
         cdef Submission* work = argument.work
+        cdef Parameter* parameter = argument.parameter
         cdef Glance seen
-        learn_types(argument)
         if not (
-            self.reader.glance(value, &seen)
+            takes_address(parameter)
+            and self.adapter.glance(value, &seen)
             and seen.device.id == work.context.device
-            and takes(argument.parameter, seen.element)
-            and is_aligned(argument.parameter, seen.address)
+            and takes_plainly(parameter, seen.element)
+            and not seen.address & parameter.alignment_mask
         ):
-            return pack_slowly(value, argument)
-        pack_address(argument, seen.address, "an array")
-        if argument.ordered != <PyObject*>self:  # Asking CuPy for its stream costs as much as all the rest.
-            check(work.order_with(<cu.CUstream>self.reader.current_stream(seen.device), seen.device.id), "launch")
-            argument.ordered = <PyObject*>self
-        # Otherwise the library frees the array in the order of a stream that follows the launch.
+            return False
+        order_with_library(self.adapter, seen.device.id, work)
         if work.is_capturing:
-            work.hold(new PythonBox(value))
-        return 0
+            return False
+        (<size_t*>argument.destination)[0] = seen.address
+        if not work.libraries_on_stream & self.adapter.bit:
+            storage = self.adapter.storage_of(value, &seen)
+            keep_storage(self.adapter, storage, Bytes(seen.address, seen.size), work)
+        if not parameter.is_const and self.adapter.note_written is not None:
+            work.note_written(<PyObject*>value, <PyObject*>self.adapter.note_written)
+        return True
 
 
 cdef int pack_slowly(value, Argument* argument) except -1:
     if not is_array(value):  # Another instance of its type was.
         return Packer().pack(value, argument)
-    cdef MemoryArray array
+    if not takes_address(argument.parameter) and isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
+        return pack_by_value(value, argument)
+    cdef TrackedArray array = TrackedArray.__new__(TrackedArray)
     check(argument.work.enter(), "launch")
-    try:
-        array = borrow(value, MemoryArray, argument.work)
-    except BufferError as error:
-        raise BufferError(f"{role_of(argument)}: {error}") from None
-    noun = "tensor" if type(value).__name__ == "Tensor" else "array"
-    pack_array(array, noun, argument)
-    if not array.layout.is_contiguous_c:
+    array.borrow(value, argument.work, not argument.parameter.is_const)
+    return pack_array(array, "tensor" if type(value).__name__ == "Tensor" else "array", argument)
+
+
+cdef int pack_by_value(array, Argument* argument) except -1:
+    """A NumPy array for a parameter that is no pointer stands for its elements."""
+    what = f"a NumPy array of {array.dtype} and shape {array.shape}"
+    if array.ndim == 0 and (packer := value_packer(type(array[()]))) is not None:
+        return (<Packer>packer).pack(array[()], argument)
+    fits = argument.parameter.kind == RECORD and array.size == argument.parameter.lanes
+    return pack_parts(array.ravel().tolist() if fits else (), what, argument)
+
+
+cdef int pack_array(TrackedArray array, str noun, Argument* argument) except -1:
+    cdef Parameter* parameter = argument.parameter
+    if not takes_address(parameter):
+        advice = "Check the order of the arguments. To pass its value, read that on the host first."
+        raise mismatch(argument, describe(array, noun), advice)
+    if not takes_plainly(parameter, array.element):
+        check_elements(array, noun, argument)
+    if array.read_only and not parameter.is_const:
+        advice = f"Declare the parameter const if the kernel only reads it. {array.write_advice('Or pass a copy.')}"
+        raise mismatch(argument, f"a read-only {noun}", advice)
+    if noun != "view" and not array.layout.is_contiguous_c:
         raise ValueError(
             f"{role_of(argument)} is not C-contiguous: it has shape {array.layout.shape} and strides "
-            f"{array.layout.strides}. Make it contiguous, or pass a StridedMemoryView if the kernel knows the strides.")
-    return 0
-
-
-cdef int pack_array(MemoryArray array, str noun, Argument* argument) except -1:
-    learn_types(argument)
-    cdef Parameter* parameter = argument.parameter
-    if parameter.kind == INTEGER or parameter.size != sizeof(void*):
-        raise mismatch(argument, describe(array, noun), "Check the order of the arguments.")
-    if (array.element or array.numpy_dtype is not None) and not takes(parameter, array.element):
-        way_out = ".data_ptr()" if noun == "tensor" else ".ptr" if noun == "view" else "its address"
-        raise mismatch(argument, describe(array, noun), f"Convert it, or pass {way_out} to reinterpret it.")
-    if array.read_only and not parameter.is_const:
-        raise mismatch(argument, f"a read-only {noun}", "Declare the parameter const, or pass a copy.")
+            f"{array.layout.strides}, but the kernel takes only an address. Pass a contiguous copy, as from "
+            "Device.to_device(), or StridedMemoryView.from_any_interface(array, stream) if the kernel knows the strides."
+        )
     if array.layout.volume:
-        if not is_aligned(parameter, array.address):
-            raise ValueError(f"{role_of(argument)} is at {array.address:#x}, which is not aligned for its elements.")
+        check_alignment(argument, array.address)
         if array.device.kind != DEVICE_CUDA or array.device.id != argument.work.context.device:
             check_reach(array, noun, argument)
     return pack_address(argument, array.address, "an array")
 
 
-cdef int check_reach(MemoryArray array, str noun, Argument* argument) except -1:
+cdef int check_elements(TrackedArray array, str noun, Argument* argument) except -1:
+    """Raise unless an array that is not of the pointee's own scalar type can stand for it all the same."""
+    cdef Parameter* parameter = argument.parameter
+    cdef DLDataType given = unpack_element(array.element)
+    cdef size_t itemsize = array.layout.itemsize, size = parameter.pointee_size
+    cdef uint32_t part = pack_element(DLDataType(CODE_FLOAT, given.bits // 2, 1))
+    is_untyped = not array.element and array.numpy_dtype is None
+    if is_untyped or (given.code == CODE_COMPLEX and part == parameter.scalar and parameter.lanes % 2 == 0):
+        return 0
+    way_out = "its .data_ptr()" if noun == "tensor" else "its address"
+    advice = f"Convert it, or pass {way_out} to reinterpret it."
+    if parameter.is_number:
+        raise mismatch(argument, describe(array, noun), advice)
+    if array.element:
+        if given.code <= CODE_UINT and itemsize == 1:
+            return 0
+        if not parameter.scalar and can_hold_structs(array, parameter):
+            return 0
+        advice = f"Pass records of {size} bytes, or view it as uint8 to reinterpret it."
+        if parameter.scalar:
+            advice = f"Convert it to {element_name(parameter.scalar)}, or view it as uint8 to reinterpret it."
+    elif itemsize != size and (itemsize != 1 or array.numpy_dtype.names):
+        advice = (
+            f"Its records have {itemsize} bytes and the struct has {size}. If the fields are the same, "
+            "make the dtype with align=True.")
+    elif not has_other_numbers(array.numpy_dtype, parameter):
+        return 0
+    raise mismatch(argument, describe(array, noun), advice)
+
+
+cdef bint can_hold_structs(TrackedArray array, Parameter* parameter) except -1:
+    """Whether plain numbers could be the members of a struct whose members we do not know."""
+    cdef size_t row = array.layout.itemsize
+    if row > parameter.alignment_mask + 1:
+        return False
+    shape = array.layout.shape
+    for extent in reversed(shape[1:] or shape):
+        row *= extent
+    return row % parameter.pointee_size == 0
+
+
+cdef int check_reach(TrackedArray array, str noun, Argument* argument) except -1:
     cdef Placement placement
     cdef int device = argument.work.context.device
     check(argument.work.enter(), "launch")
@@ -117,20 +184,15 @@ cdef int check_reach(MemoryArray array, str noun, Argument* argument) except -1:
         "Copy it there with Device.to_device().")
 
 
-cdef str describe(MemoryArray array, str noun):
+cdef str describe(TrackedArray array, str noun):
     name = array.type_name()
     return f"{'an' if name.startswith(('int', 'untyped')) else 'a'} {name} {noun}"
 
 
-cdef inline bint takes(const Parameter* parameter, uint32_t element) noexcept:
-    """Whether the parameter may point to such elements. Signedness does not count."""
-    cdef DLDataType given = unpack_element(element)
-    if parameter.pointee_bits == 0:
-        return parameter.kind != INTEGER
-    return given.bits == parameter.pointee_bits and given.lanes == 1 and (
-        given.code == parameter.pointee_code or max(given.code, parameter.pointee_code) <= CODE_UINT)
+cdef inline bint takes_address(const Parameter* parameter) noexcept:
+    return parameter.size == 8 and parameter.kind in (POINTER, WORD, UNKNOWN, UNKNOWN_RECORD)
 
 
-cdef inline bint is_aligned(const Parameter* parameter, uintptr_t address) noexcept:
-    cdef uintptr_t size = parameter.pointee_bits // (16 if parameter.pointee_code == CODE_COMPLEX else 8)
-    return size == 0 or address & (size - 1) == 0
+cdef inline bint takes_plainly(const Parameter* parameter, uint32_t element) noexcept:
+    """Whether the pointee consists of such elements, or is `void`, `char` or not known, and so takes any."""
+    return same_but_for_sign(element, parameter.scalar) if parameter.scalar else parameter.pointee_size <= 1

@@ -45,7 +45,7 @@ template <int First> __device__ inline void locate(const Plan& plan, index_t ind
 
 # Each thread issues all its loads before its first store, so that they are in flight together.
 _GATHER = """
-extern "C" __global__ void __launch_bounds__(THREADS) strided_copy(Plan plan, char* dst, const char* src) {
+extern "C" __global__ void __launch_bounds__(THREADS) strided_copy(Plan plan, char* dst, Source src) {
     index_t first = (index_t)blockIdx.x * (THREADS * WORDS) + threadIdx.x;
     word values[WORDS];
     long long targets[WORDS];
@@ -54,12 +54,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) strided_copy(Plan plan, ch
         long long source = plan.src_offset;
         targets[i] = plan.dst_offset;
         locate<0>(plan, first + i * THREADS, targets[i], source);
-        if (first + i * THREADS < (index_t)plan.count) values[i] = *(const word*)(src + source);
+        if (first + i * THREADS < (index_t)plan.count) values[i] = *(const word*)(&src[0] + source);
     }
     #pragma unroll
     for (int i = 0; i < WORDS; ++i)
         if (first + i * THREADS < (index_t)plan.count) *(word*)(dst + targets[i]) = values[i];
 }
+"""
+
+_FROM_MEMORY = "typedef const char* Source;"
+
+# To fill is to gather from one element, which is passed by value.
+_FROM_VALUE = """
+struct alignas(16) Source {
+    char bytes[ELEMENT_BYTES];
+    __device__ const char& operator[](int i) const { return bytes[i]; }
+};
 """
 
 # Axis 0 (x) is the destination's fastest and axis 1 (y) the source's; both count cells of SIDE by SIDE words.
@@ -124,15 +134,11 @@ class KernelCall(NamedTuple):
 def choose_kernel(walk: Walk, dst_address: int, src_address: int) -> KernelCall:
     """The kernel that does `walk` between two addresses. Only their low four bits matter."""
     bases = (dst_address + walk.dst_offset, src_address + walk.src_offset)
-    word = math.gcd(16, walk.run, *bases, *_strides(walk.axes))
-    axes = list(walk.axes)
-    if walk.run > word or not axes:
-        axes.insert(0, Axis(walk.run // word, word, word))
+    word, axes = _in_words(walk, *bases)
     # A broadcast axis is served by the cache, whichever way it is walked.
     nearest = min(axes, key=lambda axis: abs(axis.src) or math.inf)
     if nearest is axes[0] or not axes[0].src:
-        blocks = _groups(math.prod(axis.extent for axis in axes), THREADS * _GATHER_WORDS)
-        return _call(_GATHER, walk, axes, blocks, WORD_BYTES=word, WORDS=_GATHER_WORDS)
+        return _gather(_FROM_MEMORY, walk, axes, WORD_BYTES=word)
 
     x, y, batch = axes[0], nearest, [axis for axis in axes[1:] if axis is not nearest]
     side = 1
@@ -146,6 +152,24 @@ def choose_kernel(walk: Walk, dst_address: int, src_address: int) -> KernelCall:
         tile_x = tile_y = 64
     blocks = _groups(x.extent, tile_x) * _groups(y.extent, tile_y) * math.prod(axis.extent for axis in batch)
     return _call(_TRANSPOSE, walk, [x, y, *batch], blocks, WORD_BYTES=word, SIDE=side, TILE_X=tile_x, TILE_Y=tile_y)
+
+
+def choose_fill_kernel(walk: Walk, dst_address: int, itemsize: int) -> KernelCall:
+    """The kernel for a `walk` whose source is one element. It takes that by value, padded to a multiple of 16 bytes."""
+    word, axes = _in_words(walk, dst_address + walk.dst_offset)
+    return _gather(_FROM_VALUE, walk, axes, WORD_BYTES=word, ELEMENT_BYTES=itemsize)
+
+
+def _in_words(walk: Walk, *bases: int) -> tuple[int, list[Axis]]:
+    """The widest word that the copy can move, and its axes with the contiguous run as one of them."""
+    word = math.gcd(16, walk.run, *bases, *_strides(walk.axes))
+    run = [Axis(walk.run // word, word, word)] if walk.run > word or not walk.axes else []
+    return word, [*run, *walk.axes]
+
+
+def _gather(source: str, walk: Walk, axes: list[Axis], **constants: int) -> KernelCall:
+    blocks = _groups(math.prod(axis.extent for axis in axes), THREADS * _GATHER_WORDS)
+    return _call(source + _GATHER, walk, axes, blocks, WORDS=_GATHER_WORDS, **constants)
 
 
 def _strides(axes: tuple[Axis, ...] | list[Axis]) -> list[int]:

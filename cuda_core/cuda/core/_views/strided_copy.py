@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from cuda.core._arrays.layout import StridedLayout
 from cuda.core._compiler.kernel import Kernel
 from cuda.core._compiler.program import Program
 from cuda.core._execution.device import Device
-from cuda.core._interop.layout import StridedLayout
 from cuda.core._launch.config import LaunchConfig
 from cuda.core._launch.launch import launch
 from cuda.core._memory.resource import MemoryResource
-from cuda.core._views import transfer
+from cuda.core._views import driver_copies
 from cuda.core._views.copy_kernels import THREADS, KernelCall, choose_kernel
 from cuda.core._views.copy_plan import Box, Walk, as_box, simplify
 from cuda.core._views.view import StridedMemoryView
@@ -56,7 +56,7 @@ class StridedCopy:
         if _is_small(src) or not src._layout.is_contiguous_any:
             extra = dst._layout.ndim - src._layout.ndim
             order = tuple(axis - extra for axis in dst._layout.stride_order if axis >= extra)
-            packed = _on_host(src._layout.to_dense(order))
+            packed = on_host(src._layout.to_dense(order))
             self.run(packed, src)
             src = packed
         if not self._by_driver(dst, src):
@@ -71,7 +71,7 @@ class StridedCopy:
             if self._by_driver(dst, staged):
                 return
             src = staged
-        landed = _on_host(src._layout.to_dense())
+        landed = on_host(src._layout.to_dense())
         self._refuse_capture()
         self.run(landed, src)
         self.run(dst, landed)
@@ -82,7 +82,7 @@ class StridedCopy:
         if walk.axes and not _is_small(dst) and self._is_here(dst) and self._is_here(src):
             return False
         if box:
-            transfer.copy_box(dst, src, walk, box, self.stream)
+            driver_copies.copy_box(dst, src, walk, box, self.stream)
         return box is not None
 
     def _by_kernel(self, dst: StridedMemoryView, src: StridedMemoryView) -> None:
@@ -94,7 +94,7 @@ class StridedCopy:
         if self._is_elsewhere(src):
             src = self._fetch(src)
         call = _kernel_call(dst._layout, src._layout, dst.ptr % 16, src.ptr % 16)
-        kernel = _compile(call.source, Device(self.device_id).arch)
+        kernel = compile_kernel(call.source, self.device_id)
         launch(self.stream, LaunchConfig(grid=call.blocks, block=THREADS), kernel, call.plan, dst, src)
 
     def _fetch(self, src: StridedMemoryView) -> StridedMemoryView:
@@ -122,7 +122,7 @@ class StridedCopy:
 
     def _wait(self) -> None:
         self._refuse_capture()
-        transfer.wait(self.stream)
+        driver_copies.wait(self.stream)
 
     def _refuse_capture(self) -> None:
         if self.is_capturing:
@@ -143,7 +143,7 @@ def _as_numpy(view: StridedMemoryView) -> np.ndarray[Any, Any]:
     return np.asarray(SimpleNamespace(__array_interface__=interface | {"typestr": f"|V{layout.itemsize}"}))
 
 
-def _on_host(layout: StridedLayout) -> StridedMemoryView:
+def on_host(layout: StridedLayout) -> StridedMemoryView:
     return StridedMemoryView.from_array_interface(np.empty(layout.volume, f"V{layout.itemsize}")).view(layout)
 
 
@@ -152,7 +152,7 @@ def _is_small(view: StridedMemoryView) -> bool:
 
 
 def _overlap(a: StridedMemoryView, b: StridedMemoryView) -> bool:
-    (a_low, a_high), (b_low, b_high) = transfer.span(a), transfer.span(b)
+    (a_low, a_high), (b_low, b_high) = driver_copies.span(a), driver_copies.span(b)
     return a_low < b_high and b_low < a_high
 
 
@@ -179,6 +179,11 @@ def _route(dst: StridedLayout, src: StridedLayout) -> tuple[Walk, Box | None]:
 @functools.lru_cache(maxsize=256)
 def _kernel_call(dst: StridedLayout, src: StridedLayout, dst_alignment: int, src_alignment: int) -> KernelCall:
     return choose_kernel(_route(dst, src)[0], dst_alignment, src_alignment)
+
+
+def compile_kernel(source: str, device_id: int) -> Kernel:
+    """The kernel in a source from `copy_kernels`."""
+    return _compile(source, Device(device_id).arch)
 
 
 @functools.lru_cache(maxsize=256)

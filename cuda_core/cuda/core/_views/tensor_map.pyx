@@ -1,19 +1,17 @@
 """Descriptors for the Tensor Memory Accelerator (TMA)."""
 
 cimport cython
-from libc.stdint cimport intptr_t, uint32_t, uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport ContextScope, Placement, is_reachable, locate
+from cuda.core._lifetime.handles cimport ContextScope, Placement, is_reachable, locate
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport context_on
-from cuda.core._interop.array cimport UNORDERED
-from cuda.core._interop.dlpack cimport DEVICE_CPU, DEVICE_CUDA
-from cuda.core._interop.readers cimport reader_for
+from cuda.core._arrays.dlpack cimport DEVICE_CPU, DEVICE_CUDA
 from cuda.core._launch.arguments cimport register_packer
 from cuda.core._launch.packer cimport Argument, Packer, pack_bytes, role_of
 from cuda.core._memory.buffer cimport Buffer
@@ -36,12 +34,12 @@ cdef class Target:
 
     cdef char[128] encoded  # The driver wants more alignment than a Python object has, so it works on copies.
     cdef StridedMemoryView view
-    cdef object foreign  # Another library's array, whose stream launches follow. Otherwise None.
     cdef int device_id
 
     def __init__(self, array: object) -> None:
         self.view = array if isinstance(array, StridedMemoryView) else StridedMemoryView.from_any_interface(array, -1)
-        self.foreign = None if isinstance(array, (StridedMemoryView, Buffer)) else array
+        if not isinstance(array, (StridedMemoryView, Buffer)):
+            self.view.is_ordered = True  # Each launch follows the array's library, though making the map need not.
         if self.view.device.kind == DEVICE_CPU:
             raise ValueError("A tensor map needs device-accessible memory: copy the array with Device.to_device().")
         self.device_id = self.view.device.id if self.view.device.kind == DEVICE_CUDA else Device().device_id
@@ -260,13 +258,7 @@ cdef class TensorMapPacker(Packer):
                     f"{role_of(argument)} is a tensor map of an array on device {target.device_id}, "
                     f"which device {device} cannot reach."
                 )
-        if target.foreign is not None:
-            check(argument.work.enter(), "launch")
-            consumer = UNORDERED if argument.work.is_capturing else <intptr_t>argument.work.handle
-            if stream := reader_for(target.foreign).ask_again(target.foreign, target.view.device, consumer):
-                check(argument.work.order_with(<cu.CUstream><size_t>stream, target.device_id), "launch")
-        argument.work.use(target.view.pin())
-        return 0
+        return target.view.join(argument.work, False)
 
 
 register_packer(TensorMapDescriptor, TensorMapPacker())

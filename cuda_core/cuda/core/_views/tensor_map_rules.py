@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from cuda.core._interop.dtypes import as_dtype
+from cuda.core._arrays.dtypes import as_dtype
 from cuda.core._support.enums import (
     TensorMapDataType,
     TensorMapInterleave,

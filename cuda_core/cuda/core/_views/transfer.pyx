@@ -1,18 +1,20 @@
-"""A copy between two arrays as one operation on a stream, and the driver's part in it."""
+"""A copy between two arrays, as one operation on a stream."""
 
-from libc.string cimport memset
+from cython.operator cimport dereference
 
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport StreamRef, Submission
-from cuda.core._driver.runtime cimport check, wait_for
-from cuda.core._execution.stream cimport begin_on, bound_stream, default_stream_of
-from cuda.core._interop.array cimport UNORDERED
-from cuda.core._interop.dlpack cimport DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST
-from cuda.core._interop.layout cimport StridedLayout
-from cuda.core._interop.readers cimport is_array
-from cuda.core._memory.exchange cimport borrow
+from cuda.core._arrays.array cimport UNORDERED
+from cuda.core._arrays.dlpack cimport DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST
+from cuda.core._arrays.layout cimport StridedLayout
+from cuda.core._arrays.readers cimport is_array
+from cuda.core._driver.runtime cimport check
+from cuda.core._execution.stream cimport Stream, begin_on, default_stream_of, default_stream_on, wrap_stream
+from cuda.core._lifetime.handles cimport Submission
+from cuda.core._lifetime.waiting cimport wait_for
+from cuda.core._memory.exchange cimport array_for
+from cuda.core._views.device_array cimport DeviceArray
 from cuda.core._views.view cimport StridedMemoryView
 
 from cuda.core._execution.device import Device
@@ -27,31 +29,34 @@ def copy(
     """Copy any array into another. If `dst` is a Device, into a new C-order array on it. Returns a view of `dst`."""
     cdef Submission work
     cdef StridedMemoryView target, source
-    if stream is None:
+    cdef bint has_stream = stream is not None
+    if not has_stream:
         target, source = glimpse(dst), glimpse(src)
-        if target.device.kind == source.device.kind == DEVICE_CPU:  # This needs no driver.
-            if (source := fitted(source, target, operation.decode())) is not None:
-                _strided.copy_on_host(target, source)
-            return target
-        stream = default_stream_of(target.device.id if target.device.kind == DEVICE_CUDA else source.device.id)
+        if is_only_on_host(target) and is_only_on_host(source):
+            return copy_without_driver(target, source, operation.decode())
+        stream = default_stream_near(target if target.device.kind == DEVICE_CUDA else source)
     begin_on(work, stream, operation)
-    if blocking and work.is_capturing:
-        raise RuntimeError(f"{operation.decode()}: a captured copy runs with its graph, so it cannot be waited for.")
-    source = borrow(src, StridedMemoryView, &work)
+    source = array_for(src, StridedMemoryView, &work, False)
     if isinstance(dst, Device):
         layout = source.layout.to_dense("C")
-        dst = source._like(dst.allocate(layout.required_size_in_bytes(), stream=stream), layout)
-    target = borrow(dst, StridedMemoryView, &work)
-    cdef bint meets_host = is_on_host(target) or is_on_host(source)
+        dst = source._like(dst.allocate(layout.required_size_in_bytes(), stream=stream), layout, DeviceArray)
+    target = array_for(dst, StridedMemoryView, &work, True)
+    if blocking and work.is_capturing:
+        raise RuntimeError(f"{operation.decode()}: a captured copy runs with its graph, so it cannot be waited for.")
+    if not has_stream:
+        check(work.follow(dereference(source.pin().get())), operation)
+        check(work.follow(dereference(target.pin().get())), operation)
+    cdef bint waits_by_default = not has_stream or is_on_host(target) or is_on_host(source)
     if (source := fitted(source, target, operation.decode())) is None:
         pass
     elif is_plain(target, source):
         size = source.layout.volume * source.layout.itemsize
         check(driver.cuMemcpyAsync(target.address, source.address, size, work.handle), operation)
     else:
-        _strided.StridedCopy(stream, work.context.device, allocator, work.is_capturing).run(target, source)
+        steps = _strided.StridedCopy(stream, work.context.device, allocator, work.is_capturing)
+        steps.run(unordered(target), unordered(source))
     check(work.finish(), operation)
-    if blocking or (blocking is None and meets_host and not work.is_capturing):
+    if blocking or (blocking is None and waits_by_default and not work.is_capturing):
         wait_for(work.stream.get(), <const char*>operation)
     return target
 
@@ -60,6 +65,36 @@ cdef StridedMemoryView glimpse(obj):
     if not is_array(obj):
         raise TypeError(f"Expected a Buffer or an array, not {type(obj).__name__}")
     return obj if isinstance(obj, StridedMemoryView) else StridedMemoryView.from_any_interface(obj, UNORDERED)
+
+
+cdef StridedMemoryView unordered(StridedMemoryView view):
+    """A plain view for the steps of a copy that has already been ordered as a whole. A kernel takes any strides."""
+    cdef StridedMemoryView plain = StridedMemoryView.__new__(StridedMemoryView)
+    plain.share(view)
+    plain.is_ordered = False
+    return plain
+
+
+cdef bint is_only_on_host(StridedMemoryView view) except -1:
+    """Whether this is host memory on which neither we nor its library can have queued work."""
+    return view.device.kind == DEVICE_CPU and view.memory.get() == NULL and (
+        view.loan is None or view.loan.tracker.get() == NULL
+    ) and (view.adapter is None or view.adapter.stream_device(view.foreign, view.device, 0) < 0)
+
+
+cdef StridedMemoryView copy_without_driver(StridedMemoryView target, StridedMemoryView source, str operation):
+    if (source := fitted(source, target, operation)) is not None:
+        _strided.copy_on_host(target, source)
+        if target.adapter is not None and target.adapter.note_written is not None:
+            target.adapter.note_written([target.foreign])
+    return target
+
+
+cdef Stream default_stream_near(StridedMemoryView view):
+    cdef Stream default = default_stream_of(0)
+    if view.device.kind != DEVICE_CUDA:
+        return default
+    return wrap_stream(default_stream_on(<cu.CUstream>default.address, view.device.id))
 
 
 cdef inline bint is_on_host(StridedMemoryView view) noexcept:
@@ -80,7 +115,7 @@ cdef StridedMemoryView fitted(StridedMemoryView src, StridedMemoryView dst, str 
             f"{dst.layout.itemsize}-byte {dst.type_name()} ones. A copy does not convert. "
             "Convert first, or reinterpret with view(dtype=...).")
     if dst.read_only:
-        raise ValueError(f"{operation}: the destination is read-only.")
+        raise ValueError(f"{operation}: the destination is read-only. {dst.write_advice('')}".strip())
     if src.layout.shape != dst.layout.shape:
         while len(src.layout.shape) > len(dst.layout.shape) and src.layout.shape[0] == 1:
             src = src[0]
@@ -98,41 +133,3 @@ cdef bint is_plain(StridedMemoryView dst, StridedMemoryView src) except -1:
         and (dst.address + size <= src.address or src.address + size <= dst.address)
         and (dst.device.kind != DEVICE_CPU or src.device.kind != DEVICE_CPU)
     )
-
-
-def span(StridedMemoryView view not None) -> tuple[int, int]:
-    """The address of the lowest byte of any element, and of the byte after the highest."""
-    return view.span()
-
-
-def copy_box(
-    StridedMemoryView dst not None, StridedMemoryView src not None, walk: Walk, box: Box, stream: object
-) -> None:
-    """Queue the driver's copy for `box`, which is `walk` in the driver's terms."""
-    cdef Submission work
-    cdef cu.CUDA_MEMCPY3D plan
-    cdef cu.CUdeviceptr target = <object>dst.address + walk.dst_offset, source = <object>src.address + walk.src_offset
-    memset(&plan, 0, sizeof(plan))
-    plan.WidthInBytes, plan.Height, plan.Depth, plan.dstPitch, plan.dstHeight, plan.srcPitch, plan.srcHeight = box
-    if dst.device.kind == DEVICE_CPU:
-        plan.dstMemoryType, plan.dstHost = cu.CU_MEMORYTYPE_HOST, <void*>target
-    else:
-        plan.dstMemoryType, plan.dstDevice = cu.CU_MEMORYTYPE_UNIFIED, target
-    if src.device.kind == DEVICE_CPU:
-        plan.srcMemoryType, plan.srcHost = cu.CU_MEMORYTYPE_HOST, <void*>source
-    else:
-        plan.srcMemoryType, plan.srcDevice = cu.CU_MEMORYTYPE_UNIFIED, source
-    begin_on(work, stream, "Copying an array")
-    work.use(dst.pin())
-    work.use(src.pin())
-    if walk.axes:
-        check(driver.cuMemcpy3DAsync(&plan, work.handle), "Copying an array")
-    else:
-        check(driver.cuMemcpyAsync(target, source, plan.WidthInBytes, work.handle), "Copying an array")
-    check(work.finish(), "Copying an array")
-
-
-def wait(stream: object) -> None:
-    """Wait for any kind of stream argument."""
-    cdef StreamRef box = bound_stream(stream, "Copying an array")
-    wait_for(box.get(), "Copying an array")

@@ -1,23 +1,27 @@
 """StridedMemoryView."""
 
 from cython.operator cimport dereference
-from libc.stdint cimport intptr_t, uintptr_t
+from libc.stdint cimport intptr_t
 
-from cuda.core._driver.handles cimport StreamRef, any_capture
-from cuda.core._driver.runtime cimport as_address, check
-from cuda.core._execution.stream cimport as_stream
-from cuda.core._interop.array cimport LEGACY_STREAM, UNORDERED, Array
-from cuda.core._interop.dlpack cimport DEVICE_CPU, DEVICE_CUDA_HOST, DEVICE_CUDA_MANAGED, DLDevice
-from cuda.core._interop.layout cimport make_layout
-from cuda.core._interop.readers cimport Reader, is_torch, read_cuda_interface, read_host_interface, reader_for
+from cuda.core._arrays.array cimport LEGACY_STREAM, UNORDERED
+from cuda.core._arrays.dlpack cimport DEVICE_CPU, DEVICE_CUDA_HOST, DEVICE_CUDA_MANAGED, DLDevice
+from cuda.core._arrays.exports cimport export_for_good, to_capsule, wants_copy
+from cuda.core._arrays.layout cimport make_layout
+from cuda.core._arrays.libraries cimport is_torch
+from cuda.core._arrays.loans cimport stream_on
+from cuda.core._arrays.readers cimport read_cuda_interface, read_host_interface
+from cuda.core._driver.runtime cimport as_address
+from cuda.core._execution.stream cimport as_stream, is_stream
+from cuda.core._lifetime.handles cimport any_capture
+from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._memory.buffer cimport Buffer
-from cuda.core._memory.exchange cimport stream_on
+from cuda.core._memory.exchange cimport read_buffer
 
 import warnings
 
-from cuda.core._interop.dtypes import as_dtype
-from cuda.core._interop.exchange_api import CAPSULE
+from cuda.core._arrays.dtypes import as_dtype
 from cuda.core._support.lazy import LazyModule, numpy, upward
+from cuda.core._views.exchange_api import CAPSULE
 
 _transfer = LazyModule("cuda.core._views.transfer")
 _tensor_map = LazyModule("cuda.core._views.tensor_map")
@@ -25,15 +29,16 @@ _tensor_map = LazyModule("cuda.core._views.tensor_map")
 cdef tuple SHARED_WITH_HOST = (DEVICE_CUDA_HOST, DEVICE_CUDA_MANAGED)
 
 
-cdef class StridedMemoryView(MemoryArray):
+cdef class StridedMemoryView(TrackedArray):
     """An array in host or device memory: an address, a shape, strides and a dtype.
 
-    Get one from `Device.to_device`, `Device.empty` or a `from_*` method. It keeps its memory alive, slices with `[]`,
+    Get one from a `from_*` method; a `DeviceArray` is one too. It keeps its memory alive, slices with `[]`,
     can be a kernel argument, and is accepted by libraries that read DLPack or `__cuda_array_interface__`.
 
     `stream_ptr` is the stream on which you will use the view, as an address or a stream. It is made to wait for the
-    work that the array's library has queued. Pass -1 for no ordering. For pinned or managed memory that comes
-    through DLPack it may be left out, which means the legacy default stream.
+    work that the array's library has queued, and each later use of the view is ordered with that library as a use of
+    the array would be. Pass -1 for no ordering at all. For pinned or managed memory that comes through DLPack it may
+    be left out, which means the legacy default stream.
     """
 
     __dlpack_c_exchange_api__ = CAPSULE
@@ -71,9 +76,11 @@ cdef class StridedMemoryView(MemoryArray):
         """A view of an array that has `__cuda_array_interface__`, version 3, or of a torch tensor."""
         cdef StridedMemoryView view = blank(cls)
         cdef intptr_t stream = consumer_of(stream_ptr)
-        if is_torch(obj):  # Its own interface is of version 2, which names no stream.
+        # A tensor's own interface is of version 2, which names no stream.
+        if is_torch(obj) or (isinstance(obj, StridedMemoryView) and obj.is_device_accessible):
             view.read_any(obj, stream, True)
         else:
+            view.exporting_obj = obj
             view.follow(obj, read_cuda_interface(obj, view), stream)
         return view
 
@@ -84,6 +91,7 @@ cdef class StridedMemoryView(MemoryArray):
         if is_torch(obj):
             view.read_any(obj, UNORDERED, True)
         else:
+            view.exporting_obj = obj
             view.follow(obj, read_host_interface(obj, view), UNORDERED)
         return view
 
@@ -112,11 +120,9 @@ cdef class StridedMemoryView(MemoryArray):
         return check_itemsize(view, None if dtype is None else dtype.itemsize)
 
     cdef int read_any(self, obj, intptr_t stream, bint only_dlpack) except -1:
-        cdef Reader reader
         if not isinstance(obj, (StridedMemoryView, Buffer)):
-            reader = reader_for(obj)
-            return self.follow(
-                obj, reader.read_dlpack(obj, self, stream) if only_dlpack else reader.read(obj, self, stream), stream)
+            self.exporting_obj = obj
+            return self.read_foreign(obj, stream, only_dlpack)
         if isinstance(obj, Buffer):
             of_buffer(self, obj)
         else:
@@ -124,27 +130,24 @@ cdef class StridedMemoryView(MemoryArray):
         self.buffer_device = self.bounds = None
         self.layout = make_layout(self.layout.shape, self.layout.steps(), self.layout.itemsize, False)
         self.exporting_obj = obj
-        return 0 if stream == UNORDERED else self.publish(stream)
+        if stream == UNORDERED:
+            self.is_ordered = False
+        elif self.device.kind != DEVICE_CPU and self.layout.volume:
+            self.order_before(stream)
+            # The caller may well queue work there on the bare address.
+            self.pin().get().keep_for(dereference(stream_on(stream, self.device).get()))
+        return 0
 
-    cdef int follow(self, obj, uintptr_t producer, intptr_t stream) except -1:
-        self.exporting_obj, self.is_ordered = obj, stream != UNORDERED
-        return order(producer, stream, self)
-
-    cdef int publish(self, uintptr_t stream) except -1:
-        if self.is_ordered and self.device.kind != DEVICE_CPU and not any_capture():
-            source = self.exporting_obj
-            while isinstance(source, StridedMemoryView):
-                source = (<StridedMemoryView>source).exporting_obj
-            order(reader_for(source).ask_again(source, self.device, stream), stream, self)
-        return MemoryArray.publish(self, stream)
+    cdef StridedMemoryView blank_like(self):
+        """The object that a view derived from this one starts as."""
+        return blank(StridedMemoryView)
 
     cdef int share(self, StridedMemoryView other) except -1:
         self.address, self.layout, self.device = other.address, other.layout, other.device
         self.element, self.numpy_dtype, self.read_only = other.element, other.numpy_dtype, other.read_only
-        self.owner, self.anchor, self.exporting_obj = other.owner, other.anchored(), other.exporting_obj
         self.bounds, self.buffer_device = other.bounds or other.span(), other.buffer_device
-        self.is_ordered = other.is_ordered
-        return 0
+        self.exporting_obj = other.exporting_obj
+        return self.share_memory(other)
 
     cdef tuple span(self):
         """The address of the lowest byte of any element, and of the byte after the highest."""
@@ -169,7 +172,7 @@ cdef class StridedMemoryView(MemoryArray):
         """The same memory under another layout, another dtype or both. Their itemsizes must agree."""
         if layout is None and dtype is None:
             return self
-        cdef StridedMemoryView view = blank(StridedMemoryView)
+        cdef StridedMemoryView view = self.blank_like()
         view.share(self)
         if layout is not None:
             view.relay(layout)
@@ -181,9 +184,13 @@ cdef class StridedMemoryView(MemoryArray):
     def __getitem__(self, key: object) -> StridedMemoryView:
         return self.view(self.layout.sliced(key))
 
-    def _like(self, Buffer buffer not None, StridedLayout layout not None) -> StridedMemoryView:
-        """A view of `buffer` with this one's element type, which NumPy may have no name for."""
-        cdef StridedMemoryView view = of_buffer(blank(StridedMemoryView), buffer)
+    def _like(self, memory: Buffer | StridedMemoryView, StridedLayout layout not None, cls: Any = None) -> Any:
+        """A view of other memory with this one's element type, which NumPy may have no name for."""
+        cdef StridedMemoryView view = blank(cls or StridedMemoryView)
+        if isinstance(memory, Buffer):
+            of_buffer(view, memory)
+        else:
+            view.share(memory)
         view.element, view.numpy_dtype = self.element, self.numpy_dtype
         view.relay(layout)
         return view
@@ -200,9 +207,9 @@ cdef class StridedMemoryView(MemoryArray):
         The two may have any strides, may be on the host or a device, and may overlap.
 
         Args:
-            stream: None means the default stream.
+            stream: With None, the copy runs on the arrays' device, after all the work that we have queued on them.
             allocator: Where to get device memory if the copy needs a temporary.
-            blocking: Whether to wait for the copy. The default is to wait only if one side is host memory.
+            blocking: Whether to wait for the copy. The default is to wait if one side is host memory, or with no stream.
         """
         _transfer.copy(self, other, stream, allocator, blocking, b"StridedMemoryView.copy_from")
 
@@ -216,8 +223,8 @@ cdef class StridedMemoryView(MemoryArray):
         """Copy this view into another view or any array. See `copy_from`."""
         _transfer.copy(other, self, stream, allocator, blocking, b"StridedMemoryView.copy_to")
 
-    def to_numpy(self, *, stream: IsStreamType | None) -> numpy.ndarray:
-        """A C-order NumPy copy, made after the work queued on `stream`. The call waits for it."""
+    def to_numpy(self, *, stream: IsStreamType | None = None) -> numpy.ndarray:
+        """Wait for a C-order NumPy copy, made on `stream`, or by default after all our work on this memory."""
         if self.get_dtype() is None:
             raise TypeError("This view has no dtype. Give it one with view(dtype=...).")
         result = numpy.empty(self.layout.shape, self.get_dtype())
@@ -249,8 +256,16 @@ cdef class StridedMemoryView(MemoryArray):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        """Share the memory. Unless it is -1, `stream` waits for the work queued on the view; None is the legacy one."""
-        return self.to_capsule(stream, max_version, dl_device, copy)
+        """Share the memory, or a copy. Unless it is -1, `stream` waits for the work on it; None is the legacy one.
+
+        With no stream, pinned or managed memory is taken to be for the CPU, so the call itself waits for that work.
+        """
+        if wants_copy(self, dl_device, copy):
+            return to_capsule(upward("_views.creation.copy_to_export")(self, dl_device), stream, max_version, True)
+        capsule = to_capsule(self, stream, max_version, False)
+        if stream is None and self.device.kind in SHARED_WITH_HOST and not any_capture():
+            wait_for(stream_on(LEGACY_STREAM, self.device).get(), "StridedMemoryView.__dlpack__")
+        return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """DLPack's number for the kind of memory, and the device's."""
@@ -262,7 +277,7 @@ cdef class StridedMemoryView(MemoryArray):
         if self.device.kind == DEVICE_CPU:
             raise AttributeError("A view of host memory has no __cuda_array_interface__.")
         interface = describe(self)
-        self.publish(LEGACY_STREAM)
+        export_for_good(self)
         # During a capture a consumer would synchronise with the stream, and so end the capture.
         return interface | {"stream": None if any_capture() else LEGACY_STREAM}
 
@@ -275,7 +290,7 @@ cdef class StridedMemoryView(MemoryArray):
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         # Without an interface NumPy would wrap the view in an array of one Python object.
-        raise TypeError("NumPy cannot read memory that a GPU may be working on: use view.to_numpy(stream=...).")
+        raise TypeError("NumPy cannot read memory that a GPU may be working on: use its to_numpy().")
 
     @property
     def ptr(self) -> int:
@@ -337,7 +352,8 @@ cdef class StridedMemoryView(MemoryArray):
             "dtype": dtype, "device_id": self.device_id, "is_device_accessible": self.is_device_accessible,
             "readonly": self.readonly, "exporting_obj": type_name(self.exporting_obj),
         }
-        return "StridedMemoryView(" + f",\n{'':18}".join([f"{name}={value}" for name, value in fields.items()]) + ")"
+        start = f"{type(self).__name__}("
+        return start + f",\n{' ' * len(start)}".join([f"{name}={value}" for name, value in fields.items()]) + ")"
 
 
 cdef StridedLayout EMPTY = StridedLayout((0,), None, 1)
@@ -348,7 +364,7 @@ cdef inline StridedMemoryView blank(cls):
 
 
 cdef StridedMemoryView of_buffer(StridedMemoryView view, Buffer buffer):
-    view.read_buffer(buffer)
+    read_buffer(view, buffer)
     view.exporting_obj, view.buffer_device, view.bounds = buffer, buffer.device_id, view.span()
     return view
 
@@ -382,22 +398,13 @@ cdef intptr_t consumer_of(stream_ptr, obj=None) except 0:
             if hasattr(obj, "__dlpack_device__") and obj.__dlpack_device__()[0] in SHARED_WITH_HOST:
                 return LEGACY_STREAM
             raise BufferError("stream_ptr is needed: pass the stream that will use the array, or -1 for no ordering.")
-        if hasattr(stream_ptr, "__cuda_stream__"):
+        if is_stream(stream_ptr):
             return <intptr_t>as_stream(stream_ptr).get().handle
         stream_ptr = int(stream_ptr) if hasattr(stream_ptr, "__index__") else as_address(stream_ptr, "stream_ptr")
     cdef intptr_t stream = stream_ptr
     if stream < UNORDERED:
         raise ValueError(f"stream_ptr must be a stream's address, or -1 for no ordering, not {stream}.")
     return stream or LEGACY_STREAM
-
-
-cdef inline int order(uintptr_t producer, intptr_t stream, Array array) except -1:
-    if not producer or stream == UNORDERED or producer == <uintptr_t>stream or not array.layout.volume:
-        return 0
-    cdef StreamRef first = stream_on(producer, array.device), then = stream_on(stream, array.device)
-    if then.get().is_capturing() and not first.get().is_capturing():
-        return 0  # A capture cannot depend on work outside it.
-    return check(then.get().wait(dereference(first.get())), "Ordering an array's stream")
 
 
 cdef str type_name(obj):

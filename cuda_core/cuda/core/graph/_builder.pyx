@@ -6,7 +6,7 @@ from libcpp.vector cimport vector
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport ContextScope, EventRef, Ref, Slot, StreamRef, drain_all, may_call_driver
+from cuda.core._lifetime.handles cimport ContextScope, EventRef, Ref, Slot, StreamRef, drain_all, may_call_driver
 from cuda.core._driver.runtime cimport check, driver_error
 from cuda.core._execution.stream cimport Stream, StreamHolder, bound_stream, new_stream
 from cuda.core.graph._store cimport MAX_BRANCHES, NodeRecord, Operation, Store, root_store

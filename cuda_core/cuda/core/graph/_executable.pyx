@@ -1,22 +1,22 @@
 """Executable graphs."""
 
+from cpython.object cimport PyObject
 from libc.string cimport memset
-from libcpp.utility cimport move
 
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport (
-    ON_HOST, ContextRef, ContextScope, MemoryBox, MemoryRef, PythonBox, Ref, RelaxedCapture, Slot, StreamRef,
-    Submission, drain, drain_all,
+from cuda.core._lifetime.handles cimport (
+    ContextRef, ContextScope, PythonBox, Ref, RelaxedCapture, Slot, Submission, drain, drain_all, join_graph,
 )
+from cuda.core._arrays.array cimport CapturedArray
 from cuda.core._driver.runtime cimport binding, check, driver_error, require_driver
 from cuda.core._execution.context cimport any_context
 from cuda.core._execution.handle cimport Handle
 from cuda.core._execution.stream cimport begin_on
 from cuda.core._launch.arguments cimport register_packer
 from cuda.core._launch.packer cimport Argument, Packer, pack_address
-from cuda.core.graph._store cimport KernelUses, NodeRecord, Operation, Store
+from cuda.core.graph._store cimport KernelUses, Kept, NodeRecord, Operation, Store
 from cuda.core.graph.boxes cimport ExecBox
 
 import threading
@@ -52,8 +52,8 @@ class InstantiationError(CUDAError, RuntimeError):
     """The driver found that a graph cannot be made executable."""
 
 
-class Era(list[object]):
-    """What must outlast the launches made between two updates. Its ticket owns it."""
+class Replaced(list[object]):
+    """What updates have taken out of a graph, kept for the launches that were queued before them."""
 
 
 cdef class Graph(Handle):
@@ -67,8 +67,10 @@ cdef class Graph(Handle):
     cdef Slot[ExecBox] slot
     cdef dict uses
     cdef object lock
-    cdef object era, last_era  # Weak references: to the present era, and to the latest before it that had a launch.
-    cdef bint is_launched  # In the present era.
+    cdef dict arrays  # For each key of `uses` that has any, other libraries' arrays.
+    cdef tuple distinct_arrays  # None if `arrays` has changed.
+    cdef object replaced  # A weak reference to the latest Replaced.
+    cdef bint is_launched  # Since the last update.
     cdef bint is_exposed  # Whether it can be launched without our knowing.
 
     cdef Ref[ExecBox] pin(self) except *:
@@ -78,10 +80,17 @@ cdef class Graph(Handle):
         return box
 
     def launch(self, stream: IsStreamType) -> None:
-        """Queue the graph on `stream`. It also runs after any earlier launch of itself."""
+        """Queue the graph on `stream`. It also runs after any earlier launch of itself.
+
+        It is ordered with the libraries whose arrays it was given, as `launch` is.
+        """
         cdef Ref[ExecBox] box = self.pin()
         cdef Submission work
-        self.submit(box.get(), work, stream, "Graph.launch")
+        begin_on(work, stream, "Graph.launch")
+        if self.arrays and not work.is_capturing:
+            for array in self.distinct_arrays or self.gather_arrays():
+                (<CapturedArray>array).join(&work)
+        self.use_in(box.get(), work, "Graph.launch")
         check(driver.cuGraphLaunch(box.get().handle, work.handle), "Graph.launch")
         work.stream.get().note_launch()
         check(work.finish(), "Graph.launch")
@@ -90,20 +99,21 @@ cdef class Graph(Handle):
         """Send the graph to the device without running it. A launch from the device needs this first."""
         cdef Ref[ExecBox] box = self.pin()
         cdef Submission work
-        self.submit(box.get(), work, stream, "Graph.upload")
+        begin_on(work, stream, "Graph.upload")
+        self.use_in(box.get(), work, "Graph.upload")
         check(driver.cuGraphUpload(box.get().handle, work.handle), "Graph.upload")
         check(work.finish(), "Graph.upload")
 
-    cdef inline int submit(self, ExecBox* box, Submission& work, object stream, const char* operation) except -1:
-        begin_on(work, stream, operation)
+    cdef inline int use_in(self, ExecBox* box, Submission& work, const char* operation) except -1:
+        if not work.is_capturing:
+            self.is_launched = True
+            box.use_in(work)
         if work.is_capturing:  # The driver's refusal would invalidate the capture.
             raise CUDAError(
                 f"{operation.decode()} cannot be captured (CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED): "
                 "use GraphBuilder.embed to put one graph inside another.",
                 <int>cu.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
             )
-        self.is_launched = True
-        box.use_in(work)
         return 0
 
     def update(self, source: GraphBuilder | GraphDefinition) -> None:
@@ -133,6 +143,8 @@ cdef class Graph(Handle):
             old = self.uses.copy()
             self.uses.clear()
             self.uses.update(uses)
+            self.arrays = {}
+            self.survey(box.get(), uses)
             self.retire(box.get(), old)
 
     def __getitem__(self, node: GraphNode) -> ExecutableGraphNode:
@@ -145,7 +157,7 @@ cdef class Graph(Handle):
         with self.lock:
             self.closed = True
             self.slot.reset()
-            self.uses = {}
+            self.uses, self.arrays, self.distinct_arrays = {}, {}, None
         drain_all()
 
     @property
@@ -167,27 +179,51 @@ cdef class Graph(Handle):
 
     cdef int expose(self, ExecBox* box) except -1:
         self.is_exposed = True
-        box.ticket.pin().get().lend_to(box.context)
+        box.launches.get().keep_for(box.context)
         return 0
 
-    cdef int begin_era(self, ExecBox* box) except -1:
-        cdef StreamRef no_home
-        cdef MemoryRef ticket
-        era = Era([self.uses])
-        ticket.reset(new MemoryBox(0, 0, ON_HOST, no_home))
-        ticket.get().owner.reset(new PythonBox(era))
-        self.last_era, self.era, self.is_launched = self.era, weakref.ref(era), False
-        box.ticket.exchange(move(ticket))
-        return self.expose(box) if self.is_exposed else 0
+    cdef int survey(self, ExecBox* box, dict uses) except -1:
+        """Tell our memory in `uses` that this graph works on it, and note the other libraries' arrays there."""
+        cdef list found = []
+        for key, used in uses.items():
+            find_held_objects(used, box, found)
+            if found and (arrays := [item for item in found if isinstance(item, CapturedArray)]):
+                self.arrays[key] = arrays
+            elif self.arrays:
+                self.arrays.pop(key, None)
+            found.clear()
+        self.distinct_arrays = None
+        return 0
+
+    cdef tuple gather_arrays(self):
+        with self.lock:
+            distinct = {(<CapturedArray>array).key(): array for arrays in self.arrays.values() for array in arrays}
+            self.distinct_arrays = gathered = tuple(distinct.values())
+        return gathered
 
     cdef int retire(self, ExecBox* box, object old) except -1:
-        """Keep `old` for the launches so far. They run one after another, so the latest is the one to outlast."""
+        """Keep `old` for the launches so far. With none since the last update, it can share that update's wait."""
         if self.is_launched or self.is_exposed:
-            self.begin_era(box)
-        if self.last_era is not None and (era := self.last_era()) is not None:
-            era.append(old)
+            self.is_launched = False
+            replaced = Replaced([old])
+            self.replaced = weakref.ref(replaced)
+            box.launches.get().keep_for_work(new PythonBox(replaced))
+        elif self.replaced is not None and (replaced := self.replaced()) is not None:
+            replaced.append(old)
         drain()
         return 0
+
+
+cdef int find_held_objects(object used, ExecBox* box, list found) except -1:
+    """Walk a value of `Tree.uses`, which nests boxes in tuples and dictionaries."""
+    cdef list left = [used]
+    while left:
+        item = left.pop()
+        if isinstance(item, Kept) and (<Kept>item).box.get() != NULL:
+            join_graph((<Kept>item).box.get(), box.launches, <PyObject*>found)
+        elif type(item) is tuple or type(item) is dict:
+            left += item.values() if type(item) is dict else item
+    return 0
 
 
 cdef class GraphPacker(Packer):
@@ -240,9 +276,9 @@ def instantiate(Store store, options: GraphCompleteOptions | dict[str, Any] | No
             why = WHY_NOT_INSTANTIATED.get(params.result_out, "")
             raise explained(InstantiationError, status, "Instantiating a graph", why)
         check(status, "Instantiating a graph")
-        graph.slot.reset(new ExecBox(handle, context))
-        graph.address, graph.uses, graph.lock = <size_t>handle, store.snapshot(), threading.RLock()
-    graph.begin_era(graph.pin().get())
+        graph.address, graph.uses, graph.arrays, graph.lock = <size_t>handle, store.snapshot(), {}, threading.RLock()
+        graph.slot.reset(new ExecBox(handle, context, <PyObject*>graph.uses))
+        graph.survey(graph.pin().get(), graph.uses)
     if options is not None and options.upload_stream is not None:
         graph.upload(options.upload_stream)
     return graph
@@ -263,6 +299,7 @@ def update_node(Graph graph, Store store, NodeRecord record, Operation operation
         box = graph.pin()
         check(driver.cuGraphExecNodeSetParams(box.get().handle, store.node_of(record), &operation.params), what)
         old, graph.uses[record.key] = graph.uses.get(record.key), operation.uses
+        graph.survey(box.get(), {record.key: operation.uses})
         graph.retire(box.get(), old)
 
 

@@ -8,7 +8,7 @@ cimport cuda_h as cu
 from cuda_h cimport driver
 
 from cuda.core._compiler.kernel cimport Kernel, kernel_symbol, wrap_kernel
-from cuda.core._driver.handles cimport PythonBox, ResourceRef, Submission
+from cuda.core._lifetime.handles cimport PythonBox, ResourceRef, Submission
 from cuda.core._driver.runtime cimport check, skip_driver_log
 from cuda.core._launch.arguments cimport ArgumentBuffer, register_packer
 from cuda.core._launch.config cimport LaunchConfig, NativeConfig
@@ -161,8 +161,7 @@ def read_kernel(Store store, NodeRecord record) -> Kernel:
 
 cdef tuple read_arguments(Store store, NodeRecord record, Kernel kernel):
     params = read_params(store, record)
-    if not kernel.knowledge.load():
-        kernel.learn(1)
+    kernel.make_plan()
     if params.kernelParams == NULL and kernel.plan.size():
         raise ValueError("Another library packed this node's arguments, so they cannot be reused: pass args.")
     return tuple([Packed((<char*>params.kernelParams[i])[:kernel.plan[i].size]) for i in range(kernel.plan.size())])

@@ -5,7 +5,7 @@ from libc.stdint cimport uint64_t
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport ON_STREAM, MemoryBox, MemoryRef, RelaxedCapture, Submission, drain_all
+from cuda.core._lifetime.handles cimport IN_STREAM, MemoryBox, MemoryRef, RelaxedCapture, Submission, drain_all
 from cuda.core._driver.runtime cimport as_address, check
 from cuda.core._execution.stream cimport begin_on
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
@@ -50,7 +50,7 @@ class GraphMemoryResource(MemoryResource):
             raise ValueError(f"This resource is on device {self._device_id}, but the stream on {work.context.device}.")
         if nbytes:
             check(driver.cuMemAllocAsync(&address, nbytes, work.handle), "allocate")
-        memory.reset(new MemoryBox(address, nbytes, ON_STREAM, work.stream))
+        memory.reset(new MemoryBox(address, nbytes, IN_STREAM, work.stream))
         memory.get().reachable_from.store(work.context.device)
         cdef Buffer buffer = wrap_buffer(Buffer, memory.get(), self)
         if nbytes:

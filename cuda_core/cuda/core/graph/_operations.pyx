@@ -9,7 +9,7 @@ from libcpp.vector cimport vector
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport CallbackBox, EventBox, EventRef, Placement, Ref, locate, run_callback
+from cuda.core._lifetime.handles cimport CallbackBox, EventBox, EventRef, Placement, Ref, locate, run_callback
 from cuda.core._driver.runtime cimport as_address, check, require_driver
 from cuda.core._execution.callbacks cimport make_callback
 from cuda.core._execution.event cimport Event, wrap_event
@@ -49,7 +49,8 @@ cdef size_t operand(Operation operation, str role, object memory, object owner, 
     if isinstance(memory, Buffer):
         operation.uses[role] = keep((<Buffer>memory).pin().get()), memory.size
         return (<Buffer>memory).address
-    operation.uses[role] = keep((<Buffer>owner).pin().get()) if isinstance(owner, Buffer) else owner, None
+    # The list hides a caller's own tuple or dictionary from the walk over what a graph uses.
+    operation.uses[role] = keep((<Buffer>owner).pin().get()) if isinstance(owner, Buffer) else [owner], None
     return as_address(memory, f"{role}, if not a Buffer,")
 
 

@@ -1,7 +1,7 @@
 cimport cython
 cimport cuda_h as cu
 
-from cuda.core._driver.handles cimport ContextRef, Ref, Resource, ResourceRef
+from cuda.core._lifetime.handles cimport ContextRef, Ref, Resource, ResourceRef
 from cuda.core.graph.boxes cimport GraphBox
 
 cdef enum:

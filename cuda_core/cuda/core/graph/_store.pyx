@@ -11,11 +11,11 @@ from libcpp.vector cimport vector
 
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport ContextScope, PythonBox, RelaxedCapture, attach, current_context
+from cuda.core._lifetime.handles cimport ContextScope, PythonBox, RelaxedCapture, attach, current_context
 from cuda.core._driver.runtime cimport binding, check, driver_error, require_driver
 from cuda.core._execution.context cimport any_context
 from cuda.core._launch.arguments cimport register_packer
-from cuda.core._launch.packer cimport Argument, Packer, pack_bytes
+from cuda.core._launch.packer cimport Argument, Packer, pack_address
 
 import itertools
 import operator
@@ -127,7 +127,7 @@ cdef class GraphCondition:
 
 cdef class ConditionPacker(Packer):
     cdef int pack(self, object value, Argument* argument) except -1:
-        return pack_bytes(argument, &(<GraphCondition>value).value, 8, "a GraphCondition")
+        return pack_address(argument, (<GraphCondition>value).value, "a GraphCondition")
 
 
 register_packer(GraphCondition, ConditionPacker())

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "_driver/submission.hpp"
+#include "_lifetime/submission.hpp"
 
 namespace cuda_core {
 
@@ -11,7 +11,7 @@ struct CaptureState {
     CUresult read(const StreamBox& stream) {
         ContextScope scope;
         CUDA_CORE_TRY(scope.insist(stream.context));
-        CaptureTurn turn(CaptureTurn::use);
+        SharedCaptureLock capture_lock;
         CUstream handle = stream.reachable_handle();
         return driver.cuStreamGetCaptureInfo(handle, &status, &id, &graph, &tips, &edges, &count);
     }
@@ -61,7 +61,6 @@ struct GraphBox : Resource {
             return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
         }
         ContextScope scope;
-        CaptureTurn turn(CaptureTurn::end);
         CUgraph captured;
         CUresult status = scope.insist(stream->context);
         if (!status) status = driver.cuStreamEndCapture(stream->handle, &captured);
@@ -82,15 +81,20 @@ struct GraphBox : Resource {
 class Capture : public Resource {
 public:
     Capture(StreamRef stream, CUstreamCaptureMode mode) : stream(std::move(stream)), mode_(mode) {}
-    ~Capture() override { end(!is_body_); }
-    bool ready() override { return !is_open || can_end_here(); }
+    ~Capture() override {
+        end(!is_body_);
+        ending_.unlock();
+    }
+    bool ready() override { return !is_open || (can_end_here() && !ending_.lock_to_end(false)); }
 
     // With a `body`, `root` is the graph that it is part of.
     CUresult begin(GraphBox* root, CUgraph body) {
         ContextScope scope;
         CaptureState state;
         CaptureStart start;
+        CUDA_CORE_TRY(start.wait());
         CUDA_CORE_TRY(scope.enter(stream->context));
+        if (!body) CUDA_CORE_TRY(stream->record_last_use());  // For whatever must follow the earlier work meanwhile.
         CUDA_CORE_TRY(body ? driver.cuStreamBeginCaptureToGraph(stream->handle, body, nullptr, nullptr, 0, mode_)
                            : driver.cuStreamBeginCapture(stream->handle, mode_));
         if (CUresult failure = state.read(*stream)) {
@@ -115,8 +119,14 @@ public:
     // Succeeds only if the graph is sound afterwards. If it is not, the outermost capture ends the others too.
     CUresult end(bool abandon) {
         if (!may_call_driver()) return driver.cuStreamEndCapture.admit();
+        if (!is_open) return CUDA_SUCCESS;
+        // The lock is declared last, so that it is given up before these release anything, which can run Python code.
+        std::vector<Ref<Capture>> others;
+        std::vector<StreamRef> stalled;
+        CaptureLock lock;
+        CUDA_CORE_TRY(lock.lock_to_end(true));
         if (!is_open.exchange(false)) return CUDA_SUCCESS;
-        std::vector<Ref<Capture>> others = graph->open_captures();
+        others = graph->open_captures();
         const bool is_invalidated = !is_actively_capturing(*stream);
         const bool is_unjoined = !is_invalidated && graph->health < GraphBox::damaged && join_forks();
         if (abandon || is_invalidated || is_unjoined || !graph->is_usable()) graph->worsen(GraphBox::abandoned);
@@ -126,7 +136,6 @@ public:
         // Ending an invalidated body frees it under its parent, and the driver crashes when the parent's capture ends.
         const bool must_stall = is_body_ && is_invalidated;
         CUresult status = must_stall ? CUDA_SUCCESS : graph->end_capture(stream, is_body_);
-        std::vector<StreamRef> stalled;
         {
             std::lock_guard guard(graph->lock);
             graph->captures.erase(std::find(graph->captures.begin(), graph->captures.end(), this));
@@ -180,6 +189,7 @@ private:
     const CUstreamCaptureMode mode_;
     const std::thread::id thread_ = std::this_thread::get_id();
     std::vector<StreamRef> forks_;
+    CaptureLock ending_;  // Held from ready() until the destructor has ended the capture.
     bool is_body_ = false;
 };
 
@@ -198,36 +208,48 @@ inline bool GraphBox::is_usable() {
     return !health && std::all_of(open.begin(), open.end(), is_active);
 }
 
+// Keeps what a graph's nodes use, and marks the end of the graph's launches when it goes.
+struct GraphUses : PythonBox {
+    GraphUses(PyObject* uses, TrackedRef launches) : PythonBox(uses), launches(std::move(launches)) {}
+    ~GraphUses() override { launches->expire(); }
+    const TrackedRef launches;
+};
+
 struct ExecBox : Resource {
-    ExecBox(CUgraphExec handle, ContextRef context) : handle(handle), context(std::move(context)) {}
+    ExecBox(CUgraphExec handle, ContextRef context, PyObject* uses)
+        : handle(handle), context(std::move(context)), uses_(new GraphUses(uses, launches)) {}
     ~ExecBox() override {
         report(relaxed_in(context, [this] { return driver.cuGraphExecDestroy(handle); }), "Destroying a graph");
+        launches->keep_for_work(std::move(uses_));
     }
 
-    void use_in(Submission& work) {
-        MemoryRef memory = ticket.pin();
-        // The first stream becomes the ticket's home, where a use costs one comparison.
-        bool is_first = !memory->is_home(*work.stream) && work.stream->kind == StreamBox::owned && !memory->home();
-        if (is_first) memory->move_home(work.stream);
-        work.use(std::move(memory));
+    int use_in(Submission& work) {
+        // A use costs only one comparison on the free stream, so the first stream that launches the graph becomes that.
+        if (!launches->is_quick(*work.stream) && work.stream->kind == StreamBox::owned && !launches->free_stream()) {
+            launches->set_free_stream(work.stream);
+        }
+        return work.use(launches);
     }
 
     const CUgraphExec handle;
     const ContextRef context;
-    // Stands for all that the nodes use. Each launch uses it as it would memory, so that it outlasts the launch.
-    Slot<MemoryBox> ticket;
+    // The streams on which the graph is launched. A launch notes its stream here, and not in each thing that it uses.
+    const TrackedRef launches = new Tracked(Tracked::after_work, nullptr);
+
+private:
+    Ref<Resource> uses_;
 };
 
 // Frees a graph's allocation when the program lets go of it. `memory` cannot: the graph itself keeps that.
 struct GraphAllocation : Resource {
     explicit GraphAllocation(MemoryRef memory) : memory(std::move(memory)) {}
     ~GraphAllocation() override {
-        StreamRef home = memory->home();
-        memory->lend(*home);
+        StreamRef stream = memory->free_stream();
+        memory->order_before(*stream);
         // Outside a capture this fails if the graph has not run or has freed it, and then there is nothing to free.
-        auto free = [&] { return driver.cuMemFreeAsync(memory->address, home->reachable_handle()); };
-        const CUresult status = relaxed_in(home->context, free);
-        if (status && is_actively_capturing(*home)) report(status, "Capturing a buffer's free");
+        auto free = [&] { return driver.cuMemFreeAsync(memory->address, stream->reachable_handle()); };
+        const CUresult status = relaxed_in(stream->context, free);
+        if (status && is_actively_capturing(*stream)) report(status, "Capturing a buffer's free");
     }
 
     const MemoryRef memory;

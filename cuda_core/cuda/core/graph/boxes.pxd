@@ -1,13 +1,14 @@
 # The boxes of boxes.hpp, which documents them.
 
+from cpython.object cimport PyObject
 from libcpp cimport bool
 from libcpp.atomic cimport atomic
 from libcpp.vector cimport vector
 
 cimport cuda_h as cu
 
-from cuda.core._driver.handles cimport (
-    ContextRef, MemoryBox, MemoryRef, Ref, Resource, Slot, StreamBox, StreamRef, Submission,
+from cuda.core._lifetime.handles cimport (
+    ContextRef, MemoryRef, Ref, Resource, StreamBox, StreamRef, Submission, TrackedRef,
 )
 
 
@@ -39,11 +40,11 @@ cdef extern from "graph/boxes.hpp" namespace "cuda_core" nogil:
         atomic[bool] is_open
 
     cdef cppclass ExecBox(Resource):
-        ExecBox(cu.CUgraphExec, ContextRef)
-        void use_in(Submission&)
+        ExecBox(cu.CUgraphExec, ContextRef, PyObject* uses)
+        int use_in(Submission&) except -1
         cu.CUgraphExec handle
         ContextRef context
-        Slot[MemoryBox] ticket
+        TrackedRef launches
 
     cdef cppclass GraphAllocation(Resource):
         GraphAllocation(MemoryRef)

@@ -1,6 +1,6 @@
 cimport cuda_h as cu
 
-from cuda.core._driver.handles cimport ContextRef, MemoryBox, MemoryRef, Slot
+from cuda.core._lifetime.handles cimport ContextRef, Slot, Tracked, TrackedRef
 from cuda.core._execution.handle cimport Handle
 
 
@@ -11,18 +11,18 @@ cdef extern from "texture/boxes.hpp" namespace "cuda_core" nogil:
         TEXTURE "cuda_core::OpaqueBox::texture"
         SURFACE "cuda_core::OpaqueBox::surface"
 
-    cdef cppclass OpaqueBox(MemoryBox):
-        OpaqueBox(OpaqueKind, size_t handle, ContextRef, MemoryRef parent)
+    cdef cppclass OpaqueBox(Tracked):
+        OpaqueBox(OpaqueKind, size_t handle, size_t size, ContextRef, TrackedRef parent)
         ContextRef context
-        MemoryRef parent
+        TrackedRef parent
 
 
 cdef class Opaque(Handle):
-    cdef Slot[MemoryBox] slot  # A level shares its mipmap's box, so `address` is the object's own handle.
+    cdef Slot[Tracked] slot  # A level shares its mipmap's box, so `address` is the object's own handle.
     cdef int device_id
 
-    cdef MemoryRef pin(self) except *
-    cdef void hold(self, MemoryBox* box, size_t handle, int device_id) noexcept
+    cdef TrackedRef pin(self) except *
+    cdef void hold(self, Tracked* box, size_t handle, int device_id) noexcept
 
 
 cdef class Elements(Opaque):
@@ -39,7 +39,7 @@ cdef class Elements(Opaque):
 
 
 cdef class OpaqueArray(Elements):
-    cdef int borrow(self, MemoryBox* owner, cu.CUarray handle, int device_id) except -1
+    cdef int borrow(self, Tracked* owner, cu.CUarray handle, int device_id) except -1
 
 
 cdef class MipmappedArray(Elements):

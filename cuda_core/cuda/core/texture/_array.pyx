@@ -4,8 +4,9 @@ from libc.string cimport memset
 
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport ContextScope, RelaxedCapture, Submission, drain, reclaim
-from cuda.core._driver.runtime cimport check, wait_for
+from cuda.core._lifetime.handles cimport ContextScope, RelaxedCapture, Submission, drain, reclaim, release_before_waiting, release_if_idle
+from cuda.core._driver.runtime cimport check
+from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._execution.context cimport context_on
 from cuda.core._execution.stream cimport begin_on
 from cuda.core._memory.buffer cimport Span, read_span
@@ -25,13 +26,13 @@ cdef dict FORMATS = {code: format for format, code in CODES.items()}
 cdef class Opaque(Handle):
     """What arrays, textures and surfaces have in common."""
 
-    cdef MemoryRef pin(self) except *:
-        cdef MemoryRef box = self.slot.pin()
+    cdef TrackedRef pin(self) except *:
+        cdef TrackedRef box = self.slot.pin()
         if box.get() == NULL:
             raise self.closed_error()
         return box
 
-    cdef void hold(self, MemoryBox* box, size_t handle, int device_id) noexcept:
+    cdef void hold(self, Tracked* box, size_t handle, int device_id) noexcept:
         self.slot.reset(box)
         self.address, self.device_id = handle, device_id
 
@@ -40,6 +41,7 @@ cdef class Opaque(Handle):
         self.closed = True
         self.slot.reset()
         drain()
+        release_if_idle()
 
     @property
     def handle(self) -> int:
@@ -69,7 +71,7 @@ cdef class OpaqueArray(Elements):
 
     _made_by = "Device.create_opaque_array()"
 
-    cdef int borrow(self, MemoryBox* owner, cu.CUarray handle, int device_id) except -1:
+    cdef int borrow(self, Tracked* owner, cu.CUarray handle, int device_id) except -1:
         """Stand for an array that is part of `owner`, whose context is current."""
         cdef cu.CUDA_ARRAY3D_DESCRIPTOR layout
         check(driver.cuArray3DGetDescriptor(&layout, handle), "Describing an array")
@@ -111,7 +113,7 @@ cdef class MipmappedArray(Elements):
 
     def get_level(self, level: int) -> OpaqueArray:
         """One level, which keeps the whole chain alive."""
-        cdef MemoryRef box = self.pin()
+        cdef TrackedRef box = self.pin()
         cdef unsigned int index = as_integer("level", level, 0, self.num_levels - 1)
         cdef OpaqueArray array = OpaqueArray.__new__(OpaqueArray)
         cdef ContextScope scope
@@ -151,7 +153,7 @@ cdef Elements allocate(Elements array, int device_id, object options, unsigned i
     layout.Format, layout.NumChannels = CODES[options.format], options.num_channels
     layout.Flags = cu.CUDA_ARRAY3D_SURFACE_LDST if options.is_surface_load_store else 0
     array.describe(&layout)
-    drain()
+    release_before_waiting()
     check(scope.enter(context), operation)
     relaxed.enter()
     cdef cu.CUresult status = create(&handle, &layout, levels)
@@ -159,7 +161,8 @@ cdef Elements allocate(Elements array, int device_id, object options, unsigned i
         reclaim()
         status = create(&handle, &layout, levels)
     check(status, operation)
-    array.hold(new OpaqueBox(MIPMAP if levels else ARRAY, handle, context, MemoryRef()), handle, device_id)
+    cdef size_t size = prod(options.shape) * element_bytes(options.format, options.num_channels)
+    array.hold(new OpaqueBox(MIPMAP if levels else ARRAY, handle, size, context, TrackedRef()), handle, device_id)
     return array
 
 
@@ -173,7 +176,7 @@ cdef int copy(OpaqueArray array, object other, object stream, bint is_out, const
     cdef Submission work
     cdef cu.CUDA_MEMCPY3D plan
     begin_on(work, stream, operation)
-    work.use(array.pin())
+    work.use_tracked(array.pin())
     cdef Span span
     read_span(other, work, is_out, &span)
     if span.size < array.size_bytes:

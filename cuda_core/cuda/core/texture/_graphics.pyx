@@ -3,10 +3,11 @@
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.handles cimport (
-    ContextRef, ContextScope, MemoryRef, Ref, RelaxedCapture, Slot, StreamRef, Submission, drain, may_call_driver,
+from cuda.core._lifetime.handles cimport (
+    ContextRef, ContextScope, MemoryRef, Ref, RelaxedCapture, Slot, StreamRef, Submission, Tracked, TrackedRef, drain,
+    may_call_driver,
 )
-from cuda.core._driver.handles cimport MemoryBox, Resource  # no-cython-lint: they are base classes below
+from cuda.core._lifetime.handles cimport MemoryBox, Resource  # no-cython-lint: they are base classes below
 from cuda.core._driver.runtime cimport check, driver_error
 from cuda.core._execution.context cimport any_context
 from cuda.core._execution.handle cimport Handle
@@ -157,7 +158,7 @@ cdef class MappedBuffer(Buffer):
 
     def close(self, stream: IsStreamType | None = None) -> None:
         if self.is_whole:
-            end_mapping(self.slot.pin(), stream)
+            end_mapping(self.slot.pin().get(), stream)
         Buffer.close(self)
 
 
@@ -165,18 +166,19 @@ cdef class MappedArray(OpaqueArray):
     """An OpenGL image while it is mapped. Closing it unmaps it, after which its textures must not be used."""
 
     def close(self, stream: IsStreamType | None = None) -> None:
-        end_mapping(self.slot.pin(), stream)
+        end_mapping(self.slot.pin().get(), stream)
         OpaqueArray.close(self)
 
 
-cdef int end_mapping(MemoryRef mapping, object stream) except -1:
+cdef int end_mapping(Tracked* box, object stream) except -1:
+    cdef TrackedRef mapping = TrackedRef(box)
     if mapping.get() == NULL or not may_call_driver():
         return 0
-    cdef StreamRef home = mapping.get().home() if stream is None else bound_stream(stream, "GraphicsResource.unmap")
-    if home.get().is_capturing():
+    cdef StreamRef on = box.free_stream() if stream is None else bound_stream(stream, "GraphicsResource.unmap")
+    if on.get().is_capturing():
         raise RuntimeError("A GraphicsResource cannot be unmapped on a capturing stream: end the capture first.")
     if stream is not None:
-        mapping.get().move_home(home)
+        mapping.get().set_free_stream(on)
     return check((<Mapping*>mapping.get()).unmap(), "GraphicsResource.unmap")
 
 

@@ -7,7 +7,7 @@ cimport cuda_h as cu
 from cuda_h cimport driver
 
 from cuda.core._compiler.kernel cimport POINTER
-from cuda.core._driver.handles cimport ContextRef, ContextScope, MemoryRef, RelaxedCapture
+from cuda.core._lifetime.handles cimport ContextRef, ContextScope, MemoryRef, RelaxedCapture, TrackedRef
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport context_on
 from cuda.core._launch.arguments cimport register_packer
@@ -109,7 +109,7 @@ cdef Accessor create(Accessor made, int device_id, cu.CUDA_TEXTURE_DESC* samplin
     cdef ContextScope scope
     cdef RelaxedCapture relaxed
     cdef cu.CUDA_RESOURCE_DESC native
-    cdef MemoryRef parent
+    cdef TrackedRef parent
     cdef unsigned long long handle
     cdef OpaqueKind kind = TEXTURE if sampling else SURFACE
     check(scope.enter(context), operation)
@@ -123,11 +123,11 @@ cdef Accessor create(Accessor made, int device_id, cu.CUDA_TEXTURE_DESC* samplin
         check(driver.cuTexObjectCreate(&handle, &native, sampling, NULL), operation)
     else:
         check(driver.cuSurfObjectCreate(&handle, &native), operation)
-    made.hold(new OpaqueBox(kind, handle, context, parent), handle, device_id)
+    made.hold(new OpaqueBox(kind, handle, 0, context, parent), handle, device_id)
     return made
 
 
-cdef MemoryRef fill_array(cu.CUDA_RESOURCE_DESC* native, object resource, int device_id) except *:
+cdef TrackedRef fill_array(cu.CUDA_RESOURCE_DESC* native, object resource, int device_id) except *:
     cdef Elements array = resource.source
     if array.device_id != device_id:
         raise ValueError(f"The array is on device {array.device_id}, so device {device_id} cannot use it.")
@@ -140,7 +140,7 @@ cdef MemoryRef fill_array(cu.CUDA_RESOURCE_DESC* native, object resource, int de
     return array.pin()
 
 
-cdef MemoryRef fill_buffer(cu.CUDA_RESOURCE_DESC* native, object resource, int device_id) except *:
+cdef TrackedRef fill_buffer(cu.CUDA_RESOURCE_DESC* native, object resource, int device_id) except *:
     cdef Buffer buffer = resource.source
     cdef MemoryRef memory = buffer.pin()
     properties = Device(device_id).properties
@@ -157,7 +157,7 @@ cdef MemoryRef fill_buffer(cu.CUDA_RESOURCE_DESC* native, object resource, int d
         native.resType = cu.CU_RESOURCE_TYPE_LINEAR
         native.res.linear.devPtr, native.res.linear.sizeInBytes = buffer.address, resource.size_bytes
         native.res.linear.format, native.res.linear.numChannels = CODES[resource.format], resource.num_channels
-        return memory
+        return TrackedRef(memory.get())
     check_extent(device_id, "a pitched texture", (resource.width, resource.height), "texture2d_linear_{}")
     step, most = properties.texture_pitch_alignment, properties.maximum_texture2d_linear_pitch
     if resource.pitch_bytes % step or resource.pitch_bytes > most:
@@ -166,7 +166,7 @@ cdef MemoryRef fill_buffer(cu.CUDA_RESOURCE_DESC* native, object resource, int d
     native.res.pitch2D.devPtr, native.res.pitch2D.pitchInBytes = buffer.address, resource.pitch_bytes
     native.res.pitch2D.format, native.res.pitch2D.numChannels = CODES[resource.format], resource.num_channels
     native.res.pitch2D.width, native.res.pitch2D.height = resource.width, resource.height
-    return memory
+    return TrackedRef(memory.get())
 
 
 cdef int fill_sampling(cu.CUDA_TEXTURE_DESC* sampling, object options) except -1:
@@ -197,7 +197,7 @@ cdef int fill_sampling(cu.CUDA_TEXTURE_DESC* sampling, object options) except -1
 cdef class AccessorPacker(Packer):
     cdef int pack(self, object value, Argument* argument) except -1:
         cdef Accessor accessor = value
-        cdef MemoryRef box = accessor.slot.pin()
+        cdef TrackedRef box = accessor.slot.pin()
         cdef str what = "a TextureObject" if type(value) is TextureObject else "a SurfaceObject"
         if box.get() == NULL:
             raise RuntimeError(f"{role_of(argument)} is {what} that has been closed.")
@@ -209,8 +209,8 @@ cdef class AccessorPacker(Packer):
         if argument.parameter.kind == POINTER:
             raise mismatch(argument, what, "Check the order of the arguments.")
         pack_address(argument, accessor.address, what)
-        argument.work.use(box)
-        argument.work.use((<OpaqueBox*>box.get()).parent)
+        argument.work.use_tracked(box)
+        argument.work.use_tracked((<OpaqueBox*>box.get()).parent)
         return 0
 
 

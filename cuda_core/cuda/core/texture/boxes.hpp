@@ -1,31 +1,41 @@
-// Arrays, textures, surfaces and OpenGL objects. As memory, they know the streams that use them and outlive that work.
+// Arrays, textures, surfaces and OpenGL objects. They know the streams that use them and outlive that work.
 #pragma once
 
-#include "_driver/memory.hpp"
+#include "_lifetime/memory.hpp"
 
 namespace cuda_core {
 
-// Something with no address that kernels use by its handle, which stands in `address`.
-struct OpaqueBox : MemoryBox {
+// Something with no address that kernels use by its handle.
+struct OpaqueBox : Tracked {
     enum Kind { array, mipmap, texture, surface };
 
-    OpaqueBox(Kind kind, size_t handle, ContextRef context, MemoryRef parent)
-        : MemoryBox(handle, 0, on_host, nullptr), kind(kind), context(std::move(context)), parent(std::move(parent)) {}
+    OpaqueBox(Kind kind, size_t handle, size_t size, ContextRef context, TrackedRef parent)
+        : Tracked(after_work, nullptr),
+          kind(kind),
+          handle(handle),
+          size(size),
+          context(std::move(context)),
+          parent(std::move(parent)) {}
 
     ~OpaqueBox() override {
-        auto destroy = [this] {
-            if (kind == array) return driver.cuArrayDestroy(reinterpret_cast<CUarray>(address));
-            if (kind == mipmap) return driver.cuMipmappedArrayDestroy(reinterpret_cast<CUmipmappedArray>(address));
-            return kind == texture ? driver.cuTexObjectDestroy(address) : driver.cuSurfObjectDestroy(address);
+        auto destroy = [kind = kind, handle = handle, context = context] {
+            auto call = [&] {
+                if (kind == array) return driver.cuArrayDestroy(reinterpret_cast<CUarray>(handle));
+                if (kind == mipmap) return driver.cuMipmappedArrayDestroy(reinterpret_cast<CUmipmappedArray>(handle));
+                return kind == texture ? driver.cuTexObjectDestroy(handle) : driver.cuSurfObjectDestroy(handle);
+            };
+            report(relaxed_in(context, call), "Destroying an array, texture or surface");
         };
-        report(relaxed_in(context, destroy), "Destroying an array, texture or surface");
+        kind == array || kind == mipmap ? release_when_idle(size, destroy) : destroy();
     }
 
-    bool ready() override { return !any_capture(context->device) && MemoryBox::ready(); }
+    Extent extent() const override { return {handle, size}; }
+    bool ready() override { return !any_capture(context->device) && Tracked::ready(); }
 
     const Kind kind;
+    const size_t handle, size;
     const ContextRef context;
-    const MemoryRef parent;
+    const TrackedRef parent;
 };
 
 struct GraphicsBox : Resource {
@@ -47,18 +57,18 @@ struct GraphicsBox : Resource {
 class Mapping : public MemoryBox {
 public:
     Mapping(CUdeviceptr address, size_t size, StreamRef stream, GraphicsBox* resource)
-        : MemoryBox(address, size, on_stream, std::move(stream)) {
+        : MemoryBox(address, size, in_stream, std::move(stream)) {
         resource_.reset(resource);
     }
     ~Mapping() override { report(unmap(), "Unmapping an OpenGL object"); }
 
-    // Queues the unmap on home(), after our work on every other stream. After a failure it is still mapped.
+    // Queues the unmap on the free stream, after our work on every other stream. After a failure it is still mapped.
     CUresult unmap() {
         Ref<GraphicsBox> resource = resource_.exchange(nullptr);
         if (!resource) return CUDA_SUCCESS;
-        StreamRef stream = home();
+        StreamRef stream = free_stream();
         CUresult status = relaxed_in(stream->context, [&] {
-            CUDA_CORE_TRY(lend(*stream));
+            CUDA_CORE_TRY(order_before(*stream));
             CUgraphicsResource handle = resource->handle;
             return driver.cuGraphicsUnmapResources(1, &handle, stream->reachable_handle());
         });

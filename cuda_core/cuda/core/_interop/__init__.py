@@ -1,1 +1,0 @@
-"""Array layouts, and the protocols through which libraries share arrays."""

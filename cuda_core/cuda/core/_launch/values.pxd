@@ -1,0 +1,6 @@
+from cuda.core._compiler.kernel cimport Parameter
+from cuda.core._launch.packer cimport Packer
+
+
+cdef Packer value_packer(type cls)
+cdef bint has_other_numbers(object dtype, Parameter* parameter) except -1

@@ -1,0 +1,178 @@
+#include "submission.hpp"
+
+#include <algorithm>
+#include <memory>
+
+namespace cuda_core {
+namespace {
+
+auto& captures = *new std::unordered_map<cuuint64_t, CaptureUses*>;
+PythonLock captures_lock;
+
+}  // namespace
+
+CaptureUses::~CaptureUses() {
+    std::lock_guard guard(captures_lock);
+    if (auto found = captures.find(id); found != captures.end() && found->second == this) captures.erase(found);
+}
+
+Ref<Resource> collect_capture(cuuint64_t id) {
+    Ref<CaptureUses> keep = new CaptureUses(id);
+    std::lock_guard guard(captures_lock);
+    captures[id] = keep.get();
+    return keep;
+}
+
+int join_graph(Resource* box, const TrackedRef& launches, PyObject* objects) {
+    for (std::vector<Resource*> left{box}; !left.empty();) {
+        Resource* next = left.back();
+        left.pop_back();
+        next->list_items(left);
+        if (auto* thing = dynamic_cast<Tracked*>(next)) thing->add_graph(launches);
+        if (auto* held = dynamic_cast<PythonBox*>(next); held && PyList_Append(objects, held->object)) return -1;
+    }
+    return 0;
+}
+
+CUresult attach(CUgraph graph, Resource* box, CUuserObject* handle) {
+    auto destroy = [](void* holder) { retire_later(static_cast<Bundle*>(holder)); };
+    auto holder = std::make_unique<Bundle>();
+    holder->add(box);
+    CUuserObject object;
+    CUDA_CORE_TRY(driver.cuUserObjectCreate(&object, holder.get(), destroy, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
+    holder.release();
+    CUresult status = driver.cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
+    if (status) driver.cuUserObjectRelease(object, 1);
+    if (handle) *handle = status ? nullptr : object;
+    return status;
+}
+
+// This comes before the operation, so that a graph never has a node whose inputs it cannot keep.
+CUresult Submission::find_capture() {
+    CUstreamCaptureStatus state;
+    cuuint64_t id;
+    CUgraph graph;
+    capture_lock_.share();
+    CUDA_CORE_TRY(driver.cuStreamGetCaptureInfo(handle, &state, &id, &graph, nullptr, nullptr, nullptr));
+    if (state == CU_STREAM_CAPTURE_STATUS_NONE) {
+        capture_lock_.unlock();
+        return CUDA_SUCCESS;
+    }
+    needs_finish_ = is_capturing = true;
+    CUDA_CORE_TRY(enter());
+    if (state != CU_STREAM_CAPTURE_STATUS_ACTIVE) return CUDA_SUCCESS;
+    std::unique_lock guard(captures_lock);
+    const auto found = captures.find(id);
+    CaptureUses* known = found != captures.end() && found->second->try_retain() ? found->second : nullptr;
+    guard.unlock();
+    capture_ = Ref<CaptureUses>::adopt(known);
+    if (known) return CUDA_SUCCESS;
+    capture_ = new CaptureUses(id);
+    CUDA_CORE_TRY(attach(graph, capture_.get(), nullptr));
+    guard.lock();
+    captures[id] = capture_.get();
+    return CUDA_SUCCESS;
+}
+
+CUresult Submission::begin_node(const ContextRef& target) {
+    node_context_ = target;
+    context = target.get();
+    is_capturing = true;
+    return enter();
+}
+
+Ref<Bundle> Submission::take() {
+    Ref<Bundle> bundle = new Bundle;
+    bundle->items.swap(pinned_);
+    bundle->items.reserve(bundle->items.size() + inline_count_);
+    while (inline_count_) bundle->items.push_back(Ref<Resource>::adopt(inline_[--inline_count_]));
+    return bundle;
+}
+
+int Submission::use_slowly(Tracked& thing) {
+    if (const auto [libraries, device] = thing.consumers(); libraries) {
+        if (library_hooks.order_with(this, libraries, device)) return -1;
+        if (!is_capturing) thing.forget_ended_exports();
+    }
+    if (is_capturing) return 0;
+    if (!std::exchange(is_counted_, true)) ++tracked().submissions;
+    needs_finish_ = true;
+    if (thing.note_use(tracked())) needs_last_use_ = stream->may_vanish();
+    return 0;
+}
+
+void Submission::keep(Resource* box, CUdeviceptr address, size_t size) {
+    if (is_capturing) return hold(box);
+    kept_.emplace_back(box, Extent{address, size});
+    needs_finish_ = true;
+}
+
+int Submission::note_written(PyObject* array, PyObject* notify) {
+    if (written_ && notify != notify_) notify_of_writes();
+    if (!written_ && !(written_ = PyList_New(0))) return -1;
+    notify_ = notify;
+    return PyList_Append(written_, array);
+}
+
+void Submission::notify_of_writes() {
+    PyObject* result = PyObject_CallOneArg(notify_, written_);
+    if (!result) PyErr_WriteUnraisable(notify_);
+    Py_XDECREF(result);
+    Py_CLEAR(written_);
+}
+
+CUresult Submission::follow(Tracked& thing) {
+    needs_finish_ = true;
+    return thing.order_before(*stream, &followers_);
+}
+
+CUresult Submission::order_with_other(CUstream other, int device) {
+    StreamRef follower;
+    CUDA_CORE_TRY(borrow_stream(other, nullptr, follower));
+    if (!follower->context) {
+        ContextRef owner;
+        CUDA_CORE_TRY(primary_context(device, owner));
+        follower = default_stream(other, owner);
+    }
+    auto is_it = [&](const StreamRef& known) { return known->same_as(*follower); };
+    if (is_it(stream) || std::any_of(followers_.begin(), followers_.end(), is_it)) return CUDA_SUCCESS;
+    bool other_captures = follower->kind != StreamBox::legacy && follower->is_capturing();
+    // A capture cannot depend on work outside it. In the other direction, waiting makes our stream join the capture.
+    if (is_capturing && !other_captures) return CUDA_SUCCESS;
+    CUDA_CORE_TRY(stream->wait(*follower));
+    needs_finish_ = true;
+    followers_.push_back(std::move(follower));
+    return other_captures ? find_capture() : CUDA_SUCCESS;
+}
+
+CUresult Submission::finish_slowly() {
+    needs_finish_ = false;
+    CUresult first_failure = CUDA_SUCCESS;
+    // Where the usual protection cannot be set up, waiting here gives the same safety.
+    auto or_wait = [&](CUresult status) {
+        if (!first_failure) first_failure = status;
+        if (status && !is_capturing) driver.cuStreamSynchronize(handle);
+    };
+
+    if (needs_last_use_ && !is_capturing) or_wait(tracked().record_last_use());
+    if (std::exchange(is_counted_, false)) --tracked().submissions;
+
+    EventRef done;
+    if (!followers_.empty() || (!kept_.empty() && !is_capturing)) or_wait(stream->record(done));
+    for (const StreamRef& follower : std::exchange(followers_, {})) {
+        if (done) or_wait(follower->wait(*done));
+    }
+
+    if (capture_) {
+        std::lock_guard guard(captures_lock);
+        for (int i = 0; i < inline_count_; ++i) capture_->items.try_emplace(inline_[i], inline_[i]);
+        for (const Ref<Resource>& box : pinned_) capture_->items.try_emplace(box.get(), box);
+        for (const auto& [box, extent] : kept_) capture_->items.try_emplace(box.get(), box);
+    } else if (done && !is_capturing && !first_failure && !kept_.empty()) {
+        drain();
+        for (auto& [box, extent] : kept_) release_after(done, std::move(box), extent);
+    }
+    return first_failure;
+}
+
+}  // namespace cuda_core

@@ -1,0 +1,57 @@
+#include "wait.hpp"
+
+#include <algorithm>
+
+#include "_driver/os.hpp"
+
+namespace cuda_core {
+
+using namespace std::chrono_literals;
+
+template <class Query>
+CUresult Wait::poll(Query query, bool may_spin) {
+    return without_gil([&] {
+        CUresult status = query();
+        if (status != CUDA_ERROR_NOT_READY) return status;
+        const auto resumed = Clock::now();
+        if (start_ == Clock::time_point()) start_ = resumed;
+        for (auto now = resumed; status == CUDA_ERROR_NOT_READY && now - resumed < 20ms; now = Clock::now()) {
+            // Spin through short waits as the driver does. After that, sleeping adds about a hundredth to the wait.
+            if (!may_spin || now - start_ > 10ms) {
+                std::this_thread::sleep_for(std::min<Clock::duration>((now - start_) / 100, 1ms) + 1us);
+            }
+            status = query();
+        }
+        return status;
+    });
+}
+
+CUresult Wait::resume(StreamBox* stream) {
+    ContextScope scope;
+    RelaxedCapture relaxed;
+    CUDA_CORE_TRY(scope.enter(stream->context));
+    if (any_capture()) relaxed.enter();
+    auto query = [&] { return driver.cuStreamQuery(stream->handle); };
+    if (end_) {
+        CUDA_CORE_TRY(resume(end_.get()));
+        if (query() == CUDA_ERROR_NOT_READY) return CUDA_SUCCESS;
+    } else if (os::is_main_thread()) {
+        CUresult status = poll(query, true);
+        if (status == CUDA_ERROR_NOT_READY) CUDA_CORE_TRY(stream->record(end_));
+        CUDA_CORE_TRY(status);
+        // A synchronisation costs as much again as the query.
+        if (start_ == Clock::time_point() && stream->kind == StreamBox::owned && !stream->needs_sync) return CUDA_SUCCESS;
+    }
+    stream->needs_sync.store(false, std::memory_order_relaxed);
+    return driver.cuStreamSynchronize(stream->handle);
+}
+
+CUresult Wait::resume(EventBox* event) {
+    return relaxed_in(event->context, [&] {
+        bool may_spin = !(event->flags & CU_EVENT_BLOCKING_SYNC);
+        if (os::is_main_thread()) CUDA_CORE_TRY(poll([&] { return driver.cuEventQuery(event->handle); }, may_spin));
+        return driver.cuEventSynchronize(event->handle);
+    });
+}
+
+}  // namespace cuda_core

@@ -1,0 +1,9 @@
+from cuda.core._lifetime.handles cimport EventBox, StreamBox
+
+ctypedef fused Waitable:
+    StreamBox
+    EventBox
+
+
+cdef int wait_for(Waitable* target, const char* operation) except -1
+cdef int limit_backlog() except -1

@@ -1,0 +1,5 @@
+from cuda.core._views.view cimport StridedMemoryView
+
+
+cdef class DeviceArray(StridedMemoryView):
+    pass

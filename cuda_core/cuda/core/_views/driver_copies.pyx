@@ -1,0 +1,73 @@
+"""The driver's part in copying and filling arrays."""
+
+from libc.stdint cimport uint8_t, uint16_t, uint32_t
+from libc.string cimport memset as clear
+
+cimport cuda_h as cu
+from cuda_h cimport driver
+
+from cuda.core._arrays.dlpack cimport DEVICE_CPU
+from cuda.core._driver.runtime cimport check
+from cuda.core._execution.stream cimport begin_on, bound_stream
+from cuda.core._lifetime.handles cimport StreamRef, Submission
+from cuda.core._lifetime.waiting cimport wait_for
+from cuda.core._views.view cimport StridedMemoryView
+
+
+def span(StridedMemoryView view not None) -> tuple[int, int]:
+    """The address of the lowest byte of any element, and of the byte after the highest."""
+    return view.span()
+
+
+def copy_box(
+    StridedMemoryView dst not None, StridedMemoryView src not None, walk: Walk, box: Box, stream: object
+) -> None:
+    """Queue the driver's copy for `box`, which is `walk` in the driver's terms."""
+    cdef Submission work
+    cdef cu.CUDA_MEMCPY3D plan
+    cdef cu.CUdeviceptr target = <object>dst.address + walk.dst_offset, source = <object>src.address + walk.src_offset
+    clear(&plan, 0, sizeof(plan))
+    plan.WidthInBytes, plan.Height, plan.Depth, plan.dstPitch, plan.dstHeight, plan.srcPitch, plan.srcHeight = box
+    if dst.device.kind == DEVICE_CPU:
+        plan.dstMemoryType, plan.dstHost = cu.CU_MEMORYTYPE_HOST, <void*>target
+    else:
+        plan.dstMemoryType, plan.dstDevice = cu.CU_MEMORYTYPE_UNIFIED, target
+    if src.device.kind == DEVICE_CPU:
+        plan.srcMemoryType, plan.srcHost = cu.CU_MEMORYTYPE_HOST, <void*>source
+    else:
+        plan.srcMemoryType, plan.srcDevice = cu.CU_MEMORYTYPE_UNIFIED, source
+    begin_on(work, stream, "Copying an array")
+    work.use_tracked(dst.pin())
+    work.use_tracked(src.pin())
+    if walk.axes:
+        check(driver.cuMemcpy3DAsync(&plan, work.handle), "Copying an array")
+    else:
+        check(driver.cuMemcpyAsync(target, source, plan.WidthInBytes, work.handle), "Copying an array")
+    check(work.finish(), "Copying an array")
+
+
+def wait(stream: object) -> None:
+    """Wait for any kind of stream argument."""
+    cdef StreamRef box = bound_stream(stream, "Copying an array")
+    wait_for(box.get(), "Copying an array")
+
+
+def memset(StridedMemoryView dst not None, bytes pattern not None, stream: object) -> None:
+    """Fill a contiguous array with a pattern of 1, 2 or 4 bytes."""
+    cdef Submission work
+    cdef size_t count = dst.covered().size // len(pattern)
+    cdef uint32_t value = int.from_bytes(pattern, "little")
+    begin_on(work, stream, "Filling an array")
+    dst.join(&work, True)
+    if count and len(pattern) == 1:
+        check(driver.cuMemsetD8Async(dst.address, <uint8_t>value, count, work.handle), "Filling an array")
+    elif count and len(pattern) == 2:
+        check(driver.cuMemsetD16Async(dst.address, <uint16_t>value, count, work.handle), "Filling an array")
+    elif count:
+        check(driver.cuMemsetD32Async(dst.address, value, count, work.handle), "Filling an array")
+    check(work.finish(), "Filling an array")
+
+
+def device_of(stream: object) -> int:
+    """The device of any kind of stream argument."""
+    return bound_stream(stream, "Filling an array").get().context.get().device
