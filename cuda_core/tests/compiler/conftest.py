@@ -28,3 +28,24 @@ def compiles(cache_folder, monkeypatch):
 
     monkeypatch.setattr(nvrtc, "nvrtcCompileProgram", spy)
     return calls
+
+
+@pytest.fixture
+def pch(compiles, monkeypatch):
+    from cuda.core._compiler import pch
+
+    monkeypatch.setattr(pch, "_WORTHWHILE_S", 0)
+    monkeypatch.setattr(pch, "_MIN_FREE_BYTES", 0)
+    yield pch
+    pch._evict(0)
+    pch._is_promising.clear()
+
+
+@pytest.fixture
+def lookups(cache_folder, monkeypatch):
+    """Each compile that gets as far as the default cache."""
+    from cuda.core._compiler import backend
+
+    calls, real = [], backend.cached
+    monkeypatch.setattr(backend, "cached", lambda *arguments: calls.append(arguments) or real(*arguments))
+    return calls

@@ -148,7 +148,7 @@ def test_a_users_own_copy_of_cccl_can_be_tracked():
 
     scan = includes.Scan({}, [folder for folder in toolkit.load("nvrtc").include_dirs if folder.endswith("cccl")], ())
     scan.follow("k.cu", "#include <cub/block/block_reduce.cuh>", (), beside_includer=True)
-    if not scan.found.keys() - includes.STD_HEADERS.keys():
+    if not scan.found:
         pytest.skip("this toolkit keeps CCCL among its other headers")
     assert scan.is_trackable
 
@@ -199,6 +199,48 @@ def test_the_same_source_in_another_folder_reads_that_folders_header(compiles, t
         monkeypatch.chdir(tmp_path / str(number))
         Path("v.h").write_text(f"#define VALUE {number}\n")
         assert value('#include "v.h"\n') == number
+
+
+@pytest.mark.parametrize("is_new_process", [False, True])
+@pytest.mark.parametrize("how", ["working folder", "link"])
+def test_each_checkout_gets_its_own_code(how, is_new_process, compiles, tmp_path, monkeypatch):
+    for number in (1, 2):
+        for folder in ("app", "common"):
+            (tmp_path / f"{number}/{folder}").mkdir(parents=True)
+        (tmp_path / f"{number}/common/lib.h").write_text('#include "config.h"\n')
+        (tmp_path / f"{number}/common/config.h").write_text(f"#define VALUE {number}\n")
+    for number in (1, 2, 1):
+        if how == "link":
+            (tmp_path / "current").unlink(missing_ok=True)
+            (tmp_path / "current").symlink_to(f"{number}/app")
+        monkeypatch.chdir(tmp_path if how == "link" else tmp_path / f"{number}/app")
+        if is_new_process:
+            forget_memory()
+        prefix = f'#include "{"current/" * (how == "link")}../common/lib.h"\n'
+        assert [value(prefix), value(prefix)] == [number, number]
+    assert len(compiles) == 3
+
+
+def test_a_link_that_becomes_a_copy_recompiles(cache_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = "#pragma once\n#ifdef VALUE\n#undef VALUE\n#define VALUE 2\n#else\n#define VALUE 1\n#endif\n"
+    Path("a.h").write_text(text)
+    for number in (1, 2, 1):
+        Path("b.h").unlink(missing_ok=True)
+        Path("b.h").symlink_to("a.h") if number == 1 else Path("b.h").write_text(text)
+        assert value('#include "a.h"\n#include "b.h"\n') == number
+
+
+@pytest.mark.parametrize("name", ["v", "v/v.h"])
+def test_a_header_that_replaces_a_folder_or_the_reverse_recompiles(name, cache_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (Path("second") / name).parent.mkdir(parents=True)
+    (Path("second") / name).write_text("#define VALUE 1")
+    Path("v").mkdir() if name == "v" else Path("v").touch()
+    assert value(f'#include "{name}"\n', include_path="second") == 1
+    Path("v").rmdir() if name == "v" else (Path("v").unlink(), Path("v").mkdir())
+    Path(name).write_text("#define VALUE 2")
+    assert value(f'#include "{name}"\n', include_path="second") == 2
 
 
 def test_a_header_edited_during_the_compile_is_not_cached(cache_folder, tmp_path, monkeypatch):
@@ -260,13 +302,15 @@ def test_entries_that_trade_places_are_not_served(cache_folder):
     assert (cache.get(b"a"), cache.get(b"b")) == (None, None)
 
 
-def test_format_1_entries_still_open():
-    from cuda.core._compiler.backend import Result
+def test_entries_of_format_1_are_misses_because_they_may_hold_wrong_code():
+    assert cache.decode(b"golden", (Path(__file__).parent / "fixtures/entry-1.bin").read_bytes()) is None
 
-    record, code = cache.decode(b"golden", (Path(__file__).parent / "fixtures/entry-1.bin").read_bytes())
-    assert ["code", *record] == list(Result._fields), "A record with other fields needs a new version."
-    result = Result(code, **record)
-    assert (result.code, result.log, result.kinds) == (b"code", "a warning", {"scale": ["float32", "word"]})
+
+def test_the_keys_of_users_own_caches_are_those_of_the_first_release():
+    assert (
+        cache.make_key("user", [1, None], b"x").hex()
+        == "0fe2c704087a18e210cddace60ef5d3c88c003a08382ce5fa376ea3bd5d32a13"
+    )
 
 
 def test_an_unusable_folder_costs_no_error(compiles, cache_folder):

@@ -1,5 +1,8 @@
 import codecs
+import io
 import os
+import shutil
+import subprocess
 
 import pytest
 
@@ -16,6 +19,9 @@ SAVED_AS = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "utf-16 unmarked": lambda text: text.encode("utf-16-le"),
+    "utf-16-be unmarked": lambda text: text.encode("utf-16-be"),
+    "utf-32-be": lambda text: codecs.BOM_UTF32_BE + text.encode("utf-32-be"),
+    "utf-32 unmarked": lambda text: text.encode("utf-32-le"),
     "utf-32": lambda text: text.encode("utf-32"),
     "latin-1": lambda text: text.encode("latin-1"),
     "final nul": lambda text: text.encode() + b"\0",
@@ -30,10 +36,10 @@ def test_cudas_headers_need_no_include_path():
 
 
 def test_standard_headers_work():
-    from cuda.core._compiler.std_headers import STD_HEADERS
+    from cuda.core._compiler.std_headers import FOLDER
 
     source = (
-        "".join(f"#include <{name}>\n" for name in STD_HEADERS)
+        "".join(f"#include <{name}>\n" for name in sorted(os.listdir(FOLDER)) if name != "cuda_core")
         + """
         struct Pair { int32_t a; std::uint8_t b; };
         static_assert(offsetof(Pair, b) == 4 && sizeof(uintptr_t) == 8 && INT_MAX == INT32_MAX, "");
@@ -77,12 +83,16 @@ def test_a_missing_header_says_where_it_was_looked_for(tmp_path):
     ("source", "hint"),
     [
         ("__global__ void k(half* x) {}", "half needs #include <cuda_fp16.h>."),
-        ("__global__ void k(float* x) { *x = -INFINITY; }", "INFINITY needs #include <math.h>."),
+        ("__global__ void k(float* x) { *x = -INFINITY + FLT_MAX; }", "FLT_MAX needs #include <float.h>."),
         ("__global__ void k(uint32_t n) {}", "uint32_t needs #include <stdint.h>."),
         ("__global__ void k(const __grid_constant__ CUtensorMap m) {}", "CUtensorMap needs #include <cuda.h>."),
         ("#include <cfloat>\n__global__ void k(float* x, int half) { *x = FLT_MAX + half, absent; }", '"k.cu".'),
         ("__device__ float a = std::numeric_limits<float>::max();", "numeric_limits needs #include <limits>."),
-        ("__global__ void k(float* x) { *x = std::exp(*x); }", "std::exp needs #include <cmath>."),
+        ("#include <unistd.h>", "Give only the kernels here, and launch them from Python."),
+        ("#include <sys/time.h>", "Give only the kernels here, and launch them from Python."),
+        ("#include <complex>", "Kernels have <cuda/std/complex>, whose names are in cuda::std."),
+        ('#include "mine.h"', "Add yours with include_path or headers."),
+        ("int a\udcd7b;", "Line 1 has the byte b'\\xd7' outside a literal. Save it as UTF-8."),
         ("#include <torch/extension.h>", "Give only the kernels here, and launch them from Python."),
         ("#include <iostream>", "Give only the kernels here, and launch them from Python."),
         ("kernels/softmax.cu", "use Program.from_file."),
@@ -136,6 +146,168 @@ def test_a_binary_file_is_refused_by_name(tmp_path):
     (tmp_path / "k.cu").write_bytes(program("").compile().code)
     with pytest.raises(ValueError, match=r"k\.cu"):
         Program.from_file(tmp_path / "k.cu", options={"arch": ARCH})
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("curand_kernel.h", 'pip install "cuda-toolkit[curand]=='),
+        ("cublas_v2.h", "cuda-toolkit[cublas] wheel, is for host code"),
+        ("cusolverDn.h", "cuda-toolkit[cusolver] wheel, is for host code"),
+        ("cuda_fp16.h", "this package's cu1"),
+    ],
+)
+def test_a_missing_header_of_cudas_is_traced_to_its_wheel(name, advice, monkeypatch):
+    from cuda.core import NVRTCError
+    from cuda.core._compiler import toolkit
+
+    bare = toolkit.load("nvrtc")._replace(include_dirs=())
+    monkeypatch.setattr(toolkit, "load", lambda _: bare)
+    with pytest.raises(NVRTCError) as error:
+        program(f"#include <{name}>", no_cache=True).compile()
+    assert advice in str(error.value)
+    assert ("extra" in str(error.value)) == (name == "cuda_fp16.h")
+
+
+@pytest.fixture
+def save(tmp_path, monkeypatch):
+    """Write a file below an empty working folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def write(name, text, form="utf-8"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(SAVED_AS[form](text))
+
+    return write
+
+
+@pytest.mark.parametrize("form", ["byte-order mark", "utf-16", "cr", "latin-1"])
+@pytest.mark.parametrize("route", ["<a.h>", '"lib/../lib/a.h"', '"link/a.h"', '"alias.h"', '"lib/b.h"'])
+def test_pragma_once_holds_across_routes_however_the_header_was_saved(form, route, save):
+    save("lib/a.h", "// é\n#pragma once\nenum { VALUE = 3 };\n", form)
+    save("lib/b.h", '#include "a.h"')
+    os.symlink("lib", "link")
+    os.symlink("lib/a.h", "alias.h")
+    source = f'#include "lib/a.h"\n#include {route}\n{STORE}'
+    assert stored_value(program(source, include_path="lib").compile("ptx")) == 3
+
+
+def test_marked_headers_of_one_name_stay_apart_and_keep_their_names_and_lines(save):
+    save("config.h", "#pragma once\nenum { TOP = 1 };\n", "byte-order mark")
+    for folder, number in (("a", 20), ("b", 300)):
+        save(f"{folder}/config.h", f"#pragma once\nenum {{ {folder} = {number} }};\n#warning here\n", "utf-16")
+        save(f"{folder}/lib.h", f'#pragma once\n#include "config.h"\nstruct In_{folder} {{}};')
+    includes = "".join(f'#include "{name}"\n' for name in ("config.h", "a/lib.h", "b/lib.h", "b/../a/lib.h"))
+    logs = io.StringIO()
+    assert stored_value(program(f"{includes}#define VALUE TOP + a + b\n{STORE}").compile("ptx", logs=logs)) == 321
+    assert [line.split(":")[0] for line in logs.getvalue().splitlines() if "directive" in line] == [
+        "a/config.h(3)",
+        "b/config.h(3)",
+    ]
+
+
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+@pytest.mark.parametrize("is_header", [False, True])
+def test_bytes_that_are_not_utf_8_reach_the_compiler_unchanged(mark, is_header, tmp_path):
+    text = mark + b'// \xe9\xff\n__device__ char text[] = "\xc3\xa9\xff1" R"x(\xe9\xff)x";\n'
+    (tmp_path / "v.h").write_bytes(text)
+    (tmp_path / "k.cu").write_bytes(b'#include "v.h"' if is_header else text)
+    code = Program.from_file(tmp_path / "k.cu", options={"arch": ARCH}).compile("ptx").code
+    assert b"{195, 169, 255, 49, 233, 255" in code
+
+
+def test_from_file_follows_a_link_before_it_goes_up(save):
+    save("real/inner/unused.h", "")
+    save("real/k.cu", f"#define VALUE 1\n{STORE}")
+    save("k.cu", f"#define VALUE 2\n{STORE}")
+    os.symlink("real/inner", "link")
+    assert stored_value(Program.from_file("link/../k.cu", options={"arch": ARCH}).compile("ptx")) == 1
+
+
+@pytest.mark.parametrize(
+    ("own", "standard", "use"),
+    [
+        ("math.h", "cmath", "std::isnan(M_PI)"),
+        ("math.h", "math.h", "M_E"),
+        ("stdint.h", "cstdint", "std::uint8_t(1)"),
+        ("limits.h", "limits.h", "SHRT_MAX"),
+        ("array", "array", "std::array<int, 2>{}"),
+    ],
+)
+def test_a_projects_header_may_share_its_name_with_a_standard_one(own, standard, use, save):
+    save(f"lib/{own}", "#define VALUE 4")
+    save("lib/lib.h", f'#include "{own}"')
+    source = f'#include "lib/lib.h"\n#include <{standard}>\n__device__ int size = sizeof({use});\n{STORE}'
+    assert stored_value(program(source).compile("ptx")) == 4
+
+
+def test_cmath_does_not_need_the_name_math_h(save):
+    save("lib/math.h", "#error unrelated")
+    source = f"#include <cmath>\n#define VALUE sizeof(std::sqrt(M_PI))\n{STORE}"
+    assert stored_value(program(source, include_path="lib").compile("ptx")) == 8
+
+
+def test_algorithm_and_numeric_work():
+    source = """#include <algorithm>\n#include <numeric>
+    __device__ int sum() { int x[4]; std::iota(x, x + 4, 1); return std::accumulate(x, x + 4, std::max(5, 6)); }
+    #define VALUE sum()\n"""
+    assert stored_value(program(source + STORE).compile("ptx")) == 16
+
+
+UNASKED = """
+struct Pair { char a; uint b; };
+static_assert(offsetof(Pair, b) == 4 && uint(-1) == UINT_MAX && ulong(-1) == ULONG_MAX && ushort(-1) == USHRT_MAX, "");
+static_assert(INT_MIN == -2147483648LL && LLONG_MAX == 0x7fffffffffffffff && SCHAR_MIN == -128 && CHAR_BIT == 8, "");
+static_assert(sizeof(int64_t) + sizeof(int8_t) + sizeof(ssize_t) + sizeof(std::size_t) == 25 && int8_t(-1) < 0, "");
+static_assert(INFINITY > 1e308 && M_PI > 3.14159 && M_PI < 3.1416 && sizeof(NAN) == 4 && RAND_MAX == INT_MAX, "");
+extern "C" __global__ void k(uint* n, float* x) { *x = *n ? std::exp(*x) : -HUGE_VALF; }
+"""
+
+
+@pytest.mark.parametrize("top", ["", "#include <stdlib.h>", "#include <cuda_fp16.h>\n#include <cstdint>"])
+def test_names_that_nvcc_knows_unasked_are_known(top):
+    assert program(top + UNASKED).compile().kernel_names == ["k"]
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_nvcc_knows_every_name_that_is_supplied_and_agrees_on_it(tmp_path):
+    from cuda.core._compiler import std_headers
+
+    checks = [
+        f"static_assert(sizeof({name}) == sizeof({kind}) && ({name})-1 == ({kind})-1);"
+        for name, kind in std_headers._TYPES.items()
+    ]
+    checks += [f"static_assert({name} == {value});" for name, value in std_headers._MACROS.items()]
+    source = "\n".join([UNASKED, *checks])
+    (tmp_path / "k.cu").write_text(source)
+    subprocess.run(["nvcc", "-ptx", "k.cu"], cwd=tmp_path, check=True)
+    assert program(source).compile().kernel_names == ["k"]
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        "typedef unsigned long long uint;\n#define VALUE sizeof(uint)",
+        "struct ushort { char bytes[8]; };\n#define VALUE sizeof(ushort)",
+        "#include <stdlib.h>\nusing uint = double;\n#define VALUE sizeof(uint)",
+        "#define INFINITY 8\n#define VALUE INFINITY",
+        "#ifndef M_PI\n#define M_PI 8\n#endif\n#define VALUE M_PI",
+        "enum { NAN = 8 };\n#define VALUE NAN",
+        "constexpr int INT_MAX = 8;\n#define VALUE INT_MAX",
+    ],
+)
+def test_a_sources_own_definition_of_such_a_name_stands_beside_supplied_ones(own):
+    logs = io.StringIO()
+    code = program(f"{own}\n{STORE}__device__ ulong supplied = CHAR_BIT;").compile("ptx", logs=logs)
+    assert (stored_value(code), logs.getvalue()) == (8, "")
+
+
+def test_such_names_work_in_name_expressions_and_through_the_handle():
+    source = "template <class T> __global__ void fill(T* x) { *x = INT_MAX; }"
+    assert program(source).compile("cubin", ["fill<uint>"]).kernel_names == ["fill<uint>"]
+    with_handle = program(source)
+    assert with_handle.handle
+    assert with_handle.compile("cubin", ["fill<uint>"]).kernel_names == ["fill<uint>"]
 
 
 def install(root, version, *headers):

@@ -12,16 +12,6 @@ from cuda.core import Program, ProgramOptions
 pytestmark = pytest.mark.extension
 
 
-@pytest.fixture
-def lookups(cache_folder, monkeypatch):
-    """Each compile that gets as far as the default cache."""
-    from cuda.core._compiler import backend
-
-    calls, real = [], backend.cached
-    monkeypatch.setattr(backend, "cached", lambda *arguments: calls.append(arguments) or real(*arguments))
-    return calls
-
-
 def test_a_repeat_is_a_new_object_with_all_that_the_first_had(lookups, tmp_path):
     seen, codes = [], []
     for _ in range(2):

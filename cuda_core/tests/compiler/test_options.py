@@ -250,3 +250,31 @@ def test_without_a_driver_arch_is_all_that_is_needed():
     output = run_script(script, driver="none").stdout
     assert output.startswith("['k']")
     assert 'arch="sm_90"' in output
+
+
+TAKE_LISTS = {
+    *("ptxas_options", "define_macro", "undefine_macro", "include_path", "pre_include", "extra_sources", "headers"),
+    *("diag_error", "diag_suppress", "diag_warn", "extra_flags", "kernels_used", "variables_used"),
+}
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize("kind", [ProgramOptions, LinkerOptions])
+@pytest.mark.parametrize("values", [["sm_90", "sm_80"], (False,), [], {1, 2}])
+def test_several_values_for_an_option_that_takes_one_are_refused(kind, values):
+    from cuda.core import Linker, Program
+
+    code = program(SCALE).compile("ptx")
+    for name in {field.name for field in dataclasses.fields(kind)} - TAKE_LISTS:
+        message = f"Option {name} takes one value"
+        with pytest.raises(TypeError, match=message):
+            kind(**{"arch": ARCH, name: values})
+        options = kind(arch=ARCH)
+        setattr(options, name, values)
+        if kind is LinkerOptions:
+            with pytest.raises(TypeError, match=message):
+                Linker(code, options=options).link("cubin")
+            continue
+        for source, code_type in [(SCALE, "c++"), (code.code.decode(), "ptx"), ("; IR", "nvvm")]:
+            with pytest.raises(TypeError, match=message):
+                Program(source, code_type, options).compile()

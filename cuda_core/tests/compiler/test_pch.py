@@ -9,17 +9,6 @@ from compiler.samples import SCALE, STORE, program, stored_value
 HEADERS = '// An edit.\n#include <cuda_fp16.h>\n#include "base.h"\n'
 
 
-@pytest.fixture
-def pch(compiles, monkeypatch):
-    from cuda.core._compiler import pch
-
-    monkeypatch.setattr(pch, "_WORTHWHILE_S", 0)
-    monkeypatch.setattr(pch, "_MIN_FREE_BYTES", 0)
-    yield pch
-    pch._evict(0)
-    pch._is_promising.clear()
-
-
 def edit(number, base=100, logs=None, **options):
     source = f"{chr(10) * number}{HEADERS}#define VALUE BASE + {number}\n{STORE}__global__ void k() {{ int idle; }}"
     return program(source, **{"headers": {"base.h": f"#define BASE {base}"}, **options}).compile("ptx", logs=logs)
@@ -87,6 +76,63 @@ def test_worker_threads_use_none_so_that_they_run_in_parallel(pch, compiles):
     with ThreadPoolExecutor(1) as pool:
         assert [stored_value(code) for code in pool.map(edit, (1, 2))] == [101, 102]
     assert steps(compiles) == ["plain", "plain"]
+
+
+def both_ways(source, **options):
+    """The code and the log of a compile, once it has been seen to equal one without any cache."""
+    results = []
+    for no_cache in (None, True):
+        logs = io.StringIO()
+        results.append((program(source, no_cache=no_cache, **options).compile("ptx", logs=logs).code, logs.getvalue()))
+    assert results[0] == results[1]
+    return results[0]
+
+
+PACKED = "#pragma pack(push, 1)\nstruct Packed { char a; int b; };\n#pragma pack(pop)\n"
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize(
+    ("top", "own", "options", "uses"),
+    [
+        ('#include <cuComplex.h>\n#include "own.h"', PACKED, {}, 2),
+        ('#include <cuComplex.h>\n#include "own.h"', "#warning mine\n", {}, 2),
+        ('#include <cuComplex.h>\n#include "own.h"', "__device__ inline void f() { int idle; }", {}, 2),
+        ('#include "own.h"\n#include <cuComplex.h>', PACKED, {}, 0),
+        ('#include "own.h"', "#pragma once\n#define SETTING 1\n#include <cuComplex.h>", {}, 2),
+        ("#include <cuComplex.h>", PACKED, {"pre_include": "own.h"}, 0),
+        ("#include <cuComplex.h>\n#include <cuda_fp16.h>", PACKED, {"include_path": "shadow"}, 2),
+        ("#define A 1\n#define A 2\n#include <cuComplex.h>", "", {}, 0),
+        ("#warning early\n#include <cuComplex.h>", "", {}, 0),
+        ("#pragma pack(push, 1)\n#include <cuComplex.h>\n#pragma pack(pop)\n#include <cmath>", "", {}, 0),
+        ("#define SETTING 1\n#include <cuComplex.h>", "", {}, 2),
+    ],
+)
+def test_the_users_own_code_is_never_precompiled(top, own, options, uses, pch, compiles, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shadow").mkdir()
+    for name in ("own.h", "shadow/cuda_fp16.h"):
+        (tmp_path / name).write_text(own)
+    for number in range(4):
+        body = f"struct Later {{ char a; int b; }};\n#define VALUE sizeof(Later) + {number}\n{STORE}"
+        both_ways(f"{top}\n{body}", **options)
+    assert steps(compiles).count("use") >= uses
+
+
+@pytest.mark.extension
+def test_a_warning_cites_the_line_that_a_macro_has_now(pch):
+    for number in range(3):
+        log = both_ways("\n" * number + "#define A 1\n#include <cuComplex.h>\n#define A 2\n")[1]
+        assert f"declared at line {number + 1}" in log
+
+
+@pytest.mark.extension
+def test_editing_a_header_below_the_toolkits_keeps_the_precompiled_one(pch, compiles):
+    for number in (1, 2, 3):
+        headers = {"own.h": f"enum {{ VALUE = {number} }};"}
+        code = program(f'#include <cuComplex.h>\n#include "own.h"\n{STORE}', headers=headers).compile("ptx")
+        assert stored_value(code) == number
+    assert steps(compiles) == ["plain", "create", "use"]
 
 
 def test_an_explicit_precompiled_header_is_made_and_used(tmp_path):

@@ -90,7 +90,7 @@ def test_cache_entries(capped):
         def entry(pieces):
             packer = zlib.compressobj(1)
             packed = b"".join([*map(packer.compress, pieces), packer.flush()])
-            return struct.pack("<8sII32s", b"CUCACHE\0", 1, len(packed), default_cache._checksum(b"k", packed)) + packed
+            return struct.pack("<8sII32s", b"CUCACHE\0", 2, len(packed), default_cache._checksum(b"k", packed)) + packed
 
         assert default_cache.decode(b"k", entry([b"1", *[b" " * 2**20] * 8])) == (1, b"")
         assert default_cache.decode(b"k", entry([b"1", *[b" " * 2**20] * 300])) is None

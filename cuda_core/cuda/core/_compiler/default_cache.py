@@ -16,7 +16,9 @@ from cuda.core._compiler import memo
 from cuda.core._compiler.stores import FileStreamProgramCache, InMemoryProgramCache, Key, user_cache_folder
 
 _MAGIC = b"CUCACHE\0"
-_VERSION = 1
+_VERSION = 2
+# Users' own caches are keyed by `make_key` too, so their entries are lost if this changes.
+_KEY_VERSION = 1
 _PREFIX = struct.Struct("<8sII32s")
 _MEMORY_BYTES = 32 << 20
 _DISK_BYTES = 512 << 20
@@ -74,7 +76,7 @@ def private_folder(path: str) -> bool:
 
 def make_key(*parts: Any) -> bytes:
     """Digest JSON values and bytes."""
-    text = json.dumps([_VERSION, *parts], sort_keys=True, default=lambda data: [hashlib.sha256(data).hexdigest()])
+    text = json.dumps([_KEY_VERSION, *parts], sort_keys=True, default=lambda data: [hashlib.sha256(data).hexdigest()])
     return hashlib.sha256(text.encode()).digest()
 
 

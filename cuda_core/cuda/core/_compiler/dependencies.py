@@ -1,7 +1,11 @@
-"""The files that a compile relied on, and whether they are still as they were."""
+"""The files that a compile relied on, and whether they are still as they were.
+
+A path is recorded as the compiler spells it, so a check follows today's working folder and symbolic links.
+"""
 
 import hashlib
 import os
+import stat
 import time
 from collections.abc import Iterable, Sequence
 
@@ -9,8 +13,11 @@ MAX_FILE_BYTES = 64 << 20
 # A file this fresh can change again without its timestamps moving.
 _SETTLED_NS = 2_000_000_000
 
-# A path, its size, times and inode (empty if they prove nothing), and its digest (None if nothing may be there).
+# A path, its size, times and inode (empty if they prove nothing), and what must be there: a file with this digest,
+# a FOLDER, nothing (None), or the SAME_AS another path.
 Dependency = tuple[str, Sequence[int], str | None]
+FOLDER = "/"
+SAME_AS = "="
 
 _verified: set[tuple[str, str | None]] = set()
 
@@ -30,25 +37,35 @@ def read(path: str) -> tuple[Dependency, bytes] | None:
 
 
 def unchanged(dependencies: Iterable[Dependency]) -> bool:
-    return all(_is_unchanged(*dependency) for dependency in dependencies)
-
-
-def toolkit_unchanged(dependencies: Iterable[Dependency]) -> bool:
-    """Like `unchanged`, but look at each of the toolkit's many headers once in a process."""
-    new = [dependency for dependency in dependencies if (dependency[0], dependency[2]) not in _verified]
-    if not unchanged(new):
+    """Whether each path leads to what it did. Two files must not have become one, which `#pragma once` would notice."""
+    files: set[tuple[int, int]] = set()
+    try:
+        for path, stamp, digest in dependencies:
+            if digest is None:
+                holds = not os.access(path, os.F_OK)
+            elif digest == FOLDER:
+                holds = stat.S_ISDIR(os.stat(path).st_mode)
+            elif digest.startswith(SAME_AS):
+                holds = os.path.samefile(path, digest.removeprefix(SAME_AS))
+            else:
+                status = os.stat(path)
+                holds = list(stamp) == _stamp(status) or ((now := read(path)) is not None and now[0][2] == digest)
+                holds &= (status.st_dev, status.st_ino) not in files
+                files.add((status.st_dev, status.st_ino))
+            if not holds:
+                return False
+    except (OSError, ValueError):
         return False
-    _verified.update((path, digest) for path, _, digest in new)
     return True
 
 
-def _is_unchanged(path: str, stamp: Sequence[int], digest: str | None) -> bool:
-    try:
-        if digest is None:
-            return not os.access(path, os.F_OK)
-        return list(stamp) == _stamp(os.stat(path)) or ((now := read(path)) is not None and now[0][2] == digest)
-    except (OSError, ValueError):
+def toolkit_unchanged(dependencies: Iterable[Dependency]) -> bool:
+    """Like `unchanged`, but look at each of the toolkit's many headers once in a process, and on its own."""
+    new = [dependency for dependency in dependencies if (dependency[0], dependency[2]) not in _verified]
+    if not all(unchanged([dependency]) for dependency in new):
         return False
+    _verified.update((path, digest) for path, _, digest in new)
+    return True
 
 
 def _stamp(status: os.stat_result) -> list[int]:

@@ -1,9 +1,10 @@
 """Dataclass fields that carry their compiler flag and their line of documentation."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, get_args, get_origin
 
 from cuda.core._driver.errors import CUDAError
 
@@ -14,7 +15,8 @@ def option(flag: str | None, doc: str, *, default: str | None = None, **other_ba
     """Declare an option.
 
     A flag is a format string. With no field it is a switch. `{bool}` (true, false), `{bit}` (1, 0) and `{level}`
-    (3, 0) spell out both settings. `{value}` repeats the flag for each item of a list.
+    (3, 0) spell out both settings. `{value}` repeats the flag for each item of a list, which an option takes only if
+    its annotation says so.
     """
     return dataclasses.field(default=default, metadata={"flag": flag, "doc": doc, **other_backends})
 
@@ -33,10 +35,29 @@ def table(options: Any) -> list[dataclasses.Field[Any]]:
 
 def given(options: Any) -> Iterator[tuple[dataclasses.Field[Any], Any]]:
     """Yield the options that ask for something: not None, and not False where False is merely the default."""
+    refuse_lists(options)
     for field in table(options):
         value = getattr(options, field.name)
         if value is not None and (value is not False or (field.metadata["flag"] or "").endswith(("{bool}", "{bit}"))):
             yield field, value
+
+
+def refuse_lists(options: Any) -> None:
+    """Raise if an option that takes one value has several, of which a compiler would silently use the last."""
+    for name in _single_valued(type(options)):
+        value = getattr(options, name)
+        if value is None or isinstance(value, str | bytes | int):
+            continue
+        if isinstance(value, Iterable) and getattr(value, "ndim", 1):
+            raise TypeError(f"Option {name} takes one value, not {value!r}. Build once for each value that you need.")
+
+
+@functools.lru_cache(maxsize=16)
+def _single_valued(cls: Any) -> list[str]:
+    def takes_many(annotation: Any) -> bool:
+        return any(get_origin(choice) in (Sequence, Mapping) for choice in get_args(annotation))
+
+    return [field.name for field in table(cls) if not takes_many(field.type)]
 
 
 def as_list(value: Any) -> list[Any]:
@@ -57,7 +78,7 @@ def render(name: str, flag: str | None, value: Any) -> list[str]:
     items = [os.fsdecode(item) if isinstance(item, bytes | os.PathLike) else item for item in as_list(value)]
     for item in items:
         if not (isinstance(item, str) or hasattr(item, "__index__")) or "\0" in str(item):
-            raise TypeError(f"Option {name} takes text without NUL, an integer or a list of them, not {item!r}.")
+            raise TypeError(f"Option {name} takes text without NUL or an integer, not {item!r}.")
     return [flag.format(value=item) for item in items]
 
 

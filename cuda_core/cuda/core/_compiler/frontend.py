@@ -51,7 +51,9 @@ def checked_options(given: Any, code_type: str = "c++") -> ProgramOptions:
 def read_file(
     path: str | os.PathLike[str], code_type: str | None, options: Any
 ) -> tuple[str | bytes, str, ProgramOptions]:
-    path = os.path.abspath(os.fsdecode(path))
+    folder, name = os.path.split(os.fsdecode(path))
+    # After a symbolic link, ".." does not undo the step before it, as `abspath` assumes.
+    path = os.path.join(os.path.realpath(folder) if ".." in folder.split("/") else os.path.abspath(folder), name)
     with open(path, "rb") as file:
         data = file.read()
     code_type = code_type or _SUFFIXES.get(os.path.splitext(path)[1].lower(), "c++")

@@ -5,21 +5,22 @@ Conditionals are ignored: the result covers every header really included, and so
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from cuda.core._compiler import dependencies, source_text
 from cuda.core._compiler.dependencies import Dependency
-from cuda.core._compiler.std_headers import STD_HEADERS
 
 MAX_LOOKUPS = 100_000
 MAX_NAME = 512
 _MOST_PARSED = 20_000
+# The includers that are not headers. No path has a NUL.
+MAIN, PRE_INCLUDES = "\0main", "\0pre-includes"
 
 _NAME = rf'(?:<[^<>\n]{{1,{MAX_NAME}}}+>|"[^"\n]{{1,{MAX_NAME}}}+")'
 # The name is not consumed: what looks like one in a comment could swallow a directive.
 _INCLUDE = re.compile(rf"include(_next)?[ \t]*+(?:\([ \t]*+)?(?=({_NAME}))")
-_QUOTED_INCLUDE = re.compile(r'(#[ \t]*include[ \t]*")([^"\n]+)"')
 # Clocks, the main file's name (a precompiled header would freeze it), trigraphs, and headers named by a macro.
 # These are separate patterns because a search for one that starts with plain text is many times faster.
 _COMPUTED = rf"[ \t]*+(?!{_NAME})"
@@ -43,89 +44,116 @@ class _Header(NamedTuple):
     dependency: Dependency
     includes: list[_Include]
     is_trackable: bool
-    repaired: str | None  # The text, if NVRTC cannot read the file as it is.
+    is_readable: bool  # Whether NVRTC can read the file as it is.
 
 
 _parsed: dict[str, _Header] = {}
 
 
 class Scan:
-    """The headers reachable from a source: `in_memory` goes to NVRTC, and the dependencies to the cache."""
+    """The headers reachable from a source, each by the path that the compiler would open."""
 
     def __init__(self, headers: Mapping[str, str], user_dirs: Sequence[str], toolkit_dirs: Sequence[str]) -> None:
-        self.in_memory = {name: _relocate(text, name, headers.__contains__) for name, text in headers.items()}
-        self.found: dict[str, set[str]] = {}  # The paths that each name led to.
+        self.given = headers
         self.is_trackable = True
-        self._given = set(headers)
+        self.found: dict[str, set[str]] = {}  # The paths that each name led to.
+        self.includers: dict[str, list[tuple[str, str]]] = defaultdict(list)  # By path, who includes it and as what.
+        self.first_route: dict[str, str] = {}  # By path, the first path that led to the same file.
+        self.unreadable: list[str] = []  # The files that NVRTC cannot read as they are.
         self._user_dirs, self._toolkit_dirs = user_dirs, toolkit_dirs
         self._toolkit_prefixes = tuple(f"{folder}/" for folder in toolkit_dirs)
         self._dependencies: dict[str, Dependency] = {}
         self._files: dict[str, _Header | None] = {}
         self._folders: dict[str, bool] = {}
-        self._seen: set[tuple[str, str, str]] = set()
-        self._pending: list[tuple[str, list[_Include]]] = []
+        self._first_folders: dict[str, str] = {}
+        self._inodes: dict[tuple[int, int, bool], str] = {}
+        self._resolved: dict[tuple[str, str | None, str], list[str]] = {}
+        self._included: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        self._pending: list[tuple[str, str, list[_Include]]] = []  # An includer, its folder and its includes.
 
     def follow(self, name: str, source: str, pre_includes: Iterable[str], *, beside_includer: bool) -> None:
-        self._add_text(name, source)
-        self._pending.append(("", [("", f'"{header}"') for header in pre_includes]))
-        self._drain(beside_includer)
-        if not self.is_trackable:
-            self._pending.append(("", [("", f"<{header}>") for header in STD_HEADERS]))
-            self._drain(beside_includer)
-        # A header in memory hides every file of its name, so it may stand in only where all agree.
-        for spelling, paths in self.found.items():
-            if len(paths) == 1:
-                header = self._files.get(path := paths.pop())
-                if text := (header.repaired if header else STD_HEADERS[path]):
-                    self.in_memory[spelling] = text
+        self._add_text(MAIN, os.path.dirname(name), source)
+        self._pending.append((PRE_INCLUDES, "", [("", f'"{header}"') for header in pre_includes]))
+        while self._pending:
+            includer, folder, includes = self._pending.pop()
+            looks_beside = beside_includer or includer == PRE_INCLUDES
+            for is_next, quoted in includes:
+                request = is_next, folder if quoted[0] == '"' and looks_beside else None, quoted[1:-1]
+                if request not in self._resolved:
+                    self._resolved[request] = self._resolve(*request)
+                for path in self._resolved[request]:
+                    self.includers[path].append((includer, quoted))
+                    self._included[includer].append((quoted, path))
 
     def dependencies(self, *, toolkit: bool) -> list[Dependency]:
-        return [item for path, item in self._dependencies.items() if path.startswith(self._toolkit_prefixes) == toolkit]
+        return [item for path, item in self._dependencies.items() if self.is_toolkit(path) == toolkit]
 
-    def _add_text(self, name: str, text: str) -> None:
+    def is_toolkit(self, path: str) -> bool:
+        return path.startswith(self._toolkit_prefixes)
+
+    def reached_by(self, text: str, skip: Container[str] = ()) -> set[str]:
+        """Return the headers that the pre-includes and a part of the main source reach, other than through `skip`."""
+        names = {quoted for _, quoted in _parse(text)[0]}
+        pending = [path for quoted, path in self._included[MAIN] if quoted in names]
+        pending += [path for _, path in self._included[PRE_INCLUDES]]
+        reached: set[str] = set()
+        while pending:
+            if (path := pending.pop()) not in reached and path not in skip:
+                reached.add(path)
+                pending += [included for _, included in self._included[path]]
+        return reached
+
+    def _add_text(self, includer: str, folder: str, text: str) -> None:
         includes, is_trackable = _parse(text)
         self.is_trackable &= is_trackable
-        self._pending.append((name, includes))
+        self._pending.append((includer, folder, includes))
 
-    def _drain(self, beside_includer: bool) -> None:
-        while self._pending:
-            includer, includes = self._pending.pop()
-            for is_next, name in includes:
-                first = [os.path.dirname(includer)] if name[0] == '"' and (beside_includer or not includer) else []
-                if (request := (is_next, f"{first}", name[1:-1])) not in self._seen:
-                    self._seen.add(request)
-                    self._resolve(name[1:-1], first, find_all=bool(is_next))
-
-    def _resolve(self, spelling: str, first: list[str], *, find_all: bool) -> None:
-        if spelling in self._given:
-            self._add_text(spelling, self.in_memory[spelling])
-            return
-        for folder in [""] if os.path.isabs(spelling) else [*first, *self._user_dirs, None, *self._toolkit_dirs]:
-            if folder is None:
-                if spelling not in STD_HEADERS:
-                    continue
-                path = spelling
-                self._add_text(spelling, STD_HEADERS[spelling])
-            elif not self._visit(path := os.path.join(folder or ".", spelling)):
-                continue
-            self.found.setdefault(spelling, set()).add(path)
-            if not find_all:
-                return
+    def _resolve(self, is_next: str, beside: str | None, spelling: str) -> list[str]:
+        paths = []
+        if spelling in self.given:
+            paths.append(spelling)
+            if spelling not in self.found:
+                self._add_text(spelling, os.path.dirname(spelling), self.given[spelling])
+        else:
+            for folder in [""] if os.path.isabs(spelling) else [beside, *self._user_dirs, *self._toolkit_dirs]:
+                if folder is not None and self._visit(path := os.path.join(folder or ".", spelling)):
+                    paths.append(path)
+                    if not is_next:
+                        break
+        if paths:
+            self.found.setdefault(spelling, set()).update(paths)
+        return paths
 
     def _visit(self, path: str) -> bool:
         if path not in self._files:
             if len(self._files) >= MAX_LOOKUPS or path.count("/") > MAX_NAME // 2:
                 self.is_trackable = False
                 return False
-            header = self._files[path] = self._read(path) if self._has_folder(os.path.dirname(path)) else None
+            folder = os.path.dirname(path)
+            header = self._files[path] = self._read(path) if self._has_folder(folder) else None
             if header:
                 self._dependencies[path] = header.dependency
+                self.first_route[path] = path if self.is_toolkit(path) else self._first_route(path)
                 self.is_trackable &= header.is_trackable
-                # Resolving ".." ends cycles such as a header that includes "../here/itself.h".
-                folder, name = os.path.split(path)
-                plain = os.path.realpath(folder) if "/." in path else folder
-                self._pending.append((os.path.join(plain, name), header.includes))
+                self.unreadable += [] if header.is_readable else [path]
+                # One spelling for each folder ends cycles such as a header that includes "../here/itself.h".
+                if folder not in self._first_folders:
+                    self._first_folders[folder] = self._first_route(folder)
+                self._pending.append((path, self._first_folders[folder], header.includes))
         return self._files[path] is not None
+
+    def _first_route(self, path: str) -> str:
+        """Return the first path that led to the same file or folder, and record that both must go on doing so."""
+        try:
+            status = os.stat(path)
+        except OSError:
+            self.is_trackable = False
+            return path
+        # The toolkit's records are checked less often, so none of the user's may lean on them.
+        first = self._inodes.setdefault((status.st_dev, status.st_ino, self.is_toolkit(f"{path}/")), path)
+        if first != path:
+            self._dependencies[path] = (path, (), dependencies.SAME_AS + first)
+        return first
 
     def _has_folder(self, folder: str) -> bool:
         """Record only the outermost missing folder, which stands for every header below it."""
@@ -133,23 +161,25 @@ class Scan:
             parent = os.path.dirname(folder)
             reachable = parent in ("", folder) or self._has_folder(parent)
             self._folders[folder] = reachable and os.path.isdir(folder)
-            if reachable and not os.path.exists(folder):
-                self._dependencies[folder] = (folder, (), None)
+            if reachable and not self._folders[folder]:
+                # With the final slash, a file of this name counts as nothing too.
+                self._dependencies[f"{folder}/"] = (f"{folder}/", (), None)
         return self._folders[folder]
 
     def _read(self, path: str) -> _Header | None:
-        is_toolkit, header = path.startswith(self._toolkit_prefixes), _parsed.get(path)
+        is_toolkit, header = self.is_toolkit(path), _parsed.get(path)
         unchanged = dependencies.toolkit_unchanged if is_toolkit else dependencies.unchanged
         if header and unchanged([header.dependency]):
             return header
-        header = _read_header(path, is_toolkit=is_toolkit)
-        if header and not header.repaired:
+        if header := _read_header(path, is_toolkit=is_toolkit):
             if len(_parsed) >= _MOST_PARSED:
                 _parsed.clear()
             _parsed[path] = header
-        elif header is None and not os.path.exists(path):
+        elif not os.path.exists(path):
             self._dependencies[path] = (path, (), None)
-        elif header is None and not os.path.isdir(path):  # A pipe, or a file that is unreadable or too large.
+        elif os.path.isdir(path):
+            self._dependencies.setdefault(path, (path, (), dependencies.FOLDER))
+        else:  # It is a pipe, or a file that is unreadable or too large.
             self.is_trackable = False
         return header
 
@@ -159,15 +189,13 @@ def _read_header(path: str, *, is_toolkit: bool) -> _Header | None:
         return None
     dependency, data = found
     if is_toolkit:
-        return _Header(dependency, _INCLUDE.findall(data.decode("latin-1")), True, None)
+        return _Header(dependency, _INCLUDE.findall(data.decode("latin-1")), True, True)
     try:
         text = source_text.decode(data, path)
     except ValueError:  # It may sit behind a false #if. Otherwise the compiler reports it.
-        return _Header(dependency, [], False, None)
-    repaired = None
-    if data.replace(b"\r\n", b"\n") != source_text.encode(text):
-        text = repaired = _relocate(text, os.path.abspath(path), os.path.isfile)
-    return _Header(dependency, *_parse(_CCCL_MACRO.sub("", text) if _CCCL_PATH.search(path) else text), repaired)
+        return _Header(dependency, [], False, True)
+    is_readable = data.replace(b"\r\n", b"\n") == source_text.encode(text)
+    return _Header(dependency, *_parse(_CCCL_MACRO.sub("", text) if _CCCL_PATH.search(path) else text), is_readable)
 
 
 def _parse(text: str) -> tuple[list[_Include], bool]:
@@ -178,13 +206,3 @@ def _parse(text: str) -> tuple[list[_Include], bool]:
         return includes, True
     code = source_text.without_comments(code)
     return includes + _INCLUDE.findall(code), not any(pattern.search(code) for pattern in _UNTRACKABLE)
-
-
-def _relocate(text: str, path: str, exists: Callable[[str], bool]) -> str:
-    """Spell out the neighbours that a header includes: NVRTC does not look beside a header in memory."""
-
-    def spell_out(match: re.Match[str]) -> str:
-        neighbour = os.path.normpath(os.path.join(os.path.dirname(path), match[2]))
-        return f'{match[1]}{neighbour}"' if exists(neighbour) else match[0]
-
-    return _QUOTED_INCLUDE.sub(spell_out, text)

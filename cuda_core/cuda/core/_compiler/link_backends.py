@@ -7,7 +7,7 @@ from typing import Any
 
 from cuda.core._compiler import images, source_text, toolkit
 from cuda.core._compiler.backend import Native, fetch, with_log
-from cuda.core._compiler.flags import current_arch, given
+from cuda.core._compiler.flags import current_arch, given, refuse_lists
 from cuda.core._compiler.linker_options import LinkerOptions, nvjitlink_flags
 from cuda.core._compiler.own_thread import OwnThread
 from cuda.core._driver.errors import CUDAError
@@ -33,6 +33,7 @@ def has_nvjitlink() -> bool:
 
 
 def start(options: LinkerOptions) -> "NvJitLink | DriverLink":
+    refuse_lists(options)
     return NvJitLink(options) if has_nvjitlink() else DriverLink(options)
 
 

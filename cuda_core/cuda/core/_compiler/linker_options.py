@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from cuda.core._compiler import toolkit
-from cuda.core._compiler.flags import current_arch, documented, given, option, render
+from cuda.core._compiler.flags import current_arch, documented, given, option, refuse_lists, render
 
 Text = str | Sequence[str]
 
@@ -44,6 +44,7 @@ class LinkerOptions:
     incremental: bool | None = option("-r", "Leave references open for a later link. Needs nvJitLink 13.2.")
 
     def __post_init__(self) -> None:
+        refuse_lists(self)
         if self.numba_debug is not None:
             message = "LinkerOptions.numba_debug is deprecated: linkers ignore it. Use ProgramOptions.numba_debug."
             warnings.warn(message, DeprecationWarning, stacklevel=3)

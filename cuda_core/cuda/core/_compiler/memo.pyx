@@ -14,16 +14,11 @@ from cuda.core._support.lazy import LazyModule
 _dependencies = LazyModule("cuda.core._compiler.dependencies")
 _options = LazyModule("cuda.core._compiler.program_options")
 
-# `os.environ.get` would cost more than all the rest of a recall, so read the dict behind it.
-cdef dict in_os = vars(os), environment = os.environb._data
-cdef type Environment = type(os.environb)
-
 cdef enum:
     MAX_BYTES = 32 << 20
     ENTRY_BYTES = 4096  # Allowed for the rest of an entry.
 
 cdef dict memos = {}
-cdef list settings = [None] * 3  # The cache's variables, as they were for these memos.
 cdef size_t total_bytes = 0
 
 
@@ -34,16 +29,11 @@ cdef class Memo:
 
 cdef tuple key_of(str source, options, target_type, name_expressions):
     """None if an argument is of a type whose equal values might not compile alike. A str stands for an `arch` alone."""
-    if type(in_os["environ"]) is not Environment:  # A mock.
-        return None
-    switch, folder = environment.get(b"CUDA_CORE_CACHE"), environment.get(b"CUDA_CORE_CACHE_DIR")
-    limit = environment.get(b"CUDA_CORE_CACHE_MAX_BYTES")
-    if switch is not settings[0] or folder is not settings[1] or limit is not settings[2]:
-        clear()
-        settings[:] = switch, folder, limit
-    if type(options) is str and target_type is None and type(name_expressions) is tuple and not name_expressions:
-        return source, options
-    cdef list key = [source]
+    # A compile is recalled only under the cache's settings that it was made with.
+    setting = os.environ.get
+    cdef list key = [
+        source, setting("CUDA_CORE_CACHE"), setting("CUDA_CORE_CACHE_DIR"), setting("CUDA_CORE_CACHE_MAX_BYTES")
+    ]
     if type(options) is str:
         options = {"arch": options}
     elif type(options) is not dict:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from cuda.core._compiler import default_cache, kernel_facts, nvrtc_api, source_text, toolkit, type_probe
+from cuda.core._compiler import default_cache, kernel_facts, source_text, toolkit, type_probe
 from cuda.core._compiler.backend import Backend, Native, Result, cached
 from cuda.core._compiler.dependencies import Dependency, unchanged
 from cuda.core._compiler.nvrtc_job import MAKES_PCH, RECORDS_FOLDER, UNCACHEABLE, USES_FILES, Job, Session
@@ -75,7 +75,7 @@ class NvrtcBackend(Backend):
         # NVRTC takes no name expressions for a handle that it has compiled.
         if native and not (names and self._handle_is_spent):
             self._handle_is_spent = True
-            run = nvrtc_api.Run(native, session.flags, names)
+            run = session.run(names, native=native)
         elif not session.job.has(USES_FILES) and (guesses := type_probe.guess_c_kernels(self.code)):
             probe = type_probe.Probe(guesses)
             run = session.run(list(dict.fromkeys([*names, *probe.expressions])), probe.text)
@@ -104,7 +104,7 @@ def learn_types(source: dict[str, Any], symbols: Sequence[str]) -> dict[str, str
         session = Session(job)
         if session.compiler.version >= (12, 9):
             session.flags.append("--fdevice-syntax-only")
-        run = nvrtc_api.Run(session.create(job.source + probe.text), session.flags, probe.expressions)
+        run = session.run(probe.expressions, probe.text)
         types = {} if run.status else probe.answers({name: run.lowered(name) for name in probe.expressions})
         return session.result(run, b"", {}, types)
 

@@ -14,8 +14,8 @@ _PCH_STATUS = {"NVRTC_SUCCESS": "created", "NVRTC_ERROR_NO_PCH_CREATE_ATTEMPTED"
 
 def create(name: str, source: str, headers: Mapping[str, str]) -> Native:
     api = toolkit.bindings("nvrtc")
-    texts, names = list(map(source_text.encode, headers.values())), list(map(os.fsencode, headers))
-    handle = _check(api.nvrtcCreateProgram(source_text.encode(source), os.fsencode(name), len(names), texts, names))
+    texts, names = list(map(source_text.encode_cpp, headers.values())), list(map(os.fsencode, headers))
+    handle = _check(api.nvrtcCreateProgram(source_text.encode_cpp(source), os.fsencode(name), len(names), texts, names))
     return Native(handle, api.nvrtcDestroyProgram)
 
 

@@ -5,9 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cuda.core._compiler import default_cache, includes, nvrtc_api, pch, ptx, toolkit
+from cuda.core._compiler import header_copies, includes, nvrtc_api, pch, pch_prefix, ptx, std_headers, toolkit
 from cuda.core._compiler.backend import Native, Result
-from cuda.core._compiler.std_headers import STD_HEADERS
 
 # Flags are matched rather than options, because extra_flags can hold any of them.
 MAKES_PCH = re.compile(r"--?(pch|create-pch)(=|$)")
@@ -17,7 +16,6 @@ RECORDS_FOLDER = re.compile(r"-G$|-lineinfo$|--device-debug$|--generate-line-inf
 _INCLUDE_PATH = re.compile(r"(?:--include-path|-I)(=|\s*)(.*)", re.DOTALL)
 _PRE_INCLUDE = re.compile(r"(?:--pre-include|-include)(=|\s*)(.*)", re.DOTALL)
 _BUNDLED_HEADERS = re.compile(r"--use-bundled-headers(=)(.*)", re.DOTALL)
-_STD_HEADERS_DIGEST = default_cache.make_key(STD_HEADERS)
 
 
 class Job(NamedTuple):
@@ -36,7 +34,9 @@ class Job(NamedTuple):
 
     def scan(self, toolkit_dirs: Sequence[str]) -> includes.Scan:
         bundled = [path for root in self.values(_BUNDLED_HEADERS) for path in (root, f"{root}/cccl")]
-        scan = includes.Scan(self.headers, self.values(_INCLUDE_PATH) + bundled, toolkit_dirs)
+        scan = includes.Scan(
+            header_copies.with_neighbours(self.headers), self.values(_INCLUDE_PATH) + bundled, toolkit_dirs
+        )
         beside = not any(flag.endswith("-no-source-include") for flag in self.flags)
         # The flags are scanned too, for the macros that they define.
         source = "\n".join([*self.flags, self.source])
@@ -44,7 +44,7 @@ class Job(NamedTuple):
         return scan
 
     def describe(self, compiler: toolkit.Compiler) -> Any:
-        return self, _STD_HEADERS_DIGEST, compiler.include_dirs, self.has(RECORDS_FOLDER) and os.getcwd()
+        return self, std_headers.FOLDER, compiler.include_dirs, self.has(RECORDS_FOLDER) and os.getcwd()
 
 
 class Session:
@@ -52,24 +52,38 @@ class Session:
 
     def __init__(self, job: Job) -> None:
         self.job, self.compiler = job, toolkit.load("nvrtc")
-        self.scan = job.scan(self.compiler.include_dirs)
+        folders = [std_headers.FOLDER, *self.compiler.include_dirs]
+        self.scan = job.scan(folders)
+        self._copies = header_copies.Copies(self.scan)
         # NVRTC before 12.9 has no cache of its own to turn off.
         self.flags = [flag for flag in job.flags if flag != "--no-cache" or self.compiler.version >= (12, 9)]
-        self.flags += [f"--include-path={folder}" for folder in self.compiler.include_dirs]
+        self.flags += [f"--include-path={folder}" for folder in folders]
 
     def create(self, source: str) -> Native:
-        return nvrtc_api.create(self.job.name, source, self.scan.in_memory)
+        return nvrtc_api.create(self.job.name, self._copies.respell(source), self._copies.headers | std_headers.PRELUDE)
 
-    def run(self, expressions: Sequence[str], appendix: str = "") -> nvrtc_api.Run:
-        def attempt(source: str, flags: Sequence[str]) -> nvrtc_api.Run:
-            return nvrtc_api.Run(self.create(source + appendix), [*self.flags, *flags], expressions)
+    def run(self, expressions: Sequence[str], appendix: str = "", native: Native | None = None) -> nvrtc_api.Run:
+        """Compile the source followed by `appendix`, or else `native`, which `create` gave."""
+        names: set[str] = set()
+        while True:
+            flags = [*std_headers.flags_for(names), *self.flags]
+            if native:
+                # The handle keeps its name expressions from the first attempt.
+                run = nvrtc_api.Run(native, flags, () if names else expressions)
+            else:
+                run = self._run_with(flags, expressions, appendix)
+            if not run.status or not (missed := std_headers.missed_names(run.log) - names):
+                return run
+            names |= missed
+
+    def _run_with(self, flags: list[str], expressions: Sequence[str], appendix: str) -> nvrtc_api.Run:
+        def attempt(source: str, more_flags: Sequence[str]) -> nvrtc_api.Run:
+            return nvrtc_api.Run(self.create(source + appendix), [*flags, *more_flags], expressions)
 
         if self.job.has(UNCACHEABLE) or not self.scan.is_trackable or self.compiler.version < (12, 8):
             run = pch.compile_with(None, self.job.source, attempt)
             return attempt(self.job.source, ()) if self.job.has(MAKES_PCH) and run.grow_pch_heap() else run
-        files = [(path, digest) for path, _, digest in self.scan.dependencies(toolkit=False)]
-        context = self.flags, self.scan.in_memory, files, os.path.dirname(self.job.name), os.getcwd()
-        return pch.compile_with(context, self.job.source, attempt)
+        return pch.compile_with(pch_prefix.Context(self.job.name, flags, self.scan), self.job.source, attempt)
 
     def result(self, run: nvrtc_api.Run, code: bytes, lowered: dict[str, str], types: dict[str, str]) -> Result:
         headers = self.scan.dependencies(toolkit=False) if self.scan.is_trackable else None

@@ -1,19 +1,18 @@
-"""Precompile a source's leading headers once they have been compiled twice.
+"""Precompile the toolkit's headers at the start of a source once they have been compiled twice.
 
 A precompiled header is tied to its process's heap address, so it cannot be shared or kept.
 """
 
 import contextlib
 import os
-import re
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from cuda.core._compiler import default_cache, source_text
+from cuda.core._compiler import default_cache, pch_prefix
 from cuda.core._compiler.nvrtc_api import Run
+from cuda.core._compiler.pch_prefix import Context, Prefix
 
 Attempt = Callable[[str, Sequence[str]], Run]
 
@@ -23,7 +22,6 @@ _MOST_REMEMBERED = 256
 _MIN_FREE_BYTES = 2 << 30
 # NVRTC warns that #line rules out precompiling, even where it follows the precompiled part.
 _QUIET = ("--pch-messages=false", "--diag-suppress=20283")
-_DIRECTIVE = re.compile(r"\s*+#[ \t]*+(\w*+)(?:\\\n|.)*+\n")
 
 # Only the main thread changes these two.
 _is_promising: OrderedDict[bytes, bool] = OrderedDict()
@@ -31,8 +29,8 @@ _files: OrderedDict[bytes, int] = OrderedDict()
 _compiling: set[int] = set()
 
 
-def compile_with(context: Any, source: str, attempt: Attempt) -> Run:
-    """Compile through `attempt(source, more flags)`. `context` is all else that the headers depend on, or None."""
+def compile_with(context: Context | None, source: str, attempt: Attempt) -> Run:
+    """Compile through `attempt(source, more flags)`. Without a `context` nothing is precompiled."""
     _compiling.add(thread := threading.get_ident())
     try:
         # NVRTC holds a process-wide lock while it works with a precompiled header, which would serialize threads.
@@ -44,39 +42,23 @@ def compile_with(context: Any, source: str, attempt: Attempt) -> Run:
         _compiling.discard(thread)
 
 
-def _compile_alone(context: Any, source: str, attempt: Attempt) -> Run:
-    code = source_text.without_comments(source)
-    end = _end_of_includes(code)
-    if not end:
+def _compile_alone(context: Context, source: str, attempt: Attempt) -> Run:
+    if not (prefix := pch_prefix.find(context, source)):
         return attempt(source, ())
-    key = default_cache.make_key(context, [line.strip() for line in code[:end].splitlines() if line.strip()])
+    key = prefix.key
     if _is_promising.get(key):
         # Stopping here keeps the file valid when macros further down are edited.
-        next_line = source.count("\n", 0, end) + 1
-        marked = f"{source[:end]}#pragma nv_hdrstop\n#line {next_line}\n{source[end:]}"
-        if run := (_use if key in _files else _create)(key, marked, attempt):
+        marked = f"{source[: prefix.end]}#pragma nv_hdrstop\n#line {prefix.lines + 1}\n{source[prefix.end :]}"
+        if run := _use(key, marked, attempt) if key in _files else _create(prefix, marked, attempt):
             return run
         _is_promising[key] = False
     start = time.perf_counter()
     run = attempt(source, ())
-    if key not in _is_promising and not run.status:
-        # Warnings from a header would go unreported once it is precompiled.
-        headers_warn = len(set(re.findall(r"^(.*)\(\d+\): warning", run.log, re.MULTILINE))) > 1
-        _is_promising[key] = time.perf_counter() - start > _WORTHWHILE_S and not headers_warn
+    if key not in _is_promising:
+        _is_promising[key] = time.perf_counter() - start > _WORTHWHILE_S
         if len(_is_promising) > _MOST_REMEMBERED:
             _is_promising.popitem(last=False)
     return run
-
-
-def _end_of_includes(code: str) -> int:
-    """Return the offset after the last unconditional #include that only directives precede."""
-    position = end = depth = 0
-    while (directive := _DIRECTIVE.match(code, position)) and directive[1] not in ("line", ""):
-        position = directive.end()
-        depth += directive[1].startswith("if") - (directive[1] == "endif")
-        if depth == 0 and directive[1] == "include":
-            end = position
-    return end
 
 
 def _use(key: bytes, source: str, attempt: Attempt) -> Run | None:
@@ -88,7 +70,7 @@ def _use(key: bytes, source: str, attempt: Attempt) -> Run | None:
     return None
 
 
-def _create(key: bytes, source: str, attempt: Attempt) -> Run | None:
+def _create(prefix: Prefix, source: str, attempt: Attempt) -> Run | None:
     import shutil
     import tempfile
 
@@ -103,12 +85,12 @@ def _create(key: bytes, source: str, attempt: Attempt) -> Run | None:
             run = attempt(source, flags)
         if "precompiled header" in run.log or folder in run.log:
             return None
-        if run.pch_status() == "created":
+        if run.pch_status() == "created" and not prefix.is_mentioned_in(run.log):
             _evict(_MOST_FILES - 1)
             # Only the descriptor is kept, so the file goes with the process, however that ends.
-            _files[key] = os.open(path, os.O_RDONLY)
+            _files[prefix.key] = os.open(path, os.O_RDONLY)
         elif not run.status:
-            _is_promising[key] = False
+            _is_promising[prefix.key] = False
         return run
     return None
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cuda.core._compiler.flags import as_list, current_arch, documented, given, option, render, table
+from cuda.core._compiler.flags import as_list, current_arch, documented, given, option, refuse_lists, render, table
 from cuda.core._compiler.stores import user_cache_folder
 from cuda.core._driver.errors import CUDAError
 
@@ -91,6 +91,7 @@ class ProgramOptions:
     extra_flags: Text | None = option("{value}", "Flags passed to the compiler as they are.", nvvm="{value}")
 
     def __post_init__(self) -> None:
+        refuse_lists(self)
         if self.name is None:
             self.name = DEFAULT_NAME
         if self.arch is None:
@@ -117,6 +118,7 @@ class ProgramOptions:
 
 
 def nvrtc_flags(options: ProgramOptions) -> list[str]:
+    refuse_lists(options)
     flags = render("arch", "-arch={value}", options.arch)
     for field, value in given(options):
         if field.name == "define_macro":

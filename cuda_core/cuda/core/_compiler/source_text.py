@@ -1,15 +1,14 @@
 """Turn source as editors save it into the text that the compilers accept."""
 
-import codecs
 import re
 
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# The web's encodings include neither UTF-32 nor UTF-16 without a mark. Their first character gives them away.
+_WIDE_STARTS = {
+    "utf-32-le": re.compile(rb"(?:\xff\xfe|[^\0]\0)\0\0"),
+    "utf-32-be": re.compile(rb"\0\0(?:\xfe\xff|\0[^\0])"),
+    "utf-16-le": re.compile(rb"[^\0]\0[^\0]"),
+    "utf-16-be": re.compile(rb"\0[^\0]"),
+}
 COMMENT_OR_LITERAL = re.compile(
     r"""//(?:\\\n|[^\n])*+|/\*.*?(?:\*/|\Z)|(R"([^\s(\\]{0,16})\(.*?(?:\)\2"|\Z)|"(?:\\.|[^"\\\n])*+"?|'\\?.')""",
     re.DOTALL,
@@ -17,16 +16,14 @@ COMMENT_OR_LITERAL = re.compile(
 
 
 def decode(data: bytes, name: str) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, and anything else as Latin-1."""
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    if encoding is None and data.count(0, 0, 256) * 3 > min(len(data), 256):
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    """Read UTF-16 and UTF-32 as such. Any other bytes come back from `encode` as they were, even if not UTF-8."""
+    import webencodings
+
+    wide = next((encoding for encoding, start in _WIDE_STARTS.items() if start.match(data)), None)
     try:
-        text = data.decode(encoding or "utf-8")
+        text = data.decode(wide) if wide else webencodings.decode(data, "utf-8", "surrogateescape")[0]
     except UnicodeDecodeError as error:
-        if encoding:
-            raise ValueError(f"{name} is not valid {encoding.upper()} text: {error.reason}.") from None
-        text = data.removeprefix(codecs.BOM_UTF8).decode("latin-1")
+        raise ValueError(f"{name} is not valid {error.encoding.upper()} text: {error.reason}.") from None
     return clean(text, name)
 
 
@@ -42,6 +39,17 @@ def clean(text: str, name: str) -> str:
 
 def encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
+
+
+def encode_cpp(text: str) -> bytes:
+    """Encode C++ that NVRTC will read from memory, where it takes the byte 0xFF for the end of the file."""
+
+    def leave_raw_string(match: re.Match[str]) -> str:
+        return match[0] if match[2] is None else match[0].replace("\udcff", f'){match[2]}" "\udcff" R"{match[2]}(')
+
+    if "\udcff" in text:
+        text = COMMENT_OR_LITERAL.sub(leave_raw_string, text).replace("\udcff", r"\377")
+    return encode(text)
 
 
 def from_c_string(data: bytes | bytearray) -> str:

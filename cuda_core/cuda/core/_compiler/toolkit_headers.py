@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Sequence
 from glob import escape, glob
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ SYSTEM_TOOLKIT = "/usr/local/cuda"
 # One header from each package: the runtime, CCCL, the compiler's own, and the part of the runtime that NVRTC lacks.
 _SAMPLES = ("cuda_fp16.h", "cuda/std/version", "crt/mma.h", "cuda_runtime.h")
 # Where headers lie above the library's folder: in a toolkit or CUDA 13 wheels, in conda, in CUDA 12 wheels, in Debian.
-_LAYOUTS = ("include", "targets/*/include", "../cuda_*/include", "../include")
+_LAYOUTS = ("include", "targets/*/include", "../cuda_*/include", "../curand/include", "../include")
 
 
 def find(library: str, version: tuple[int, ...], api: Any) -> tuple[str, ...]:
@@ -42,11 +43,13 @@ def find(library: str, version: tuple[int, ...], api: Any) -> tuple[str, ...]:
     chosen = _choose(matching)
     if None in chosen:
         chosen = _choose(_unpack_bundled(api, library, version) + matching + others)
+    # cuRAND is optional, and has a folder of its own among CUDA 12's wheels.
+    chosen += _choose(matching, ["curand_kernel.h"])
     return tuple(dict.fromkeys(filter(None, chosen)))
 
 
-def _choose(folders: list[str]) -> list[str | None]:
-    return [next((f for f in folders if os.path.isfile(f"{f}/{name}")), None) for name in _SAMPLES]
+def _choose(folders: list[str], samples: Sequence[str] = _SAMPLES) -> list[str | None]:
+    return [next((f for f in folders if os.path.isfile(f"{f}/{name}")), None) for name in samples]
 
 
 def _header_version(folder: str) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from cuda.core._execution.device import Device
 from cuda.core._shell.summaries import Rows, as_text, cache_rows, device_rows
 
 _COMPILERS = {"nvrtc": "CUDA C++", "nvJitLink": "link-time optimization", "nvvm": "NVVM IR"}
-_HEADERS = ("cuda_fp16.h", "cooperative_groups.h", "cuda/std/cstdint", "cub/cub.cuh")
+_HEADERS = ("cuda_fp16.h", "cooperative_groups.h", "cuda/std/cstdint", "cub/block/block_reduce.cuh")
 _TRIAL = '#include <cuda_fp16.h>\n#include <cstdint>\nextern "C" __global__ void trial(half* x, uint8_t n) { *x = n; }'
 
 

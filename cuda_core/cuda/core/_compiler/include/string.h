@@ -1,0 +1,2 @@
+#pragma once
+// NVRTC predefines what device code can use from this header.
