@@ -206,6 +206,20 @@ def test_marked_headers_of_one_name_stay_apart_and_keep_their_names_and_lines(sa
     ]
 
 
+def test_a_marked_header_is_found_only_from_where_the_file_is(save):
+    save("v.h", "#define BASE 1", "byte-order mark")
+    save("lib/a.h", '#if __has_include("v.h")\n#define VALUE 0\n#else\n#define VALUE BASE + 1\n#endif')
+    assert stored_value(program(f'#include "lib/a.h"\n{STORE}', pre_include="v.h").compile("ptx")) == 2
+
+
+def test_a_marked_header_that_a_macro_names_is_explained(save):
+    from cuda.core import NVRTCError
+
+    save("v.h", "#define VALUE 1", "byte-order mark")
+    with pytest.raises(NVRTCError, match="has a byte-order mark"):
+        program('#define NAME "v.h"\n#include NAME').compile()
+
+
 @pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
 @pytest.mark.parametrize("is_header", [False, True])
 def test_bytes_that_are_not_utf_8_reach_the_compiler_unchanged(mark, is_header, tmp_path):

@@ -120,6 +120,16 @@ def test_the_users_own_code_is_never_precompiled(top, own, options, uses, pch, c
 
 
 @pytest.mark.extension
+def test_an_installation_in_the_include_path_is_precompiled_with_its_last_pragma(pch, compiles, tmp_path):
+    (tmp_path / "cuda_runtime_api.h").touch()
+    (tmp_path / "packed.h").write_text(PACKED)
+    for number in range(3):
+        body = f"struct Later {{ char a; int b; }};\n#define VALUE sizeof(Later) + {number}\n{STORE}"
+        both_ways(f"#include <packed.h>\n{body}", include_path=tmp_path)
+    assert steps(compiles).count("use") == 1
+
+
+@pytest.mark.extension
 def test_a_warning_cites_the_line_that_a_macro_has_now(pch):
     for number in range(3):
         log = both_ways("\n" * number + "#define A 1\n#include <cuComplex.h>\n#define A 2\n")[1]

@@ -52,6 +52,8 @@ def hints(log: str, source: str, included: Container[str], folders: Sequence[str
         yield "The source is the name of a file: use Program.from_file."
     if "unrecognized token" in log:
         yield from _stray_character(source)
+        if "\n  \ufeff" in log:
+            yield "That header has a byte-order mark. Remove it, or name the header in a plain #include."
     suspects = " ".join(name or line for name, line in _SUSPECTS.findall(log))
     for header, names in _NAMES_BY_HEADER.items():
         if header not in included and (found := re.search(rf"\b(?:{names})\b", suspects)):

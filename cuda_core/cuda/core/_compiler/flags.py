@@ -44,11 +44,12 @@ def given(options: Any) -> Iterator[tuple[dataclasses.Field[Any], Any]]:
 
 def refuse_lists(options: Any) -> None:
     """Raise if an option that takes one value has several, of which a compiler would silently use the last."""
-    for name in _single_valued(type(options)):
+    kind: Any = type(options)
+    for name in _single_valued(kind):
         value = getattr(options, name)
         if value is None or isinstance(value, str | bytes | int):
             continue
-        if isinstance(value, Iterable) and getattr(value, "ndim", 1):
+        if isinstance(value, Iterable) and getattr(value, "ndim", None) != 0:
             raise TypeError(f"Option {name} takes one value, not {value!r}. Build once for each value that you need.")
 
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from cuda.core._compiler import dependencies, source_text
-from cuda.core._compiler.includes import MAIN, Scan
+from cuda.core._compiler.includes import MAIN, PRE_INCLUDES, Scan
 
 _DIRECTIVE = re.compile(r'#[ \t]*+include[ \t]*+(<[^<>\n]++>|"[^"\n]++")')
 _ONCE = re.compile(r'^[ \t]*+(?:#[ \t]*+pragma[ \t]++once\b|_Pragma[ \t]*+\([ \t]*+"once")', re.MULTILINE)
@@ -30,7 +30,7 @@ class Copies:
             # Every route to a file leads to a copy, so that they can share a guard.
             pending += [route for route, first in scan.first_route.items() if first == scan.first_route[path]]
             for includer, name in scan.includers[path]:
-                if len(scan.found[name[1:-1]]) == 1:
+                if len(scan.found[name[1:-1]]) == 1 and name[1:-1] not in scan.missed:
                     self.headers[name[1:-1]] = f'#include "{_name_of_copy(path)}"\n'
                 else:
                     self._names[includer][name] = f'"{_name_of_copy(path)}"'
@@ -46,6 +46,9 @@ class Copies:
     def respell(self, text: str, includer: str = MAIN) -> str:
         names = self._names.get(includer)
         return _rename(lambda name: names.get(name, name), text) if names else text
+
+    def pre_include(self, name: str) -> str:
+        return self._names[PRE_INCLUDES].get(f'"{name}"', f'"{name}"')[1:-1]
 
 
 def with_neighbours(headers: Mapping[str, str]) -> dict[str, str]:

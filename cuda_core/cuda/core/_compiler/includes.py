@@ -57,10 +57,11 @@ class Scan:
         self.given = headers
         self.is_trackable = True
         self.found: dict[str, set[str]] = {}  # The paths that each name led to.
+        self.missed: set[str] = set()  # The names that led nowhere from some file.
         self.includers: dict[str, list[tuple[str, str]]] = defaultdict(list)  # By path, who includes it and as what.
         self.first_route: dict[str, str] = {}  # By path, the first path that led to the same file.
         self.unreadable: list[str] = []  # The files that NVRTC cannot read as they are.
-        self._user_dirs, self._toolkit_dirs = user_dirs, toolkit_dirs
+        self.user_dirs, self._toolkit_dirs = user_dirs, toolkit_dirs
         self._toolkit_prefixes = tuple(f"{folder}/" for folder in toolkit_dirs)
         self._dependencies: dict[str, Dependency] = {}
         self._files: dict[str, _Header | None] = {}
@@ -115,13 +116,15 @@ class Scan:
             if spelling not in self.found:
                 self._add_text(spelling, os.path.dirname(spelling), self.given[spelling])
         else:
-            for folder in [""] if os.path.isabs(spelling) else [beside, *self._user_dirs, *self._toolkit_dirs]:
+            for folder in [""] if os.path.isabs(spelling) else [beside, *self.user_dirs, *self._toolkit_dirs]:
                 if folder is not None and self._visit(path := os.path.join(folder or ".", spelling)):
                     paths.append(path)
                     if not is_next:
                         break
         if paths:
             self.found.setdefault(spelling, set()).update(paths)
+        else:
+            self.missed.add(spelling)
         return paths
 
     def _visit(self, path: str) -> bool:

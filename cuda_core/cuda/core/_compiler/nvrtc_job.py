@@ -57,6 +57,9 @@ class Session:
         self._copies = header_copies.Copies(self.scan)
         # NVRTC before 12.9 has no cache of its own to turn off.
         self.flags = [flag for flag in job.flags if flag != "--no-cache" or self.compiler.version >= (12, 9)]
+        for name in job.values(_PRE_INCLUDE):
+            old, new = f"--pre-include={name}", f"--pre-include={self._copies.pre_include(name)}"
+            self.flags = [new if flag == old else flag for flag in self.flags]
         self.flags += [f"--include-path={folder}" for folder in folders]
 
     def create(self, source: str) -> Native:

@@ -48,7 +48,8 @@ def _compile_alone(context: Context, source: str, attempt: Attempt) -> Run:
     key = prefix.key
     if _is_promising.get(key):
         # Stopping here keeps the file valid when macros further down are edited.
-        marked = f"{source[: prefix.end]}#pragma nv_hdrstop\n#line {prefix.lines + 1}\n{source[prefix.end :]}"
+        stop = "#include <cuda_core/end_of_headers.h>\n#pragma nv_hdrstop\n"
+        marked = f"{source[: prefix.end]}{stop}#line {prefix.lines + 1}\n{source[prefix.end :]}"
         if run := _use(key, marked, attempt) if key in _files else _create(prefix, marked, attempt):
             return run
         _is_promising[key] = False

@@ -48,7 +48,16 @@ def find(context: Context, source: str) -> Prefix | None:
     """Return the longest safe part that ends with an unconditional #include, if it reaches the toolkit at all."""
     code, scan = source_text.without_comments(source), context.scan
     reached = scan.reached_by("")
-    if _HIDDEN_STATE.search(" ".join(context.flags)) or (own := _own_headers(scan, reached)) is None:
+    # The user may name an installation of CUDA in `include_path`, which need not be the compiler's own.
+    installations = tuple(os.path.join(folder, "") for folder in scan.user_dirs if _is_installation(folder))
+
+    def is_cudas(path: str) -> bool:
+        return path not in scan.given and (scan.is_toolkit(path) or path.startswith(installations))
+
+    def are_safe(paths: set[str]) -> bool:
+        return all(path not in scan.unreadable and (is_cudas(path) or _only_sets_macros(scan, path)) for path in paths)
+
+    if _HIDDEN_STATE.search(" ".join(context.flags)) or not are_safe(reached):
         return None
     position = end = depth = 0
     directives: list[tuple[int | str, ...]] = []
@@ -60,34 +69,29 @@ def find(context: Context, source: str) -> Prefix | None:
         position = directive.end()
         if depth == 0 and directive[1] == "include":
             more = scan.reached_by(code[end:position], skip=reached)
-            if (more_own := _own_headers(scan, more)) is None:
+            if not are_safe(more):
                 break
-            end, kept, reached, own = position, list(directives), reached | more, own | more_own
-    if not end or not reached - own.keys():
+            end, kept, reached = position, list(directives), reached | more
+    if not end or not any(map(is_cudas, reached)):
         return None
+    digests = {path: digest for path, _, digest in scan.dependencies(toolkit=False)}
+    headers = {path: (scan.given.get(path), digests.get(scan.first_route.get(path, ""))) for path in reached}
     routes = {path: scan.first_route.get(path) for path in reached}
-    key = default_cache.make_key(context.flags, kept, routes, own, os.path.dirname(context.name), os.getcwd())
+    key = default_cache.make_key(context.flags, kept, headers, routes, os.path.dirname(context.name), os.getcwd())
     return Prefix(end, source.count("\n", 0, end), key, context.name, set(map(os.path.basename, reached)))
 
 
-def _own_headers(scan: Scan, paths: set[str]) -> dict[str, str] | None:
-    """Return the text of those headers that are not the toolkit's, or None if one does more than set macros."""
-    texts = {}
-    for path in paths:
-        if path in scan.given:
-            texts[path] = scan.given[path]
-        elif scan.is_toolkit(path) or scan.is_toolkit(os.path.realpath(path)):
-            continue
-        elif path not in scan.unreadable and (found := dependencies.read(path)):
-            texts[path] = found[1].decode("latin-1")
-        else:
-            return None
-        if not _only_sets_macros(texts[path]):
-            return None
-    return texts
+def _is_installation(folder: str) -> bool:
+    return os.path.isfile(os.path.join(folder.rstrip("/").removesuffix("/cccl"), "cuda_runtime_api.h"))
 
 
-def _only_sets_macros(text: str) -> bool:
+def _only_sets_macros(scan: Scan, path: str) -> bool:
+    # One name can stand for both a header in memory and a file.
+    text = scan.given.get(path, "")
+    if path in scan.first_route:
+        if not (found := dependencies.read(path)):
+            return False
+        text += "\n" + found[1].decode("latin-1")
     code, position = _ONCE.sub("", source_text.without_comments(text.replace("\r\n", "\n"))) + "\n", 0
     while (directive := _DIRECTIVE.match(code, position)) and _is_plain(directive):
         position = directive.end()
