@@ -19,7 +19,7 @@ OPTIONAL = {"curand_kernel.h"}
 
 def documented():
     pages = [*DOCS.glob("*.md"), DOCS.parents[1] / "README.md", DOCS.parent / "README.md"]
-    text = "\n".join(page.read_text() for page in pages if page.exists())
+    text = "\n".join(page.read_text("utf-8") for page in pages if page.exists())
     names = re.findall(r"(?:#include |`)<([\w./]+)>", text) + re.findall(r"`([\w/]+\.(?:h|cuh))`", text)
     table = re.search(r"^\| Stand-ins .*?\n\n", text, re.MULTILINE | re.DOTALL)[0]
     stand_ins = [name for row in table.splitlines()[2:-1] for name in re.findall(r"`(\w[\w.]*)`", row.split("|")[1])]
@@ -51,7 +51,7 @@ def test_the_headers_that_info_lists_compile():
 def test_a_header_that_the_manual_rules_out_fails_and_is_not_advertised(name):
     with pytest.raises(NVRTCError):
         program(f"#include <{name}>").compile()
-    assert name not in (DOCS.parents[1] / "README.md").read_text()
+    assert name not in (DOCS.parents[1] / "README.md").read_text("utf-8")
 
 
 def test_curand_compiles_or_its_wheel_is_named():
