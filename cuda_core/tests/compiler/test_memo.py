@@ -89,11 +89,14 @@ def test_a_mock_environment_is_obeyed(compiles, monkeypatch):
 def test_the_handle_shows_a_compile_that_was_recalled(lookups):
     from cuda.bindings import nvrtc
 
+    from cuda.core._compiler import images
+
     code = program(SCALE).compile()
     again = program(SCALE)
     again.compile()
     assert len(lookups) == 1
-    assert nvrtc.nvrtcGetCUBINSize(again.handle)[1] == len(code.code)
+    nvrtc.nvrtcGetCUBIN(again.handle, cubin := bytearray(nvrtc.nvrtcGetCUBINSize(again.handle)[1]))
+    assert images.section_contents(cubin) == images.added_section(code.code, b".cuda_core.types")[1]
 
 
 def test_line_information_names_the_folder_of_each_compile(cache_folder, tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from compiler.samples import SCALE, TEMPLATE, fatbin, program
+from compiler.samples import SCALE, TEMPLATE, fatbin, link, program
 from cuda.core import ObjectCode
 from support import run_script
 
@@ -77,8 +77,8 @@ def test_format_1_pickles_still_open_and_later_ones_say_why_not():
     assert (code.name, code.kernel_names) == ("golden", ["fill<int>", "made_k", "scale"])
     assert str(code._signature("scale", (4, 8), False)) == "scale(float, float*)"
     assert str(code._signature("made_k", (8,), True)) == "made_k(const double*)"
-    with pytest.raises(ValueError, match="format 2"):
-        code.__setstate__((2,))
+    with pytest.raises(ValueError, match="format 3"):
+        code.__setstate__((3,))
 
 
 @pytest.mark.extension
@@ -86,6 +86,28 @@ def test_format_1_pickles_still_open_and_later_ones_say_why_not():
 def test_a_kernel_pickled_in_format_1_still_opens_with_its_types(device):
     kernel = pickle.loads((Path(__file__).parent / "fixtures/kernel-1.pickle").read_bytes())
     assert (kernel.name, str(kernel.signature)) == ("scale", "scale(float, float*)")
+
+
+def golden(name):
+    code = pickle.loads((Path(__file__).parent / f"fixtures/{name}.pickle").read_bytes())
+    code = pickle.loads(pickle.dumps(code))
+    return link(code, link_time_optimization=True) if code.code_type == "ltoir" else code
+
+
+@pytest.mark.extension
+@pytest.mark.fake
+def test_format_1_lto_code_has_its_types_once_linked(device):
+    code = golden("lto-1")
+    assert [each.kind for each in code.get_kernel("made_k").signature.parameters] == ["float32", "pointer"]
+    assert str(code.get_kernel("plain").signature) == "plain(P, float)"
+
+
+@pytest.mark.extension
+@pytest.mark.fake
+@pytest.mark.parametrize("name", ["object-code-2", "lto-2"])
+def test_format_2_pickles_open_with_their_types(name, device):
+    points, by = golden(name).get_kernel("move").signature.parameters
+    assert (points, by.kind) == (("P*", "pointer", None, False, "float32", 3, False, 12, 4), "float32")
 
 
 @pytest.mark.extension
@@ -197,7 +219,7 @@ def test_asking_for_a_kernel_again_parses_nothing(device, monkeypatch):
     code = program("namespace n { __global__ void k(float* x) {} }").compile()
     first = code.get_kernel("k")
     assert str(first.signature) == "n::k(float*)"
-    for name in ("images.kernel_symbols", "kernel_facts.describe"):
+    for name in ("images.kernel_symbols", "kernel_facts.signature"):
         monkeypatch.delattr(f"cuda.core._compiler.{name}")
     assert (code.get_kernel("k"), code.get_kernel("k").signature) == (first, first.signature)
 

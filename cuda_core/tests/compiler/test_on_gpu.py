@@ -1,6 +1,8 @@
 """What the compiler makes, run with its values checked. No test here names an include path."""
 
+import ctypes
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 from compiler.samples import CALLEE, CALLER, SCALE, nvvm_kernel
 from cuda import core
 from cuda.core import LaunchConfig, Linker, ObjectCode, Program, launch
-from support import read, write
+from support import call, read, write
 
 pytestmark = [pytest.mark.gpu, pytest.mark.extension]
 
@@ -70,6 +72,61 @@ def test_a_cub_block_reduction_in_half_precision(run):
     """
     data = (np.arange(128) % 8).astype("f2")
     assert run(Program(source).compile().get_kernel("total"), data, 1.5, block=128)[0] == 449.5
+
+
+def code_with_types(route):
+    """SCALE in each form of ours that holds a record of types."""
+    if route in ("cubin", "ptx", "debug"):
+        code = Program(SCALE, options={"debug": route == "debug"}).compile("ptx" if route == "ptx" else "cubin").code
+    else:
+        code = Program(SCALE, options={"relocatable_device_code": True}).compile()
+        code = (Linker(code).link("cubin") if route == "linked" else code).code
+    assert b"cuda.core types 1" in code
+    return code
+
+
+@pytest.mark.parametrize("route", ["cubin", "debug", "linked", "relocatable", "ptx"])
+@pytest.mark.parametrize("loader", ["module", "library", "file"])
+def test_the_driver_runs_code_that_holds_types(route, loader, device, stream, tmp_path):
+    from cuda.bindings import driver
+
+    code, link = code_with_types(route), None
+    if route == "ptx":  # The driver may be older than NVRTC.
+        code = re.sub(rb"\.version \S+", b".version 8.0", code)
+    if route == "relocatable":
+        link = call(driver.cuLinkCreate, 0, None, None)
+        call(driver.cuLinkAddData, link, driver.CUjitInputType.CU_JIT_INPUT_CUBIN, code, len(code), b"k", 0, None, None)
+        address, size = driver.cuLinkComplete(link)[1:]
+        code = ctypes.string_at(int(address), size)
+        call(driver.cuLinkDestroy, link)
+    if loader == "library":
+        owner, unload = call(driver.cuLibraryLoadData, code, None, None, 0, None, None, 0), driver.cuLibraryUnload
+        function = call(driver.cuKernelGetFunction, call(driver.cuLibraryGetKernel, owner, b"scale"))
+    else:
+        (tmp_path / "code").write_bytes(code)
+        load = (driver.cuModuleLoad, bytes(tmp_path / "code")) if loader == "file" else (driver.cuModuleLoadData, code)
+        owner, unload = call(*load), driver.cuModuleUnload
+        function = call(driver.cuModuleGetFunction, owner, b"scale")
+    buffer = device.allocate(4, stream=stream)
+    write(buffer, np.float32(3).tobytes(), stream)
+    arguments = (2.0, int(buffer.handle)), (ctypes.c_float, ctypes.c_void_p)
+    call(driver.cuLaunchKernel, function, 1, 1, 1, 1, 1, 1, 0, stream.handle, arguments, 0)
+    assert np.frombuffer(read(buffer, stream), "f4")[0] == 6
+    call(unload, owner)
+
+
+@pytest.mark.parametrize("route", ["cubin", "linked"])
+def test_cupy_runs_code_that_holds_types(route, device, tmp_path):
+    cupy = pytest.importorskip("cupy")
+    (tmp_path / "k.cubin").write_bytes(code_with_types(route))
+    x = cupy.full(1, 3, "f4")
+    cupy.RawModule(path=str(tmp_path / "k.cubin")).get_function("scale")((1,), (1,), (np.float32(2), x))
+    assert x.get()[0] == 6
+
+
+def test_an_int_reaches_a_float_parameter_by_value_after_a_trip_through_bytes(run):
+    cubin = Program('extern "C" __global__ void put(float* out, float value) { *out = value; }').compile().code
+    assert run(ObjectCode.from_cubin(cubin).get_kernel("put"), np.zeros(1, "f4"), 2)[0] == 2
 
 
 def test_a_template_linked_by_lto_is_fetched_by_its_name(run):

@@ -97,7 +97,10 @@ def test_the_handle_shows_the_compile_even_when_it_is_cached(read_first):
     source = program(SCALE)
     handle = source.handle if read_first else None
     code = source.compile("ptx")
-    assert nvrtc.nvrtcGetPTXSize(handle or source.handle)[1] == len(code.code)
+    handle = handle or source.handle
+    nvrtc.nvrtcGetPTX(handle, text := bytearray(nvrtc.nvrtcGetPTXSize(handle)[1]))
+    assert b".entry scale" in text
+    assert code.code.startswith(text.rstrip(b"\0"))
 
 
 @pytest.mark.extension

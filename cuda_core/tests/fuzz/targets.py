@@ -6,19 +6,28 @@ A fuzzer fails on any exception but the parser's own refusals, and on any answer
 import contextlib
 import json
 import math
-import pickle
 import re
 import struct
 import zlib
 from functools import cache
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
 from compiler.samples import SCALE, TEMPLATE, fatbin, program
 from cuda.core import Buffer, CUDAError, Device, DeviceMemoryResource, ObjectCode
-from cuda.core._compiler import default_cache, images, includes, mangling, ptx, signature, source_text, type_probe
+from cuda.core._compiler import (
+    default_cache,
+    images,
+    includes,
+    kernel_facts,
+    kernel_scan,
+    mangling,
+    ptx,
+    signature,
+    source_text,
+    type_record,
+)
 from cuda.core._execution import event
 from cuda.core._memory.descriptors import VirtualMemoryFabricBufferDescriptor
 from cuda.core.utils import StridedMemoryView
@@ -49,9 +58,9 @@ def compiled(kind):
 
 @target
 def mangled_names(rng):
-    symbols = [*compiled("ptx")._kernel_symbols(), *compiled("ptx")._kernel_facts()["types"].values()]
-    words = [*"NEIJLXPKVrROFYASTifvb_019", "1a", "S_", "S0_", "S3_", "T_", "T1_", "Dp", "St", "A3_", "JE", "Li1E", "٣"]
-    function = mangling.demangle(spliced(rng, rng.choice(symbols), words))
+    symbols = [*compiled("ptx")._kernel_symbols(), "_ZN5probe4typeIFvRVfM1SiPA2_6float4EEEvv"]
+    words = [*"NEIJLXPKVrROMFYASTifvb_019", "1a", "S_", "S0_", "S3_", "T_", "T1_", "Dp", "St", "A3_", "JE", "Li1E", "٣"]
+    function = mangling.demangle(spliced(rng, rng.choice(symbols), words), rng.random() < 0.2)
     types = function.parameters or []
     assert sum(len(each.spelling) for each in types) <= mangling.MAX_SPELLING
     sizes = [rng.choice([4, 8, 8]) for _ in types]
@@ -150,20 +159,33 @@ def cache_entries(rng):
 
 
 @target
-def pickles(rng):
-    """A damaged state is refused when it is opened, or else works."""
-    golden = pickle.loads((Path(__file__).parents[1] / "compiler/fixtures/object-code-1.pickle").read_bytes())
-    code = ObjectCode.__new__(ObjectCode)
+def embedded_types(rng):
+    """Damage anywhere in the code yields the true types or none."""
+    kind = rng.choice(["cubin", "ptx"])
+    code = compiled(kind).code
+    truth, start = type_record.extract(code), code.index(b"cuda.core types")
+    assert truth["scale"].answer
+    places = [range(start, len(code)), range(start, start + 64), *(tables_of(code) if kind == "cubin" else ())]
     try:
-        code.__setstate__(altered(rng, golden.__getstate__()))
+        image = images.prepare(overwritten(rng, code, places) if rng.random() < 0.8 else spliced(rng, code), kind)
     except ValueError:
         return False
-    assert pickle.loads(pickle.dumps(code)).__getstate__() == code.__getstate__()
-    with contextlib.suppress(CUDAError, ValueError):  # The code and the names are checked when they are used.
-        code.kernel_names  # noqa: B018
-    code._signature("scale", (4, 8), False)
-    code._signature("made_k", (8,), rng.random() < 0.05)  # Which compiles the source that it holds.
-    return True
+    found = type_record.extract(image)
+    assert found in ({}, truth)
+    return bool(found)
+
+
+@target
+def type_records(rng):
+    """Past a checksum that was made to match, a record is refused or else describes its kernels."""
+    body = json.loads(json.dumps(type_record.extract(compiled("cubin").code)))
+    text = json.dumps(altered(rng, body), default=repr, skipkeys=True).encode() if rng.random() < 0.7 else None
+    text = text or spliced(rng, json.dumps(body).encode(), [b"[" * 5000, b"9" * 30, b"-", b"\xff", b"null"])
+    facts = type_record.decode(b"cuda.core types 1 %s %s" % (type_record._digest(b"", text), text))
+    for symbol in kernel_facts.merge([facts, facts]):
+        if known := kernel_facts.signature(facts, symbol, (4, 8)):
+            assert str(known) and all(each.kind in signature.KINDS and each.lanes >= 0 for each in known.parameters)
+    return bool(facts)
 
 
 @cache
@@ -290,6 +312,6 @@ def source_files(rng):
     except ValueError:
         return False
     assert "\r" not in text and len(source_text.without_comments(text)) == len(text)
-    assert all(name.isidentifier() or not name.isascii() for name in type_probe.guess_c_kernels(text))
+    assert all(name.isidentifier() or not name.isascii() for name, _ in kernel_scan.guess_kernels(text).kernels)
     assert ("", "<last.h>") in includes._parse(f"{text}\n\n#include <last.h>\n")[0]
     return True

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 from compiler.samples import SCALE, fatbin, program
 from cuda.core import CUDAError, ObjectCode
-from cuda.core._compiler import default_cache, images, includes, mangling, ptx, type_probe
+from cuda.core._compiler import default_cache, images, includes, kernel_scan, mangling, ptx, type_record
 from cuda.core.utils import StridedMemoryView
 from interop.producers import Producer
 from support import cap_memory
@@ -85,6 +85,18 @@ def test_images(capped):
     """)
 
 
+def test_records_of_types(capped):
+    capped(r"""
+        def record(body):
+            return b"cuda.core types 1 %s %s" % (type_record._digest(b"", body), body)
+
+        assert list(type_record.decode(record(b'{"k":[["word"],null]' + b" " * (15 << 20) + b"}"))) == ["k"]
+        assert type_record.decode(record(b'{"k":[["word"],null]' + b" " * (17 << 20) + b"}")) == {}
+        assert type_record.decode(record(b'{"k":' + b"[" * 10**6 + b"}")) == {}
+        assert type_record.embed(cubin, {"k" * (17 << 20): type_record.Known(("word",))}) == cubin
+    """)
+
+
 def test_cache_entries(capped):
     capped(r"""
         def entry(pieces):
@@ -118,9 +130,10 @@ def test_sources_and_headers(capped):
         assert is_cached(f"#include <{'a' * 200}/{'b' * 200}>") and not is_cached(f"#include <{'a' * 10**6}>")
         many, folders = "".join(f"#include <{n}.h>\n" for n in range(1000)), [f"none{n}" for n in range(200)]
         assert is_cached(many, folders[:20]) and not is_cached(many, folders)
-        for piece in ("/*", 'R"(', '"\\', "//\\\n", "include <", "# ", "__a__(", "_", '"C" __global__ ', "*/ "):
+        for piece in ("/*", 'R"(', '"\\', "//\\\n", "include <", "# ", "__a__(", "_", '"C" __global__ ', "*/ ",
+                      "namespace a {", "__global__ {"):
             text = '"C" __DATE__ ' + piece * 20_000
-            assert not is_cached(text) and type_probe.guess_c_kernels(text) == []
+            assert not is_cached(text) and kernel_scan.guess_kernels(text).kernels == []
     """)
 
 

@@ -58,4 +58,4 @@ class PtxBackend(Backend):
     def _build(self, target: str, names: Sequence[str], native: Native | None) -> Result:
         linker = self._exposed_linker or self._linker()
         code = linker.link(target)
-        return Result(code._read(), linker.get_error_log() + linker.get_info_log(), code._kernel_facts()["kinds"])
+        return Result(code._read(), linker.get_error_log() + linker.get_info_log())

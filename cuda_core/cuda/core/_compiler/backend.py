@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from cuda.core._compiler import default_cache, dependencies, toolkit
-from cuda.core._compiler.kernel_facts import Facts
 from cuda.core._compiler.program_options import ProgramOptions
 from cuda.core._support.enums import CompilerBackendType, PCHStatusType
 
@@ -18,8 +17,7 @@ class Result(NamedTuple):
 
     code: bytes
     log: str
-    kinds: dict[str, list[str]]
-    types: dict[str, str] = {}  # noqa: RUF012
+    types: str = ""  # The record of the kernels' types, if `code` cannot hold it.
     lowered: dict[str, str] = {}  # noqa: RUF012
     headers: Sequence[dependencies.Dependency] | None = ()  # None if they cannot be tracked.
     toolkit_headers: Sequence[dependencies.Dependency] = ()
@@ -120,9 +118,6 @@ class Backend(abc.ABC):
     def is_repeatable(self) -> bool:
         """Whether the result depends on nothing but the arguments and the headers."""
         return False
-
-    def facts(self, result: Result) -> Facts:
-        return Facts(kinds=result.kinds, types=dict(result.types), sources=[])
 
     def compile(self, target: str, names: Sequence[str]) -> Result:
         self._last_request = target, names

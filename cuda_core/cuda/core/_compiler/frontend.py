@@ -101,7 +101,7 @@ def compile_program(
     if logs is not None and result.log.strip():
         logs.write(result.log)
     mapping = {given: source_text.encode(result.lowered[text]) for given, text in names.items()}
-    made = ObjectCode._create(result.code, target, backend.options.name, mapping, backend.facts(result))
+    made = ObjectCode._create(result.code, target, backend.options.name, mapping, result.types)
     if memo_key and result.headers is not None and default_cache.is_enabled() and backend.is_repeatable():
         memo.remember(memo_key, made, result, request)
     return made

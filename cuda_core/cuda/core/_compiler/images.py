@@ -1,4 +1,7 @@
-"""Check compiled code before CUDA sees it. The driver takes no length, so it would read past a truncated image."""
+"""The structure of cubins and fatbins.
+
+They are checked before CUDA sees them: the driver takes no length, so it would read past a truncated image.
+"""
 
 import struct
 from collections.abc import Iterable, Iterator
@@ -14,8 +17,10 @@ _SEGMENT = struct.Struct("<8xQ16xQ16x")
 _SYMBOL = struct.Struct("<IBBH16x")
 _FATBIN_HEADER = struct.Struct("<6xHQ")
 _FATBIN_ENTRY = struct.Struct("<4xIQ")
-_SYMTAB, _STRTAB, _NOBITS, _CUDA_INFO = 2, 3, 8, 0x70000000
+_NEW_SECTION = struct.Struct("<II16xQQ8xQ8x")  # Name, kind, offset, size and alignment, and no flags.
+_PROGBITS, _SYMTAB, _STRTAB, _NOBITS, _CUDA_INFO = 1, 2, 3, 8, 0x70000000
 _FUNCTION, _CUDA_ENTRY, _EXTENDED = 2, 0x10, 0xFFFF
+_FIRST_RESERVED_INDEX = 0xFF00
 
 
 class _Section(NamedTuple):
@@ -34,7 +39,9 @@ def prepare(data: bytes, code_type: str) -> bytes:
     if data.startswith(_ELF):
         _sections(data)
     elif data.startswith(_FATBIN):
-        _check_fatbin(data)
+        for part in parts(data):
+            if is_cubin(part):
+                _sections(part)
     elif data.startswith(_FATBIN_WRAPPER):
         raise ValueError("it is a fatbin wrapper, which only points to the code")
     elif code_type == "ptx":
@@ -42,6 +49,14 @@ def prepare(data: bytes, code_type: str) -> bytes:
         if b".version" not in data:
             raise ValueError("it is not PTX, which starts with a .version directive")
     return data
+
+
+def is_cubin(data: bytes) -> bool:
+    return data.startswith(_ELF + b"\2")
+
+
+def is_fatbin(data: bytes) -> bool:
+    return data.startswith(_FATBIN)
 
 
 def is_executable(image: bytes) -> bool:
@@ -63,6 +78,62 @@ def kernel_symbols(image: bytes) -> list[str] | None:
                 if (spelt := spelt + len(symbols[-1])) > len(image):
                     raise ValueError("it is corrupt: its kernels' names are longer than the file")
     return symbols
+
+
+def section_contents(cubin: bytes) -> bytes:
+    """Return the bytes between the ELF header and the section table, which `with_section` leaves as they are."""
+    return cubin[_ELF_HEADER.size : _ELF_HEADER.unpack_from(cubin)[3]]
+
+
+def with_section(cubin: bytes, name: bytes, data: bytes) -> bytes:
+    """Add a section that is not loaded.
+
+    It goes before the section table, behind a longer copy of the section names. No other section moves or changes
+    its number, and the segment table stays last, as some loaders take its end for the size of the file.
+    """
+    sections = _sections(cubin)
+    _, _, _, at, _, segments, _, count, _ = _ELF_HEADER.unpack_from(cubin)
+    index, end = _names_index(cubin, sections), at + len(sections) * _SECTION.size
+    old_names = sections[index]
+    names = cubin[old_names.offset : old_names.offset + old_names.size] + name + b"\0"
+    added = names + data + bytes(-len(names + data) % 8)
+    row = _NEW_SECTION.pack(old_names.size, _PROGBITS, at + len(names), len(data), 1)
+    result = bytearray(cubin[:at] + added + cubin[at:end] + row + cubin[end:])
+    table = at + len(added)
+
+    def follow(position: int) -> int:
+        """Correct the file offset that is stored at `position`, if it points past the section table."""
+        offset = struct.unpack_from("<Q", result, position)[0]
+        offset += (offset >= end) * (len(added) + len(row))
+        struct.pack_into("<Q", result, position, offset)
+        return int(offset)
+
+    segments_at = follow(32)
+    for number in range(segments):
+        follow(segments_at + number * _SEGMENT.size + 8)
+    for number in range(1, len(sections)):
+        follow(table + number * _SECTION.size + 24)
+    struct.pack_into("<Q", result, 40, table)
+    struct.pack_into("<QQ", result, table + index * _SECTION.size + 24, at, len(names))
+    is_extended = not count or count + 1 >= _FIRST_RESERVED_INDEX
+    struct.pack_into("<H", result, 60, 0 if is_extended else count + 1)
+    if is_extended:
+        struct.pack_into("<Q", result, table + 32, len(sections) + 1)
+    return bytes(result)
+
+
+def added_section(cubin: bytes, name: bytes) -> tuple[bytes, bytes] | None:
+    """Return the data that `with_section` added, and the `section_contents` that it was added to."""
+    sections = _sections(cubin)
+    names, last = sections[_names_index(cubin, sections)], sections[-1]
+    if last.kind != _PROGBITS or not cubin.startswith(name + b"\0", names.offset + last.name):
+        return None
+    return cubin[last.offset : last.offset + last.size], cubin[_ELF_HEADER.size : names.offset]
+
+
+def _names_index(cubin: bytes, sections: list[_Section]) -> int:
+    index: int = _ELF_HEADER.unpack_from(cubin)[-1]
+    return sections[0].link if index == _EXTENDED else index
 
 
 def _need(data: bytes, offset: int, size: int, what: str) -> bytes:
@@ -111,7 +182,8 @@ def _symbols(data: bytes, table: _Section) -> Iterator[tuple[int, ...]]:
     return _SYMBOL.iter_unpack(data[table.offset : table.offset + table.size])
 
 
-def _check_fatbin(data: bytes) -> None:
+def parts(data: bytes) -> Iterator[bytes]:
+    """Yield the images of a fatbin as they are stored, which may be compressed."""
     position, size = _FATBIN_HEADER.unpack_from(_need(data, 0, _FATBIN_HEADER.size, "the fatbin header"))
     end = position + size
     data = _need(data, position, size, "the fatbin")[:end]
@@ -123,5 +195,4 @@ def _check_fatbin(data: bytes) -> None:
             raise ValueError(f"it is corrupt: the image at byte {position} has no header")
         _need(data, position, header + payload, "an image")
         position += header + payload
-        if data.startswith(_ELF + b"\2", position - payload, position):  # A 64-bit cubin that is not compressed.
-            _sections(data[position - payload : position])
+        yield data[position - payload : position]

@@ -1,71 +1,75 @@
-"""What an `ObjectCode` remembers about its kernels' parameters. It is plain data, so that it caches and pickles."""
+"""What compiled code says about its kernels' parameters, and how that passes through a link."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
-from cuda.core._compiler import ptx
-from cuda.core._compiler.mangling import Type, demangle
+from cuda.core._compiler import images, ptx, type_record
+from cuda.core._compiler.mangling import demangle
 from cuda.core._compiler.signature import Signature, describe
+from cuda.core._compiler.type_record import Facts, Known
 
-_IDENTIFIER = re.compile(r"(?!_Z)[A-Za-z_]\w*", re.ASCII)
+READABLE = ("cubin", "ptx", "fatbin")  # The types of code whose bytes can tell anything.
 
 
-class Facts(TypedDict):
-    kinds: dict[str, list[str]]  # By symbol, from PTX.
-    types: dict[str, str]  # By symbol, from a type probe. Empty if the compiler was asked in vain.
-    sources: list[dict[str, Any]]  # What a later probe has to compile.
+def read(image: bytes, record: str = "") -> Facts:
+    """Return the facts in a prepared image, and in the record that came beside it."""
+    if images.is_fatbin(image):
+        facts = merge(read(part) for part in images.parts(image) if images.is_cubin(part))
+    elif images.is_cubin(image):
+        facts = dict.fromkeys(images.kernel_symbols(image) or (), Known()) | type_record.extract(image)
+    else:
+        facts = type_record.extract(image) or of_ptx(image)
+    return facts | type_record.decode(record.encode("ascii", "replace"))
 
 
 def of_ptx(image: bytes) -> Facts:
-    return Facts(kinds=ptx.parameter_kinds(image), types={}, sources=[])
+    return {symbol: Known(tuple(kinds)) for symbol, kinds in ptx.parameter_kinds(image).items()}
 
 
 def merge(parts: Iterable[Facts]) -> Facts:
-    merged = Facts(kinds={}, types={}, sources=[])
+    """Join the facts of a link's inputs or a fatbin's images. Where they differ, nothing says which kernel is used."""
+    versions: defaultdict[str, set[Known]] = defaultdict(set)
     for part in parts:
-        merged["kinds"] |= part["kinds"]
-        merged["types"] |= {symbol: answer for symbol, answer in part["types"].items() if answer}
-        merged["sources"] += part["sources"]
+        for symbol, known in part.items():
+            versions[symbol].add(known)
+    merged = {}
+    for symbol, choices in versions.items():
+        if symbol.startswith("_Z"):
+            # A mangled name fixes the types, so these may just know more or less about one kernel.
+            kinds, answers = ({field for field in fields if field is not None} for fields in zip(*choices, strict=True))
+            choices = {Known(next(iter(kinds), None), next(iter(answers), None))}
+            if len(kinds) > 1 or len(answers) > 1:
+                choices.clear()
+        merged[symbol] = choices.pop() if len(choices) == 1 else Known()
     return merged
 
 
-def can_be_probed(symbol: str, lowered: Mapping[str, str]) -> bool:
-    return bool(_IDENTIFIER.fullmatch(symbol)) or symbol in lowered.values()
+def attach(code: bytes, code_type: str, facts: Facts) -> tuple[bytes, str]:
+    """Return code with the facts of its kernels inside, or else the code and a record to keep beside it."""
+    if code_type == "ltoir":  # nvJitLink refuses LTO IR with any bytes added.
+        return code, type_record.encode(facts).decode()
+    if not facts:
+        return code, ""
+    if code_type == "ptx":
+        kernels = {symbol: facts.get(symbol, own)._replace(kinds=own.kinds) for symbol, own in of_ptx(code).items()}
+    else:
+        kernels = {symbol: facts[symbol] for symbol in images.kernel_symbols(code) or () if symbol in facts}
+    return type_record.embed(code, kernels), ""
 
 
-def signature(facts: Facts, symbol: str, sizes: Sequence[int], pointees: bool) -> Signature | None:
-    """Describe a kernel. The compiler runs again only for `pointees`, or if numbers could not be converted without."""
-    result = _describe(facts, symbol, sizes)
-    if sizes and symbol not in facts["types"] and (result is None or result.is_partial):
-        kinds = [parameter.kind for parameter in result.parameters] if result else ["unknown"]
-        may_take_half = ("record", 2) in zip(kinds, sizes, strict=False)
-        if pointees or may_take_half or "unknown" in kinds:
-            _probe(facts, symbol)
-            result = _describe(facts, symbol, sizes)
-    return result
+def signature(facts: Facts, symbol: str, sizes: Sequence[int]) -> Signature | None:
+    """Describe a kernel whose parameters, according to the driver, have these sizes."""
+    function, (kinds, answer) = demangle(symbol), facts.get(symbol, Known())
+    if answer and len(answer.sizes) == len(sizes) and all(n in (0, sizes[i]) for i, n in enumerate(answer.sizes)):
+        known = kinds if kinds and len(kinds) == len(sizes) else ["unknown"] * len(sizes)
+        pairs = zip(answer.parameters, known, strict=True)
+        parameters = tuple(each._replace(kind=kind) if each.kind == "unknown" else each for each, kind in pairs)
+        return Signature(function.full_name, parameters, answer.is_partial)
+    return describe(function.full_name, sizes, kinds, function.parameters)
 
 
-def parameter_types(facts: Facts, symbol: str) -> list[Type] | None:
-    """What the compiler said, or else what the symbol spells."""
-    types = demangle(symbol).parameters
-    for probed in demangle(facts["types"].get(symbol, "")).arguments:
-        types = (probed.target or probed).parameters
-    return types
-
-
-def _describe(facts: Facts, symbol: str, sizes: Sequence[int]) -> Signature | None:
-    return describe(demangle(symbol).full_name, sizes, facts["kinds"].get(symbol), parameter_types(facts, symbol))
-
-
-def _probe(facts: Facts, symbol: str) -> None:
-    for source in facts["sources"]:
-        # One pass answers for all of a source's kernels. Those of LTO code are not known in advance.
-        symbols = [symbol] if source["symbols"] is None else source["symbols"]
-        if symbol in symbols and can_be_probed(symbol, source["lowered"]):
-            from cuda.core._compiler.nvrtc import learn_types
-
-            facts["types"] = facts["types"] | learn_types(source, symbols)
-            if symbol in facts["types"]:
-                return
-    facts["types"] = facts["types"] | {symbol: ""}
+def spellings(facts: Facts, symbol: str) -> list[str] | None:
+    """Spell a kernel's parameter types, which needs no driver."""
+    answer = facts.get(symbol, Known()).answer
+    types = answer.parameters if answer else demangle(symbol).parameters
+    return None if types is None else [each.spelling for each in types]

@@ -3,9 +3,10 @@
 import threading
 from typing import Any, NoReturn
 
-from cuda.core._compiler import images, kernel_facts, link_backends, loading, ptx
+from cuda.core._compiler import images, kernel_facts, link_backends, loading
 from cuda.core._compiler.linker_options import LinkerOptions
 from cuda.core._compiler.object_code import ObjectCode
+from cuda.core._compiler.type_record import Facts
 from cuda.core._support.enums import CompilerBackendType, ObjectCodeFormatType
 from cuda.core._support.options import as_options
 
@@ -28,9 +29,15 @@ class Linker:
         self._final_logs: dict[str, str] = {}
         link = link_backends.start(self._options)
         self._link: link_backends.NvJitLink | link_backends.DriverLink | None = link
+        self._facts: list[Facts] = []
         for index, code in enumerate(object_codes):
             try:
                 image = images.prepare(code._read(), code.code_type)
+                # The kernels of a cubin that nvJitLink leaves out must not lend their types to namesakes.
+                if not (images.is_executable(image) and isinstance(link, link_backends.NvJitLink)):
+                    self._facts.append(
+                        kernel_facts.read(image if code.code_type in kernel_facts.READABLE else b"", code._record)
+                    )
             except (OSError, ValueError) as error:
                 raise link.refusal(f"Cannot link {loading.label(code)}: {error}") from None
             link.add(image, code.code_type, code.name or f"input {index}")
@@ -46,11 +53,9 @@ class Linker:
             self._check_target(target)
             code = link.finish(target)
             self._final_logs = {kind: link.log(kind) for kind in ("info", "error")}
-        facts = kernel_facts.merge(each._kernel_facts() for each in self._inputs)
-        if target == "ptx":
-            facts["kinds"] |= ptx.parameter_kinds(code)
+        code, record = kernel_facts.attach(code, target, kernel_facts.merge(self._facts))
         mapping = {name: symbol for each in self._inputs for name, symbol in each.symbol_mapping.items()}
-        return ObjectCode._create(code, target, self._options.name, mapping, facts)
+        return ObjectCode._create(code, target, self._options.name, mapping, record)
 
     def get_error_log(self) -> str:
         """Return the errors so far. The log of a finished link outlives `close`."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 MAX_SYMBOL = 16_384
 MAX_NESTING = 48
+MAX_REPEATS = 1 << 48  # No array that large fits in memory.
 MAX_SPELLING = 16_384
 MAX_SPELLING_IN_ALL = 1 << 20  # Of every part of every type, since a back reference can stand for thousands.
 
@@ -24,16 +25,20 @@ _LENGTH = re.compile(r"L?([1-9]\d{0,4})")
 _SUBSTITUTION = re.compile(r"S([0-9A-Z]{0,3})_")
 _TEMPLATE_PARAMETER = re.compile(r"T(\d{0,4})_")
 _QUALIFIERS = re.compile(r"r?V?K|r?V|r")
-_ARRAY = re.compile(r"A(\d*)_")
+_ARRAY = re.compile(r"A(\d{0,18})_")
 _VALUE = re.compile(r"(n?)([0-9a-f]*)E")
-_HIDDEN_SCOPE = re.compile(r"_GLOBAL__N|_INTERNAL_|__\d+$")
+_UNNAMED_SCOPE = re.compile(r"_GLOBAL__N|_INTERNAL_")
+# The inline namespaces by which libcu++ and Thrust keep their versions apart.
+_VERSION_SCOPE = re.compile(r"__\d+$|THRUST_\d+_\w*NS$|_V_\d+_SM\w*$")
 
 
 class Type(NamedTuple):
     spelling: str
     bare: str = ""  # Without qualifiers and array bounds.
     is_const: bool = False
-    target: "Type | None" = None  # What a pointer points to.
+    target: "Type | None" = None  # What a pointer or a reference points to.
+    repeats: int = 1  # The product of an array's bounds, or 0 if one is left open.
+    is_local: bool = False  # It is in an unnamed namespace, which its spelling leaves out.
     parameters: "list[Type] | None" = None  # Of a function type.
     pack: "list[Type] | None" = None
     arguments: "list[Type] | None" = None  # Of a template instance.
@@ -49,11 +54,14 @@ class Function(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def demangle(symbol: str) -> Function:
-    """Return what can be read from a symbol. An unmangled or unreadable one is its own name."""
+def demangle(symbol: str, as_source: bool = False) -> Function:
+    """Return what can be read from a symbol. An unmangled or unreadable one is its own name.
+
+    `as_source` keeps what a compiler needs and a reader does not: `volatile`, and the types of template values.
+    """
     if not symbol.startswith("_Z") or len(symbol) > MAX_SYMBOL:
         return Function(symbol, symbol, [], None)
-    parser = _Parser(symbol)
+    parser = _Parser(symbol, as_source)
     try:
         return parser.function()
     except (ValueError, IndexError):
@@ -81,10 +89,15 @@ def _each(wrap: Callable[[Type], Type], inner: Type) -> Type:
     return wrap(inner) if inner.pack is None else inner._replace(pack=[wrap(item) for item in inner.pack])
 
 
-def _pointer_to(target: Type) -> Type:
-    is_declarator = target.parameters is not None or target.spelling.endswith("]")
-    spelling = re.sub(r" ?(?=[(\[])", " (*)", target.spelling, count=1) if is_declarator else f"{target.spelling}*"
+def _pointer_to(target: Type, mark: str = "*") -> Type:
+    spelling = target.spelling + mark
+    if target.parameters is not None or target.spelling.endswith("]"):
+        spelling = re.sub(r" ?(?=[(\[])", lambda _: f" ({mark.lstrip()})", target.spelling, count=1)
     return _named(spelling)._replace(target=target)
+
+
+def _volatile(inner: Type) -> Type:
+    return inner._replace(spelling=f"{inner.spelling} volatile" if inner.target else f"volatile {inner.spelling}")
 
 
 def _const(inner: Type) -> Type:
@@ -93,8 +106,8 @@ def _const(inner: Type) -> Type:
 
 
 class _Parser:
-    def __init__(self, symbol: str) -> None:
-        self.text, self.position = symbol, 2
+    def __init__(self, symbol: str, as_source: bool) -> None:
+        self.text, self.position, self.as_source = symbol, 2, as_source
         self.function_name = self.full_name = ""
         self.substitutions: list[Type] = []
         self.template_arguments: list[Type] = []
@@ -158,7 +171,10 @@ class _Parser:
             elif current and self.take("I"):
                 arguments = self.until_end(lambda: self.nested(self.argument))
                 current = _named(f"{current.spelling}<{_listed(arguments)}>")._replace(
-                    arguments=arguments, is_generic=bool(self.template_arguments), is_opaque=current.is_opaque
+                    arguments=arguments,
+                    is_generic=bool(self.template_arguments),
+                    is_opaque=current.is_opaque,
+                    is_local=current.is_local,
                 )
             else:
                 current = self.member(current)
@@ -174,9 +190,13 @@ class _Parser:
             raise ValueError
         self.position += int(found[1])
         identifier = self.text[found.end() : self.position]
-        parts = (scope.spelling if scope else "", "" if _HIDDEN_SCOPE.match(identifier) else identifier)
+        is_unnamed = bool(_UNNAMED_SCOPE.match(identifier))
+        is_hidden = is_unnamed or (scope is not None and _VERSION_SCOPE.match(identifier))
+        parts = (scope.spelling if scope else "", "" if is_hidden else identifier)
         is_opaque = scope is not None and scope.is_generic
-        return _named("::".join(filter(None, parts)))._replace(is_generic=is_opaque, is_opaque=is_opaque)
+        return _named("::".join(filter(None, parts)))._replace(
+            is_generic=is_opaque, is_opaque=is_opaque, is_local=is_unnamed or (scope is not None and scope.is_local)
+        )
 
     def argument(self) -> Type:
         if self.take("J"):
@@ -192,7 +212,8 @@ class _Parser:
             raise ValueError
         if kind.spelling == "bool":
             return _named("false" if found[2] == "0" else "true")
-        return _named(f"{'-' if found[1] else ''}{found[2]}")
+        value = f"{'-' if found[1] else ''}{found[2]}"
+        return _named(f"({kind.spelling}){value or 0}" if self.as_source else value)
 
     def type(self) -> Type:
         return self.nested(self.compound)
@@ -202,17 +223,28 @@ class _Parser:
             return _named(_BUILTINS[found[0]])
         if found := self.match(_QUALIFIERS):
             result = _each(_const, self.type()) if "K" in found[0] else self.type()
+            if "V" in found[0] and self.as_source:
+                result = _each(_volatile, result)
         elif self.take("P"):
             result = _each(_pointer_to, self.type())
-        elif self.take("R") or self.take("O"):
-            result = _each(lambda inner: _named(f"{inner.spelling}&"), self.type())
+        elif self.take("R"):
+            result = _each(lambda inner: _pointer_to(inner, "&"), self.type())
+        elif self.take("O"):
+            result = _each(lambda inner: _pointer_to(inner, "&&"), self.type())
+        elif self.take("M"):
+            owner = self.type()
+            result = _pointer_to(self.type(), f" {owner.spelling}::*")._replace(target=None)
         elif self.take("Dp"):
             result = self.type()
         elif found := self.match(_ARRAY):
             element = self.type()
             spelling = re.sub(r"(?=\[)|$", f"[{found[1]}]", element.spelling, count=1)
             result = _named(spelling)._replace(
-                bare=element.bare, is_const=element.is_const, is_opaque=element.is_opaque
+                bare=element.bare,
+                is_const=element.is_const,
+                repeats=min(int(found[1] or 0) * element.repeats, MAX_REPEATS),
+                is_local=element.is_local,
+                is_opaque=element.is_opaque,
             )
         elif self.take("F"):
             self.take("Y")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cuda.core._compiler import default_cache, includes, nvrtc_api, pch, ptx, toolkit
+from cuda.core._compiler import default_cache, includes, nvrtc_api, pch, toolkit
 from cuda.core._compiler.backend import Native, Result
 from cuda.core._compiler.std_headers import STD_HEADERS
 
@@ -71,10 +71,9 @@ class Session:
         context = self.flags, self.scan.in_memory, files, os.path.dirname(self.job.name), os.getcwd()
         return pch.compile_with(context, self.job.source, attempt)
 
-    def result(self, run: nvrtc_api.Run, code: bytes, lowered: dict[str, str], types: dict[str, str]) -> Result:
+    def result(self, run: nvrtc_api.Run, code: bytes, lowered: dict[str, str], types: str) -> Result:
         headers = self.scan.dependencies(toolkit=False) if self.scan.is_trackable else None
-        kinds = ptx.parameter_kinds(run.output("PTX"))
-        return Result(code, run.log, kinds, types, lowered, headers, self.scan.dependencies(toolkit=True))
+        return Result(code, run.log, types, lowered, headers, self.scan.dependencies(toolkit=True))
 
     def check(self, run: nvrtc_api.Run) -> None:
         if run.status:

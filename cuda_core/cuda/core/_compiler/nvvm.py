@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from cuda.core._compiler import ptx, source_text, toolkit
+from cuda.core._compiler import source_text, toolkit
 from cuda.core._compiler.backend import Backend, Native, Result, fetch, with_log
 from cuda.core._compiler.program_options import nvvm_flags
 from cuda.core._support.enums import CompilerBackendType
@@ -51,7 +51,7 @@ class NvvmBackend(Backend):
         except api.nvvmError as error:
             raise with_log(error, source_text.from_c_string(fetch(api, "program_log", program))) from None
         code, log = fetch(api, "compiled_result", program), fetch(api, "program_log", program)
-        return Result(code, source_text.from_c_string(log), ptx.parameter_kinds(code) if target == "ptx" else {})
+        return Result(code, source_text.from_c_string(log))
 
 
 def _read_libdevice(compiler: toolkit.Compiler) -> bytes:

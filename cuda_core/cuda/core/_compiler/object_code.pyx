@@ -13,16 +13,17 @@ _names = LazyModule("cuda.core._compiler.kernel_names")
 _pickles = LazyModule("cuda.core._compiler.pickles")
 
 cdef enum:
-    PICKLE_FORMAT = 1
+    PICKLE_FORMAT = 2
 
 
 cdef class CodeFields:
     """The state of an `ObjectCode`."""
 
-    cdef int fill(self, code, code_type, name, symbol_mapping, facts) except -1:
+    cdef int fill(self, code, code_type, name, symbol_mapping, record) except -1:
         self._code, self._code_type, self._name = code, code_type, name
-        self._symbol_mapping, self._facts = symbol_mapping, facts
-        self._prepared = self._library = None
+        # The record holds the kernels' types for code whose bytes do not, such as LTO IR. Otherwise it is empty.
+        self._symbol_mapping, self._record = symbol_mapping, record
+        self._prepared = self._facts = self._library = None
         self._lock = allocate_lock()
         # Kernels hold their code, so keeping them here would leave the unloading to the collector.
         self._symbols, self._signatures = {}, {}
@@ -32,7 +33,7 @@ cdef class CodeFields:
         """An `ObjectCode` that shares what is known of this code, but is loaded apart, with variables of its own."""
         cdef CodeFields code = CodeFields.__new__(ObjectCode)
         code._code, code._code_type, code._name = self._code, self._code_type, self._name
-        code._symbol_mapping, code._facts, code._lock = self._symbol_mapping, self._facts, self._lock
+        code._symbol_mapping, code._record, code._lock = self._symbol_mapping, self._record, self._lock
         code._symbols, code._signatures = self._symbols, self._signatures
         return code
 
@@ -56,7 +57,7 @@ class ObjectCode(CodeFields):
         code_type: str,
         name: str | None = "",
         symbol_mapping: dict[Any, Any] | None = None,
-        facts: Facts | None = None,
+        record: str = "",
     ) -> ObjectCode:
         if isinstance(code, (str, os.PathLike)):
             code = os.fsdecode(code)
@@ -66,16 +67,17 @@ class ObjectCode(CodeFields):
             except TypeError:
                 raise TypeError(f"module must be bytes or a file's path, not {type(code).__name__}.") from None
         self = ObjectCode.__new__(ObjectCode)
-        (<CodeFields>self).fill(code, code_type, name or "", dict(symbol_mapping or {}), facts)
+        (<CodeFields>self).fill(code, code_type, name or "", dict(symbol_mapping or {}), record)
         return self
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return PICKLE_FORMAT, self._code, self._code_type, self._name, self._symbol_mapping, self._facts
+        return PICKLE_FORMAT, self._code, self._code_type, self._name, self._symbol_mapping, self._record
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        _pickles.check(state, PICKLE_FORMAT)
-        _, code, code_type, name, symbol_mapping, facts = state
-        (<CodeFields?>self).fill(code, code_type, name, symbol_mapping, facts)
+        if state[0] != PICKLE_FORMAT:
+            state = _pickles.upgrade(state)
+        _, code, code_type, name, symbol_mapping, record = state
+        (<CodeFields?>self).fill(code, code_type, name, symbol_mapping, record)
 
     @staticmethod
     def from_cubin(module: Module, *, name: str = "", symbol_mapping: dict[str, str] | None = None) -> ObjectCode:
@@ -217,12 +219,13 @@ class ObjectCode(CodeFields):
 
     def _kernel_facts(self) -> Facts:
         if self._facts is None:
-            self._facts = _facts.of_ptx(self._image() if self._code_type == "ptx" else b"")
+            image = self._image() if self._code_type in ("cubin", "ptx", "fatbin") else b""
+            self._facts = _facts.read(image, self._record)
         return self._facts
 
-    def _signature(self, symbol: str, sizes: tuple[int, ...], pointees: bool) -> Signature | None:
-        if (key := (symbol, sizes, pointees)) not in self._signatures:
-            self._signatures[key] = _facts.signature(self._kernel_facts(), symbol, sizes, pointees)
+    def _signature(self, symbol: str, sizes: tuple[int, ...], pointees: bool = True) -> Signature | None:
+        if (key := (symbol, sizes)) not in self._signatures:
+            self._signatures[key] = _facts.signature(self._kernel_facts(), symbol, sizes)
         return self._signatures[key]
 
 

@@ -1,43 +1,49 @@
-"""The check on a pickled `ObjectCode`, so that damage shows when it is opened rather than at some later launch."""
+"""Bring the state of an `ObjectCode` that an earlier release pickled up to date."""
 
+import contextlib
 from typing import Any
 
-# A list or a dict of one item stands for any number of its like, and a set for any of its members.
-_KINDS = {"unknown", "integer", "word", "pointer", "float32", "float64", "record"}
-_SOURCE = {
-    "name": str,
-    "source": str,
-    "flags": [str],
-    "headers": {str: str},
-    "files": [(str, [int], str | None)],
-    "symbols": [str],
-    "lowered": {str: str},
-}
-_FACTS = {"kinds": {str: [_KINDS]}, "types": {str: str}, "sources": [_SOURCE]}
-_CODE_TYPES = {"cubin", "ptx", "ltoir", "fatbin", "object", "library"}
-_STATE = (int, bytes | str, _CODE_TYPES, object, {str | bytes: str | bytes}, _FACTS)
+from cuda.core._compiler import dependencies, type_record
+from cuda.core._compiler.elements import element_of
+from cuda.core._compiler.mangling import demangle
+from cuda.core._compiler.signature import from_type
+from cuda.core._compiler.type_record import Answer, Facts, Known
 
 
-def check(state: Any, newest: int) -> None:
-    match state:
-        case (int(version), *_) if version > newest:
-            raise ValueError(f"This ObjectCode was pickled in format {version}, which needs a newer cuda.core.")
-    if not _fits(state, _STATE):
-        raise ValueError("This pickle of an ObjectCode is damaged.")
+def upgrade(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    if state[0] != 1:
+        raise ValueError(f"This ObjectCode was pickled in format {state[0]!r}, which needs a newer cuda.core.")
+    *fields, old = state[1:]
+    facts: Facts = {}
+    if old:
+        facts = {symbol: Known(tuple(kinds)) for symbol, kinds in old["kinds"].items()}
+        for symbol, mangled in old["types"].items():
+            kinds = facts.get(symbol, Known()).kinds
+            facts[symbol] = Known(kinds, _answer(mangled, kinds))
+        for source in old["sources"]:
+            # Without NVRTC, the kinds from the PTX are all that is left.
+            with contextlib.suppress(RuntimeError):
+                _learn(source, facts)
+    return 2, *fields, type_record.encode(facts).decode()
 
 
-def _fits(value: Any, shape: Any) -> bool:
-    if value is None and (shape is _FACTS or shape is _SOURCE["symbols"]):
-        return True
-    match shape, value:
-        case set(), str():
-            return value in shape
-        case list(), list() | tuple():
-            return all(_fits(item, shape[0]) for item in value)
-        case tuple(), list() | tuple():
-            return len(value) == len(shape) and all(map(_fits, value, shape))
-        case dict(), dict() if len(shape) == 1:
-            return _fits(list(value.items()), list(shape.items()))
-        case dict(), dict():
-            return value.keys() == shape.keys() and all(_fits(value[key], shape[key]) for key in shape)
-    return not isinstance(shape, set | list | tuple | dict) and isinstance(value, shape)
+def _answer(mangled: str, kinds: tuple[str, ...] | None) -> Answer | None:
+    """Read a name whose template argument is the kernel's type. It gives no size for a struct or an enum."""
+    types = next(((each.target or each).parameters for each in demangle(mangled).arguments), None)
+    if types is None:
+        return None
+    sizes = [element.size if (element := element_of(each)) else 0 for each in types]
+    parameters = map(from_type, types, [element_of(t.target or t) for t in types], kinds or ["unknown"] * len(types))
+    return Answer(tuple(sizes), tuple(parameters), False)
+
+
+def _learn(source: dict[str, Any], facts: Facts) -> None:
+    """Format 1 left some types for later, and kept the source to find them in. Only the compiler can read that."""
+    from cuda.core._compiler import type_learning
+    from cuda.core._compiler.nvrtc_job import Job, Session
+
+    if dependencies.unchanged(source["files"]):
+        session = Session(Job(source["name"], source["source"], source["flags"], source["headers"]))
+        symbols = source["symbols"] or type_learning.list_kernels(session, source["lowered"])
+        for symbol, answer in type_learning.ask(session, symbols, source["lowered"]).items():
+            facts[symbol] = facts.get(symbol, Known())._replace(answer=answer)

@@ -3,35 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cuda.core._compiler.elements import Element, element_of
 from cuda.core._compiler.mangling import Type
 
-# C++ name: kind as a parameter, size, and dtype as an array's element.
-_SCALARS = {
-    "bool": ("bool", 1, "bool"),
-    "char": ("integer", 1, None),
-    "signed char": ("integer", 1, "int8"),
-    "unsigned char": ("integer", 1, "uint8"),
-    "short": ("integer", 2, "int16"),
-    "unsigned short": ("integer", 2, "uint16"),
-    "int": ("integer", 4, "int32"),
-    "unsigned int": ("integer", 4, "uint32"),
-    "long": ("integer", 8, "int64"),
-    "unsigned long": ("integer", 8, "uint64"),
-    "long long": ("integer", 8, "int64"),
-    "unsigned long long": ("integer", 8, "uint64"),
-    "float": ("float32", 4, "float32"),
-    "double": ("float64", 8, "float64"),
-    "__half": ("float16", 2, "float16"),
-    "__nv_bfloat16": ("bfloat16", 2, "bfloat16"),
-    "__nv_fp8_e4m3": ("record", 1, "float8_e4m3fn"),
-    "__nv_fp8_e5m2": ("record", 1, "float8_e5m2"),
-    "__nv_fp8_e8m0": ("record", 1, "float8_e8m0fnu"),
-    **{
-        f"{scope}::complex<{part}>": ("record", size, f"complex{8 * size}")
-        for scope in ("cuda::std", "std", "thrust")
-        for part, size in (("float", 8), ("double", 16))
-    },
-}
 # The C++ kinds that each kind of PTX parameter can stand for.
 _AGREES = {
     "float32": {"float32"},
@@ -41,6 +15,7 @@ _AGREES = {
     "pointer": {"pointer"},
     "record": {"record", "float16", "bfloat16"},
 }
+KINDS = frozenset({"unknown", "word"}.union(*_AGREES.values()))
 _PTX_SPELLINGS = {
     "float32": "float",
     "float64": "double",
@@ -92,12 +67,12 @@ def describe(
         kinds = None
     known = kinds if kinds is not None else ["unknown"] * len(sizes)
     if types is not None and len(types) == len(sizes):
-        parameters = tuple(filter(None, map(_from_type, types, sizes, known)))
+        parameters = tuple(filter(None, map(_checked, types, sizes, known)))
         if len(parameters) == len(sizes):
             return Signature(name, parameters, any((each.target or each).is_opaque for each in types))
     if kinds is None:
         return None
-    return Signature(name, tuple(map(_from_kind, kinds, sizes)), bool(sizes))
+    return Signature(name, tuple(map(from_kind, kinds, sizes)), bool(sizes))
 
 
 def _kinds_fit(kinds: Sequence[str], sizes: Sequence[int]) -> bool:
@@ -105,19 +80,29 @@ def _kinds_fit(kinds: Sequence[str], sizes: Sequence[int]) -> bool:
     return len(kinds) == len(sizes) and all(fixed.get(kind, n) == n for kind, n in zip(kinds, sizes, strict=True))
 
 
-def _from_kind(kind: str, size: int) -> Parameter:
+def from_kind(kind: str, size: int) -> Parameter:
     return Parameter(_PTX_SPELLINGS.get(kind) or f"<{size}-byte {'value' if kind == 'unknown' else kind}>", kind)
 
 
-def _from_type(cpp: Type, size: int, ptx_kind: str) -> Parameter | None:
-    if cpp.target:
-        dtype = _SCALARS[cpp.target.bare][2] if cpp.target.bare in _SCALARS else None
-        is_const = cpp.target.is_const or cpp.target.is_opaque
-        parameter, expected = Parameter(cpp.spelling, "pointer", dtype, is_const), 8
-    elif cpp.bare in _SCALARS:
-        kind, expected, _ = _SCALARS[cpp.bare]
-        parameter = Parameter(cpp.spelling, kind)
-    else:
-        # The mangling does not tell a struct from an enum or an alias.
-        return Parameter(cpp.spelling, ptx_kind)
-    return parameter if size == expected and parameter.kind in _AGREES.get(ptx_kind, {parameter.kind}) else None
+def from_type(cpp: Type, element: Element | None, kind: str) -> Parameter:
+    """`element` describes the value or the pointee. Without one, a value is of the given `kind`."""
+    if target := cpp.target:
+        is_const = target.is_const or target.is_opaque or target.parameters is not None
+        if element is None:
+            return Parameter(cpp.spelling, "pointer", None, is_const)
+        numbers = element.scalar, element.lanes * (target.repeats or 1), element.is_complex
+        layout = element.size * target.repeats, element.alignment
+        return Parameter(cpp.spelling, "pointer", element.dtype, is_const, *numbers, *layout)
+    if element is None:
+        return Parameter(cpp.spelling, kind)
+    return Parameter(cpp.spelling, element.kind, None, True, element.scalar, element.lanes, element.is_complex)
+
+
+def _checked(cpp: Type, size: int, ptx_kind: str) -> Parameter | None:
+    element = element_of(cpp.target or cpp)
+    # The mangling does not tell a struct from an enum or an alias, so the PTX has the say on other types.
+    parameter = from_type(cpp, element, ptx_kind)
+    expected = 8 if cpp.target else element.size if element else size
+    agrees = parameter.kind == ptx_kind or parameter.kind in _AGREES.get(ptx_kind, {parameter.kind})
+    is_wide_integer = (parameter.kind, size, ptx_kind) == ("integer", 16, "record")  # PTX passes __int128 as bytes.
+    return parameter if size == expected and (agrees or is_wide_integer) else None

@@ -54,11 +54,19 @@ def compile_through(cache: ProgramCacheResource, backend: Backend, target: str, 
         return backend.compile(target, ())
     files = sorted((path, digest) for path, _, digest in headers if digest)
     key = _key(backend, target, [], default_cache.make_key(files) if files else None)
-    if (code := cache.get(key)) is not None:
-        return Result(code, "", {})
+    # LTO IR has no room for its kernels' types, so they are an entry of their own.
+    types_key = default_cache.make_key("types", key) if (backend.code_type, target) == ("c++", "ltoir") else None
+    code = cache.get(key)
+    if code is not None and types_key is None:
+        return Result(code, "")
+    if code is not None and types_key and (types := cache.get(types_key)) is not None:
+        return Result(code, "", bytes(types).decode("latin-1"))
     result = backend.compile(target, ())
-    cache[key] = result.code
-    return result
+    if code is None:
+        cache[key] = code = result.code
+    if types_key:
+        cache[types_key] = result.types.encode()
+    return result._replace(code=code)
 
 
 def _check_options(backend: Backend, *, has_digest: bool) -> None:
@@ -84,6 +92,7 @@ def _key(backend: Backend, target: str, names: list[str], extra_digest: bytes | 
         # No path or time, so that the key holds on other machines. The size tells patch releases apart.
         found = toolkit.identify(backend.library)
         compiler = found.version, found.stamp[:1]
+    # The 2 keeps out code that was stored without its kernels' types.
     return default_cache.make_key(
-        "user", backend.library, compiler, backend.describe(target, names, None), extra_digest
+        "user 2", backend.library, compiler, backend.describe(target, names, None), extra_digest
     )

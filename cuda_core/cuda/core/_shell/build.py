@@ -7,9 +7,8 @@ import re
 import sys
 from typing import Any
 
-from cuda.core._compiler import nvrtc
 from cuda.core._compiler.flags import current_arch
-from cuda.core._compiler.kernel_facts import parameter_types
+from cuda.core._compiler.kernel_facts import spellings
 from cuda.core._compiler.mangling import demangle
 from cuda.core._compiler.object_code import ObjectCode
 from cuda.core._compiler.program import Program
@@ -84,13 +83,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _signatures(code: ObjectCode) -> dict[str, str]:
     """Spell each kernel without loading it, which `Kernel.signature` would do."""
-    facts = code._kernel_facts().copy()
-    for source in facts["sources"]:
-        if source["symbols"]:
-            facts["types"] = facts["types"] | nvrtc.learn_types(source, source["symbols"])
-    parameters = {symbol: parameter_types(facts, symbol) for symbol in code._kernel_symbols()}
+    parameters = {symbol: spellings(code._kernel_facts(), symbol) for symbol in code._kernel_symbols()}
     return {
-        symbol: demangle(symbol).full_name + ("" if types is None else f"({', '.join(t.spelling for t in types)})")
+        symbol: demangle(symbol).full_name + ("" if types is None else f"({', '.join(types)})")
         for symbol, types in parameters.items()
     }
 
