@@ -42,6 +42,12 @@ def program(source, code_type="c++", **options):
     return Program(source, code_type, ProgramOptions(**{"arch": ARCH, **options}))
 
 
+def newest_arch():
+    from cuda.bindings import nvrtc
+
+    return f"sm_{max(nvrtc.nvrtcGetSupportedArchs()[1])}"
+
+
 def link(*codes, target="cubin", **options):
     return Linker(*codes, options=LinkerOptions(**{"arch": ARCH, **options})).link(target)
 

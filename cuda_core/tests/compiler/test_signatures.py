@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 
-from compiler.samples import SCALE, link, program
+from compiler.samples import SCALE, link, newest_arch, program
 from cuda.core import ObjectCode
 
 pytestmark = pytest.mark.extension
@@ -36,6 +36,8 @@ struct Greedy { template <class T> __device__ Greedy(T&&) {} int i; };
 struct HoldsGreedy { Greedy g; };
 struct Built { __device__ Built(float, float) {} int a, b; };
 struct Refers { const double& r; };
+struct Span { float* data; };
+struct Flags { bool a, b; };
 struct Incomplete;
 """
 # As declared, then as spelt back, kind, scalar, lanes and is_complex.
@@ -90,6 +92,8 @@ POINTERS = [
     ("Array<float, 64>*", None, False, "float32", 64, False, 256, 4),
     ("Array<float, 100000>*", None, False, None, 0, False, 400000, 4),
     ("Padded*", None, False, None, 0, False, 16, 16),
+    ("Span*", None, False, None, 0, False, 8, 8),
+    ("Flags*", None, False, "bool", 2, False, 2, 1),
     ("Refers*", None, False, None, 0, False, 8, 8),
     *((f"{name}*", None, False, None, 0, False, 8, 4) for name in ("Mixed", "Bits", "Built")),
     *((f"{name}*", None, False, None, 0, False, 4, 4) for name in ("Either", "HoldsUnion", "FullBits", "HoldsGreedy")),
@@ -270,7 +274,7 @@ def test_editing_a_header_after_the_compile_loses_nothing(arch, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"debug": True}, {"lineinfo": True}, {"relocatable_device_code": True}, {"std": "c++03"}, {"arch": "sm_100"}],
+    [{}, {"debug": True}, {"lineinfo": True}, {"relocatable_device_code": True}, {"std": "c++03"}, "newest"],
 )
 @pytest.mark.parametrize(
     "more",
@@ -287,7 +291,7 @@ def test_learning_types_changes_neither_the_code_nor_the_log(options, more):
         template <class T> __global__ void fill(T* out) {{ *out = T(); }}
         template __global__ void fill<int>(int*);
         {more}"""
-    results = []
+    results, options = [], {"arch": newest_arch()} if options == "newest" else options
     for untouched in (False, True):
         made, logs = program(source, **options), io.StringIO()
         assert not untouched or int(made.handle)  # Which compiles the source alone.

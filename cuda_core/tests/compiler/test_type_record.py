@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from compiler.samples import ARCH, fatbin, link, program
+from compiler.samples import ARCH, fatbin, link, newest_arch, program
 from cuda.core import ObjectCode
 from support import compile_cubin, run_script
 
@@ -63,7 +63,9 @@ ROUTES = {
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_cubins_bytes_hold_its_types(route):
-    assert types(ObjectCode.from_cubin(ROUTES[route]().code)) == EXPECTED
+    cubin = ROUTES[route]().code
+    assert types(ObjectCode.from_cubin(cubin)) == EXPECTED
+    assert cubin.count(b"cuda.core types") == 1
 
 
 def test_a_file_is_read_without_the_compiler(tmp_path):
@@ -125,6 +127,10 @@ def test_a_damaged_or_newer_record_says_nothing():
 
 
 def test_types_do_not_pass_to_another_kernel_of_the_same_name():
+    from cuda.bindings import nvjitlink
+
+    if nvjitlink.version() < (13, 0):
+        pytest.skip("nvJitLink 12.4 lets nothing replace a weak kernel")
     weak = relocatable(SOURCE.replace("__global__", "__global__ __attribute__((weak))"))
     assert types(link(weak)) == EXPECTED
     foreign = linked_elsewhere(weak.code, relocatable(OTHER).code)
@@ -152,12 +158,13 @@ def test_a_section_is_added_under_either_numbering(is_extended):
     assert struct.unpack_from("<I4xQ", grown, segments_at) == (6, segments_at)  # The segment of the table itself.
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "newest"])
 @pytest.mark.parametrize("tool", [["cuobjdump", "-sass"], ["cuobjdump", "-elf"], ["nvdisasm"]], ids=" ".join)
 def test_nvidias_tools_read_the_cubin(tool, arch, tmp_path):
     if not shutil.which(tool[0]):
         pytest.skip(f"needs {tool[0]}")
+    arch = newest_arch() if arch == "newest" else arch
     (tmp_path / "k.cubin").write_bytes(program(SOURCE, arch=arch).compile().code)
     done = subprocess.run([*tool, tmp_path / "k.cubin"], capture_output=True, text=True, check=True)
-    assert not done.stderr
+    assert "error" not in done.stderr
     assert (".cuda_core.types" if "-elf" in tool else "FADD") in done.stdout

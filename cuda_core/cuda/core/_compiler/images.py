@@ -92,7 +92,7 @@ def with_section(cubin: bytes, name: bytes, data: bytes) -> bytes:
     its number, and the segment table stays last, as some loaders take its end for the size of the file.
     """
     sections = _sections(cubin)
-    _, _, _, at, _, segments, _, count, _ = _ELF_HEADER.unpack_from(cubin)
+    _, _, _, at, _, segments, *_ = _ELF_HEADER.unpack_from(cubin)
     index, end = _names_index(cubin, sections), at + len(sections) * _SECTION.size
     old_names = sections[index]
     names = cubin[old_names.offset : old_names.offset + old_names.size] + name + b"\0"
@@ -115,11 +115,22 @@ def with_section(cubin: bytes, name: bytes, data: bytes) -> bytes:
         follow(table + number * _SECTION.size + 24)
     struct.pack_into("<Q", result, 40, table)
     struct.pack_into("<QQ", result, table + index * _SECTION.size + 24, at, len(names))
-    is_extended = not count or count + 1 >= _FIRST_RESERVED_INDEX
-    struct.pack_into("<H", result, 60, 0 if is_extended else count + 1)
+    return _counted(result, len(sections) + 1)
+
+
+def without_last_section(cubin: bytes) -> bytes:
+    """Drop the last row of the section table. Its bytes stay in the file, unused."""
+    return _counted(bytearray(cubin), len(_sections(cubin)) - 1)
+
+
+def _counted(cubin: bytearray, count: int) -> bytes:
+    """Store the number of sections, in section 0 if it was there or is too large for the header."""
+    _, _, _, table, _, _, _, old_count, _ = _ELF_HEADER.unpack_from(cubin)
+    is_extended = not old_count or count >= _FIRST_RESERVED_INDEX
+    struct.pack_into("<H", cubin, 60, 0 if is_extended else count)
     if is_extended:
-        struct.pack_into("<Q", result, table + 32, len(sections) + 1)
-    return bytes(result)
+        struct.pack_into("<Q", cubin, table + 32, count)
+    return bytes(cubin)
 
 
 def added_section(cubin: bytes, name: bytes) -> tuple[bytes, bytes] | None:

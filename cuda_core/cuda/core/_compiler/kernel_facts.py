@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from cuda.core._compiler import images, ptx, type_record
-from cuda.core._compiler.mangling import demangle
+from cuda.core._compiler.mangling import demangle, stable
 from cuda.core._compiler.signature import Signature, describe
 from cuda.core._compiler.type_record import Facts, Known
 
@@ -15,15 +15,17 @@ def read(image: bytes, record: str = "") -> Facts:
     """Return the facts in a prepared image, and in the record that came beside it."""
     if images.is_fatbin(image):
         facts = merge(read(part) for part in images.parts(image) if images.is_cubin(part))
-    elif images.is_cubin(image):
-        facts = dict.fromkeys(images.kernel_symbols(image) or (), Known()) | type_record.extract(image)
     else:
-        facts = type_record.extract(image) or of_ptx(image)
+        facts = _declared(image) | type_record.extract(image)
     return facts | type_record.decode(record.encode("ascii", "replace"))
 
 
 def of_ptx(image: bytes) -> Facts:
     return {symbol: Known(tuple(kinds)) for symbol, kinds in ptx.parameter_kinds(image).items()}
+
+
+def _declared(image: bytes) -> Facts:
+    return dict.fromkeys(images.kernel_symbols(image) or (), Known()) if images.is_cubin(image) else of_ptx(image)
 
 
 def merge(parts: Iterable[Facts]) -> Facts:
@@ -50,10 +52,12 @@ def attach(code: bytes, code_type: str, facts: Facts) -> tuple[bytes, str]:
         return code, type_record.encode(facts).decode()
     if not facts:
         return code, ""
-    if code_type == "ptx":
-        kernels = {symbol: facts.get(symbol, own)._replace(kinds=own.kinds) for symbol, own in of_ptx(code).items()}
-    else:
-        kernels = {symbol: facts[symbol] for symbol in images.kernel_symbols(code) or () if symbol in facts}
+    # The kernels of LTO code were listed in a run of their own.
+    renamed = merge({stable(symbol): known} for symbol, known in facts.items())
+    kernels = {}
+    for symbol, own in _declared(code).items():
+        known = facts.get(symbol) or renamed.get(stable(symbol), own)
+        kernels[symbol] = Known(own.kinds or known.kinds, known.answer)
     return type_record.embed(code, kernels), ""
 
 

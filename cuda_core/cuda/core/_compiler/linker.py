@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from cuda.core._compiler import images, kernel_facts, link_backends, loading
 from cuda.core._compiler.linker_options import LinkerOptions
 from cuda.core._compiler.object_code import ObjectCode
-from cuda.core._compiler.type_record import Facts
+from cuda.core._compiler.type_record import Facts, for_linking
 from cuda.core._support.enums import CompilerBackendType, ObjectCodeFormatType
 from cuda.core._support.options import as_options
 
@@ -40,7 +40,7 @@ class Linker:
                     )
             except (OSError, ValueError) as error:
                 raise link.refusal(f"Cannot link {loading.label(code)}: {error}") from None
-            link.add(image, code.code_type, code.name or f"input {index}")
+            link.add(for_linking(image), code.code_type, code.name or f"input {index}")
 
     def link(self, target_type: ObjectCodeFormatType | str) -> ObjectCode:
         """Link to "cubin", "ptx" or "ltoir". The result keeps the inputs' name expressions and kernel types.

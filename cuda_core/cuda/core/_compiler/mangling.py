@@ -68,6 +68,13 @@ def demangle(symbol: str, as_source: bool = False) -> Function:
         return Function(parser.function_name or symbol, parser.full_name or parser.function_name or symbol, [], None)
 
 
+def stable(symbol: str) -> str:
+    """Leave out the names of unnamed namespaces, which some compilers choose anew in each run."""
+    while found := re.search(rf"(\d{{1,5}})(?={_UNNAMED_SCOPE.pattern})", symbol):
+        symbol = symbol[: found.start()] + symbol[found.end() + int(found[1]) :]
+    return symbol
+
+
 def _named(spelling: str) -> Type:
     if len(spelling) > MAX_SPELLING:  # Back references let a short symbol spell an enormous type.
         raise ValueError

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 
 from cuda.core._compiler import dependencies, kernel_facts, kernel_scan, type_probe
 from cuda.core._compiler.elements import element_of
-from cuda.core._compiler.mangling import demangle
+from cuda.core._compiler.mangling import demangle, stable
 from cuda.core._compiler.nvrtc_api import Run
 from cuda.core._compiler.nvrtc_job import USES_FILES, Session
 from cuda.core._compiler.type_probe import Probe, Question
@@ -18,7 +18,6 @@ _DEBUG = re.compile(r"-G$|--device-debug$")
 _LINKAGE = re.compile(r"--?(dlto|dlink-time-opt|gen-opt-lto|rdc|relocatable-device-code|dc|device-c)(=|$)")
 _REAL_ARCH = re.compile(r"^((?:-arch=|--gpu-architecture=)?)(?:sm|lto)_(?=\d+[a-z]?$)")
 _IDENTIFIER = re.compile(r"(?!_Z)[\w$]+")
-_UNNAMED_SCOPE = re.compile(r"(\d+)(?=_GLOBAL__N|_INTERNAL_)")
 
 
 def run_with_probe(session: Session, names: Sequence[str]) -> tuple[Run, dict[str, Answer] | None]:
@@ -108,7 +107,7 @@ def _ask(session: Session, subjects: Mapping[str, Sequence[str]]) -> dict[str, A
         for symbol, question in list(pending.items()):
             if question in settled:
                 answer = None
-                if question in found and _portable(found[question][0]) == _portable(symbol):
+                if question in found and stable(found[question][0]) == stable(symbol):
                     answer = answers[symbol] = found[question][1]
                 try:
                     pending[symbol] = attempts[symbol].send(answer)
@@ -136,13 +135,6 @@ def _may_instantiate(answer: Answer) -> int:
     """Return the bits of the parameters that point to a template's instance, or to a type with no spelling."""
     pointers = [n for n, each in enumerate(answer.parameters) if each.kind == "pointer" and "<" in each.spelling]
     return sum({1 << min(n, 63) for n in pointers})
-
-
-def _portable(symbol: str) -> str:
-    """Leave out the names of unnamed namespaces, which can differ from run to run."""
-    while found := _UNNAMED_SCOPE.search(symbol):
-        symbol = symbol[: found.start()] + symbol[found.end() + int(found[1]) :]
-    return symbol
 
 
 def _quiet_flags(session: Session) -> list[str]:

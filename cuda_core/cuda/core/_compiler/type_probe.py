@@ -65,7 +65,7 @@ template <class $T>
 struct $size<$T, typename $when<(sizeof($T) > 0)>::$t> : $is<sizeof($T)> { enum : $N { $alignment = alignof($T) }; };
 
 // This initializes a member of type S, and enters an aggregate. A union or a class with constructors stops it.
-template <class $S, $N> struct $only {
+template <class $S> struct $only {
     template <class $U, class = typename $when<$same<$U, $S>::$v>::$t> __device__ operator $U() &&;
     template <class $U, class = void, class = typename $when<
         !$same<$U, $S>::$v && (__is_union($U) || (__is_class($U) && !__is_aggregate($U)))>::$t>
@@ -74,10 +74,10 @@ template <class $S, $N> struct $only {
 struct $any { template <class $U> __device__ operator $U() &&; };
 template <class $T, class $S, class, class = void> struct $takes : $is<0> {};
 template <class $T, class $S, $N... $I>
-struct $takes<$T, $S, $numbers<$I...>, decltype(void($T{$only<$S, $I>()...}))> : $is<1> {};
+struct $takes<$T, $S, $numbers<$I...>, decltype(void($T{(void($I), $only<$S>())...}))> : $is<1> {};
 template <class $T, class $S, class, class = void> struct $takes_more : $is<0> {};
 template <class $T, class $S, $N... $I>
-struct $takes_more<$T, $S, $numbers<$I...>, decltype(void($T{$only<$S, $I>()..., $any()}))> : $is<1> {};
+struct $takes_more<$T, $S, $numbers<$I...>, decltype(void($T{(void($I), $only<$S>())..., $any()}))> : $is<1> {};
 template <class $T, class $S, class $R, bool = $takes<$T, $S, $R>::$v> struct $takes_exactly : $is<0> {};
 // Integers can be bit-fields. Spare bits give a value several representations, and unnamed ones do not survive a copy.
 template <class $T, class = void> struct $keeps_bits : $is<1> {};
@@ -102,15 +102,20 @@ struct $made_of<$T, $S, true> : $takes_exactly<$T, $S, typename $range<sizeof($T
 template <$N> struct $scalar;
 template <class> struct $index : $is<0> {};
 SCALARS
-template <class $T, $N $I, class = void> struct $is_made_of : $is<0> {};
-template <class $T, $N $I> struct $is_made_of<$T, $I, decltype(void(sizeof(typename $scalar<$I>::$t)))>
-    : $made_of<$T, typename $scalar<$I>::$t> {};
-template <class $T, $N $I = 1, bool = $is_made_of<$T, $I>::$v> struct $search : $search<$T, $I + 1> {};
-template <class $T, $N $I> struct $search<$T, $I, true> : $is<$I> {};
+// Each trial takes half a millisecond, so the search is for the first member's type, and a pointer there ends it.
+template <class $T, $N $I, class = void> struct $starts_with : $is<0> {};
+template <class $T, $N $I>
+struct $starts_with<$T, $I, decltype(void($T{$only<typename $scalar<$I>::$t>()}))> : $is<1> {};
+struct $address { template <class $U> __device__ operator $U*() &&; };
+template <class $T, class = void> struct $has_pointer : $is<0> {};
+template <class $T> struct $has_pointer<$T, decltype(void($T{$address()}))> : $is<1> {};
+template <class $T, $N $I, bool = $starts_with<$T, $I>::$v> struct $search : $search<$T, $I + 1> {};
+template <class $T, $N $I>
+struct $search<$T, $I, true> : $is<$made_of<$T, typename $scalar<$I>::$t>::$v ? $I : 0> {};
 template <class $T> struct $search<$T, END, false> : $is<0> {};
 // A struct with a reference among its members does not have standard layout.
 template <class $T, bool = __is_aggregate($T) && __is_standard_layout($T)> struct $members : $index<$T> {};
-template <class $T> struct $members<$T, true> : $search<$T> {};
+template <class $T> struct $members<$T, true> : $search<$T, $has_pointer<$T>::$v ? END : 1> {};
 template <class $T, bool = __is_enum($T), bool = __is_class($T) && $size<$T>::$v> struct $content : $index<$T> {};
 template <class $T> struct $content<$T, true, false> : $index<__underlying_type($T)> {};
 template <class $T> struct $content<$T, false, true> : $members<$T> {};

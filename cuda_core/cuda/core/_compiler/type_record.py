@@ -73,6 +73,11 @@ def extract(code: bytes) -> Facts:
     return decode(_HEADING + rest, _instructions(text)) if comment else {}
 
 
+def for_linking(code: bytes) -> bytes:
+    """Hide a cubin's record, which a linker would copy into its output as dead weight."""
+    return images.without_last_section(code) if images.is_cubin(code) and extract(code) else code
+
+
 def _instructions(ptx: bytes) -> bytes:
     """Leave out what saving PTX as text, or giving it a heading, may change."""
     return re.sub(rb"//[^\n]*", b"", ptx).translate(None, _LAYOUT)
