@@ -266,7 +266,7 @@ def test_some_compiles_always_run(reason, compiles, cache_folder, tmp_path, monk
     options |= {"define_macro": "NOW=__TIME__"} if reason == "clock in a macro" else {}
     for _ in range(2):
         program(SCALE + "__device__ char now[] = __TIME__;" * (reason == "clock"), **options).compile()
-    assert len(compiles) == 2
+    assert sum("-arch=sm_90" in flags for flags in compiles) == 2  # A run that only asks for types has another.
     assert entries(cache_folder) == []
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cuda.core._compiler import header_copies, includes, nvrtc_api, pch, pch_prefix, ptx, std_headers, toolkit
+from cuda.core._compiler import header_copies, includes, nvrtc_api, pch, pch_prefix, std_headers, toolkit
 from cuda.core._compiler.backend import Native, Result
 
 # Flags are matched rather than options, because extra_flags can hold any of them.
@@ -88,10 +88,9 @@ class Session:
             return attempt(self.job.source, ()) if self.job.has(MAKES_PCH) and run.grow_pch_heap() else run
         return pch.compile_with(pch_prefix.Context(self.job.name, flags, self.scan), self.job.source, attempt)
 
-    def result(self, run: nvrtc_api.Run, code: bytes, lowered: dict[str, str], types: dict[str, str]) -> Result:
+    def result(self, run: nvrtc_api.Run, code: bytes, lowered: dict[str, str], types: str) -> Result:
         headers = self.scan.dependencies(toolkit=False) if self.scan.is_trackable else None
-        kinds = ptx.parameter_kinds(run.output("PTX"))
-        return Result(code, run.log, kinds, types, lowered, headers, self.scan.dependencies(toolkit=True))
+        return Result(code, run.log, types, lowered, headers, self.scan.dependencies(toolkit=True))
 
     def check(self, run: nvrtc_api.Run) -> None:
         if run.status:
