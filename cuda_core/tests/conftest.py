@@ -14,7 +14,7 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from support import FakeDriver, call, driver, libraries
+from support import FakeDriver, call, driver, foreign_stream, libraries
 from support.build import LIBRARY, fake_driver_folder
 from support.scripts import prepend
 
@@ -184,6 +184,13 @@ def device():
     device.set_current()
     yield device
     device.set_current()
+
+
+@pytest.fixture
+def foreign(device):
+    """A stream that another library owns."""
+    with foreign_stream() as stream:
+        yield stream
 
 
 @pytest.fixture

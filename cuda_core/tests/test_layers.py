@@ -6,7 +6,17 @@ import pytest
 from support import run_script
 
 PACKAGE = Path(__file__).parent.parent / "cuda/core"
-LAYERS = ["_support", "_driver", "_execution", "_arrays", "_memory", "_compiler", "_launch", "_views graph texture"]
+LAYERS = [
+    "_support",
+    "_driver",
+    "_lifetime",
+    "_execution",
+    "_arrays",
+    "_memory",
+    "_compiler",
+    "_launch",
+    "_views graph texture",
+]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
 
 pytestmark = pytest.mark.extension

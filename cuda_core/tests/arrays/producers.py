@@ -164,6 +164,9 @@ def torch_stand_in():
     Tensor.untyped_storage = lambda self: vars(self).setdefault("storage", Storage())
     autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=increment_version))
     cuda = SimpleNamespace(is_initialized=lambda: True, graph=None)
+    cuda.current_stream = lambda index: SimpleNamespace(
+        cuda_stream=Tensor.stream, stream_id=Tensor.stream, device_index=index
+    )
     return SimpleNamespace(Tensor=Tensor, autograd=autograd, cuda=cuda, strided=None, _C=None)
 
 
@@ -182,7 +185,9 @@ def stand_in(library, monkeypatch):
 
     if library == "cupy":
         cuda = SimpleNamespace(
-            MemoryPointer=MemoryPointer, get_current_stream=lambda _: SimpleNamespace(ptr=state.stream)
+            MemoryPointer=MemoryPointer,
+            ExternalStream=SimpleNamespace,
+            get_current_stream=lambda _: SimpleNamespace(ptr=state.stream),
         )
         monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=ndarray, __version__="14.0.0", cuda=cuda))
 

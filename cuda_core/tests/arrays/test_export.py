@@ -61,7 +61,9 @@ def test_max_version_chooses_the_capsule(max_version, name):
     assert f'"{name}"' in repr(StridedMemoryView.from_dlpack(np.zeros(2), -1).__dlpack__(max_version=max_version))
 
 
-@pytest.mark.parametrize("keywords", [{"copy": True}, {"dl_device": (CUDA, 0)}, {"max_version": 1}])
+@pytest.mark.parametrize(
+    "keywords", [{"dl_device": (CUDA, 0), "copy": False}, {"dl_device": (7, 0)}, {"max_version": 1}]
+)
 def test_what_an_export_cannot_do_is_a_buffer_error(keywords):
     with pytest.raises(BufferError):
         StridedMemoryView.from_dlpack(np.zeros(2), -1).__dlpack__(**keywords)

@@ -6,7 +6,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from arrays.producers import CUDA, CUDA_HOST, CUDA_MANAGED, CudaInterface, Producer, exchange_type, stand_in
+from arrays.producers import (
+    CUDA,
+    CUDA_HOST,
+    CUDA_MANAGED,
+    CudaInterface,
+    Producer,
+    exchange_type,
+    stand_in,
+    torch_stand_in,
+)
 from cuda.core.utils import StridedMemoryView, args_viewable_as_strided_memory
 from support import busy, import_library, run_script
 
@@ -337,17 +346,24 @@ def test_cupys_route_keeps_the_strides_and_each_dtype(shape, strides, monkeypatc
 
 
 @extension
-def test_a_cupy_with_other_internals_is_read_through_dlpack(monkeypatch):
-    ndarray = type("ndarray", (Producer,), {})
-    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=ndarray, __version__="99.0", cuda=None))
-    assert StridedMemoryView.from_dlpack(ndarray(ADDRESS, (2, 3)), -1).shape == (2, 3)
+def test_a_cupy_with_other_internals_is_read_by_its_public_names(monkeypatch):
+    class ndarray(SimpleNamespace):
+        __dlpack__ = None
+
+    cuda = SimpleNamespace(MemoryPointer=SimpleNamespace, get_current_stream=lambda _: SimpleNamespace(ptr=0))
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=ndarray, __version__="99.0", cuda=cuda))
+    data, flags = SimpleNamespace(ptr=ADDRESS, device_id=0), SimpleNamespace(c_contiguous=False)
+    view = StridedMemoryView.from_dlpack(
+        ndarray(data=data, flags=flags, dtype=np.dtype("f4"), shape=(2, 3), strides=(4, 8)), -1
+    )
+    assert (view.ptr, view.shape, view.strides) == (ADDRESS, (2, 3), (1, 2))
 
 
 @extension
 @pytest.mark.parametrize(("dtype", "flag"), [((5, 64, 1), "conj"), ((2, 32, 1), "neg")])
 def test_a_torch_tensor_whose_values_are_not_in_its_memory_is_refused(dtype, flag, monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=(kind := exchange_type())))
-    tensor = kind(ADDRESS, (2,), (2,), dtype=dtype)
+    monkeypatch.setitem(sys.modules, "torch", torch := torch_stand_in())
+    tensor = torch.Tensor(ADDRESS, (2,), (2,), dtype=dtype)
     setattr(tensor, f"is_{flag}", lambda: True)
     with pytest.raises(BufferError, match=f"resolve_{flag}"):
         view_of(tensor)

@@ -37,7 +37,7 @@ def test_a_hit_replays_the_code_the_names_the_types_and_the_warnings(compiles):
     for _ in range(3):
         logs = io.StringIO()
         code = program(source).compile("cubin", ["fill<int>"], logs)
-        results.append((code.code, code.symbol_mapping, str(code._signature("scale", (4, 8), True)), logs.getvalue()))
+        results.append((code.code, code.symbol_mapping, str(code._signature("scale", (4, 8))), logs.getvalue()))
         if len(results) == 2:
             forget_memory()
     assert len(compiles) == 1

@@ -37,7 +37,7 @@ def test_names_and_types_survive_lto_and_pickling():
     parts = relocatable(CALLER, "ltoir", ["apply<float>"]), relocatable(CALLEE, "ltoir")
     code = pickle.loads(pickle.dumps(link(*parts, link_time_optimization=True)))
     assert code.kernel_names == ["apply<float>", "apply_c"]
-    assert str(code._signature("apply_c", (8, 4), False)) == "apply_c(float*, float)"
+    assert str(code._signature("apply_c", (8, 4))) == "apply_c(float*, float)"
 
 
 def test_an_unresolved_external_is_a_link_error_that_names_it():

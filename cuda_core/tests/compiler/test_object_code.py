@@ -6,7 +6,7 @@ import pytest
 
 from compiler.samples import SCALE, TEMPLATE, fatbin, link, program
 from cuda.core import ObjectCode
-from support import run_script
+from support import call, compile_cubin, driver, run_script
 
 OVERLOADS = """
 namespace a { __global__ void step(int) {} __global__ void only(int) {} }
@@ -75,8 +75,8 @@ def test_a_pickle_refers_to_the_public_name_alone():
 def test_format_1_pickles_still_open_and_later_ones_say_why_not():
     code = pickle.loads((Path(__file__).parent / "fixtures/object-code-1.pickle").read_bytes())
     assert (code.name, code.kernel_names) == ("golden", ["fill<int>", "made_k", "scale"])
-    assert str(code._signature("scale", (4, 8), False)) == "scale(float, float*)"
-    assert str(code._signature("made_k", (8,), True)) == "made_k(const double*)"
+    assert str(code._signature("scale", (4, 8))) == "scale(float, float*)"
+    assert str(code._signature("made_k", (8,))) == "made_k(const double*)"
     with pytest.raises(ValueError, match="format 3"):
         code.__setstate__((3,))
 
@@ -107,7 +107,7 @@ def test_format_1_lto_code_has_its_types_once_linked(device):
 @pytest.mark.parametrize("name", ["object-code-2", "lto-2"])
 def test_format_2_pickles_open_with_their_types(name, device):
     points, by = golden(name).get_kernel("move").signature.parameters
-    assert (points, by.kind) == (("P*", "pointer", None, False, "float32", 3, False, 12, 4), "float32")
+    assert (points[:9], by.kind) == (("P*", "pointer", None, False, "float32", 3, False, 12, 4), "float32")
 
 
 @pytest.mark.extension
@@ -117,8 +117,11 @@ def test_a_kernel_pickles_to_a_process_that_has_no_current_context(build):
     kernel = build(TEMPLATE, ["fill<int>"]).get_kernel("fill<int>")
     script = "import pickle, sys; print(pickle.loads(bytes.fromhex(sys.argv[1])).signature)"
     assert run_script(script, pickle.dumps(kernel).hex()).stdout == "fill<int>(int*, int)\n"
+    image = compile_cubin('extern "C" __global__ void k() {}')
+    bare = call(driver.cuLibraryGetKernel, library := call(driver.cuLibraryLoadData, image, [], [], 0, [], [], 0), b"k")
     with pytest.raises(TypeError, match="bare handle"):
-        pickle.dumps(Kernel.from_handle(kernel.handle))
+        pickle.dumps(Kernel.from_handle(bare))
+    call(driver.cuLibraryUnload, library)
 
 
 @pytest.mark.extension

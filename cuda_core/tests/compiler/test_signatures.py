@@ -4,7 +4,7 @@ import pickle
 import pytest
 
 from compiler.samples import SCALE, link, newest_arch, program
-from cuda.core import ObjectCode
+from cuda.core import Linker, ObjectCode
 
 pytestmark = pytest.mark.extension
 mangling = pytest.importorskip("cuda.core._compiler.mangling")
@@ -77,8 +77,8 @@ POINTERS = [
     ("const void*", None, True, None, 0, False, 0, 0),
     ("Incomplete*", None, False, None, 0, False, 0, 0),
     ("int (*)(n::Pair)", None, True, None, 0, False, 0, 0),
-    ("float* const*", None, True, None, 0, False, 8, 8),
-    ("const float**", None, False, None, 0, False, 8, 8),
+    ("float* const*", None, True, "uint64", 1, False, 8, 8),
+    ("const float**", None, False, "uint64", 1, False, 8, 8),
     ("const double (*)[2][3]", "float64", True, "float64", 6, False, 48, 8),
     ("float4*", "float32", False, "float32", 4, False, 16, 16),
     ("half2*", "float16", False, "float16", 2, False, 4, 4),
@@ -116,7 +116,22 @@ def parameters(code, name="k"):
 def knows_points(code, name="k"):
     """Whether all is known of a kernel that takes `(P*, float)`."""
     points, by = parameters(code, name)
-    return (points[1:], by.kind) == (("pointer", None, False, "float32", 3, False, 12, 4), "float32")
+    return (points[1:9], by.kind) == (("pointer", None, False, "float32", 3, False, 12, 4), "float32")
+
+
+def test_a_struct_is_mixed_only_if_its_members_are_known_to_differ(arch):
+    mixed = ["Mixed*", "Mixed", "n::complex<float>*", "Array<Mixed, 2>*"]
+    others = ["Point*", "Padded*", "Either*", "Built*", "Span*", "Array<float, 100>*", "Incomplete*", "float*"]
+    code = program(f"{PRELUDE}__global__ void k({', '.join(mixed + others)}) {{}}", arch=arch).compile()
+    assert [each.is_mixed for each in parameters(code)] == [True] * len(mixed) + [False] * len(others)
+
+
+@pytest.mark.parametrize("target", ["cubin", "ltoir"])
+def test_a_source_that_relies_on_supplied_names_has_its_types(arch, target):
+    source = f"{BY_MACRO}__device__ uint count;\nKERNEL(k)"
+    code = program(source, arch=arch).compile(target)
+    options = {"arch": arch, "link_time_optimization": True}
+    assert knows_points(code if target == "cubin" else Linker(code, options=options).link("cubin"))
 
 
 def test_every_kind_of_parameter_is_known_after_one_run(arch, compiles):
@@ -128,7 +143,7 @@ def test_every_kind_of_parameter_is_known_after_one_run(arch, compiles):
     for name in ("cxx", "c", "generic<1>"):
         found = parameters(code, name)
         assert [(*each[:2], *each[4:7]) for each in found[: len(VALUES)]] == [row[1:] for row in VALUES]
-        assert [each[1:] for each in found[len(VALUES) :]] == [("pointer", *row[1:]) for row in POINTERS]
+        assert [each[1:9] for each in found[len(VALUES) :]] == [("pointer", *row[1:]) for row in POINTERS]
     assert len(compiles) == 1
 
 
@@ -208,7 +223,7 @@ def test_a_c_kernel_in_a_namespace_does_not_take_a_namesakes_types(arch):
 
 def test_a_type_in_an_unnamed_namespace_is_not_taken_for_cudas(arch):
     source = "namespace { struct __half2 { short a, b; }; } __global__ void k(__half2*) {}"
-    assert parameters(program(source, arch=arch).compile())[0][2:] == (None, False, "int16", 2, False, 4, 2)
+    assert parameters(program(source, arch=arch).compile())[0][2:9] == (None, False, "int16", 2, False, 4, 2)
 
 
 def test_a_macro_for_a_keyword_does_not_mislead(arch):
@@ -327,10 +342,10 @@ def test_a_cubin_from_elsewhere_gives_what_its_names_tell(arch):
 
     source = f"{POINT}__global__ void k(size_t, float3, const double2 (*)[3], P*) {{}}"
     assert [each[1:] for each in parameters(ObjectCode.from_cubin(compile_cubin(source)))] == [
-        ("integer", None, True, "uint64", 1, False, 0, 0),
-        ("record", None, True, "float32", 3, False, 0, 0),
-        ("pointer", "float64", True, "float64", 6, False, 48, 16),
-        ("pointer", None, False, None, 0, False, 0, 0),
+        ("integer", None, True, "uint64", 1, False, 0, 0, False),
+        ("record", None, True, "float32", 3, False, 0, 0, False),
+        ("pointer", "float64", True, "float64", 6, False, 48, 16, False),
+        ("pointer", None, False, None, 0, False, 0, 0, False),
     ]
 
 

@@ -109,7 +109,7 @@ def test_a_given_cache_keeps_types_and_notices_local_headers(tmp_path, monkeypat
     for number in (1, 2, 2):
         (tmp_path / "v.h").write_text(f"#define VALUE {number}\n")
         code = program(f'#include "v.h"\n{STORE}').compile("ptx", cache=cache)
-        assert (stored_value(code), str(code._signature("store", (8,), False))) == (number, "store(int*)")
+        assert (stored_value(code), str(code._signature("store", (8,)))) == (number, "store(int*)")
 
 
 def test_keys_differ_where_the_compile_does():

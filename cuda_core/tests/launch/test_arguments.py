@@ -188,12 +188,11 @@ class TestChecks:
         assert typed("bf", value) == struct.pack("H", (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
 
     @pytest.mark.parametrize("key", INTEGERS)
-    def test_an_integer_must_fit_the_signed_or_the_unsigned_range(self, typed, sized, key):
-        size = int(key[1])
-        low, high = -(2 ** (8 * size - 1)), 2 ** (8 * size) - 1
-        for passed in (typed, sized):
-            for value in (low, -1, 0, high):
-                assert passed(key, value) == (value & high).to_bytes(size, "little")
+    def test_an_integer_must_fit_its_type_or_without_one_either_range(self, typed, sized, key):
+        size, limits = int(key[1]), np.iinfo(key)
+        for passed, low, high in ((typed, limits.min, limits.max), (sized, -(2 ** (8 * size - 1)), 256**size - 1)):
+            for value in (low, low + 1, 0, high):
+                assert passed(key, value) == (value % 256**size).to_bytes(size, "little")
             for value in (low - 1, high + 1, high + 6, 10**30):
                 with pytest.raises(OverflowError, match=str(value)):
                     passed(key, value)

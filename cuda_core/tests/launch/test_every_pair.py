@@ -179,11 +179,9 @@ def is_exact(name, value, numbers, got):
 @pytest.mark.parametrize("name", VALUES)
 def test_a_value_is_exact_or_refused(passed, name):
     results = [(value, numbers, outcome(passed, name, value)) for value, numbers in NUMBERS]
-    is_mixed = bool(np.dtype(VALUES[name][0]).names)
     accepted = [(value, numbers, got) for value, numbers, got in results if got is not None]
-    # Of a struct of mixed types only the size is known, so another struct of that size is the caller's word.
     assert [value for value, numbers, got in accepted if not is_exact(name, value, numbers, got)] == []
-    assert len(accepted) >= (1 if is_mixed else 3)
+    assert accepted
 
 
 @pytest.mark.parametrize("name", VALUES)

@@ -235,9 +235,7 @@ def test_the_handle_of_our_kernel_keeps_it_loaded_and_typed(device, stream, memo
 THINGS = {
     "cuLibraryUnload": lambda _: compile_kernel('extern "C" __global__ void k() {}', "k"),
     "cuMemFreeHost": lambda _: LegacyPinnedMemoryResource().allocate(1 << 20),
-    "cuArrayDestroy": lambda device: device.create_opaque_array(
-        {"shape": (9,), "format": "uint8", "num_channels": 1}
-    ),
+    "cuArrayDestroy": lambda device: device.create_opaque_array({"shape": (9,), "format": "uint8", "num_channels": 1}),
 }
 
 

@@ -14,7 +14,6 @@ from cuda.core import (
     LegacyPinnedMemoryResource,
     ManagedMemoryResource,
     PinnedMemoryResource,
-    Stream,
     VirtualMemoryResource,
     launch,
 )
@@ -50,9 +49,9 @@ def successor(pool, stream):
 @pytest.mark.fake
 @pytest.mark.driver(12050)
 @pytest.mark.parametrize("kind", ["own", "foreign", "per thread"])
-def test_a_free_on_another_stream_follows_the_work_on_the_allocating_one(device, stream, fake, kind):
+def test_a_free_on_another_stream_follows_the_work_on_the_allocating_one(device, stream, foreign, fake, kind):
     own = device.create_stream()
-    home = {"own": own, "foreign": Stream.from_handle(own.handle), "per thread": PER_THREAD_DEFAULT_STREAM}[kind]
+    home = {"own": own, "foreign": foreign, "per thread": PER_THREAD_DEFAULT_STREAM}[kind]
     buffer = device.allocate(1 << 20, stream=home)
     address = buffer.handle
     with fake.held(home):
@@ -65,10 +64,10 @@ def test_a_free_on_another_stream_follows_the_work_on_the_allocating_one(device,
 
 @pytest.mark.fake
 @pytest.mark.parametrize("is_foreign", [False, True])
-def test_a_pool_is_destroyed_only_after_a_sync_has_followed_its_frees(device, stream, fake, is_foreign):
-    pool = DeviceMemoryResource(0, {})
+def test_a_pool_is_destroyed_only_after_a_sync_has_followed_its_frees(device, stream, foreign, fake, is_foreign):
+    pool, stream = DeviceMemoryResource(0, {}), foreign if is_foreign else stream
     with fake.held(stream):
-        successor(pool, Stream.from_handle(stream.handle) if is_foreign else stream).close()
+        successor(pool, stream).close()
         fake.clear_calls()
         pool.close()
         assert "cuMemPoolDestroy" not in fake.calls()

@@ -139,6 +139,7 @@ SAMPLES = {
     # Arrays
     "layout": lambda w: utils.StridedLayout.dense((2, 8, 16), 4),
     "view": lambda w: utils.StridedMemoryView.from_buffer(w.buffer, (2, 8, 16), dtype=np.dtype("f4")),
+    "device_array": lambda w: w.device.empty((2, 8), "f4", stream=w.stream),
     "host_view": lambda w: utils.StridedMemoryView.from_array_interface(w.numpy),
     "numpy": lambda w: np.zeros((2, 8, 16), "f4"),
     "tensor_map": lambda w: w.view.as_tensor_map((1, 1, 4)),
@@ -317,6 +318,9 @@ ARGUMENTS = {
     "create_stream:obj": None,
     "to_device:array from_array_interface:obj": Sample("numpy"),
     "from_cuda_array_interface:obj": lambda w, _: CudaInterface(w.buffer.handle),
+    "DeviceArray.fill:value": 1,
+    "DeviceArray:key": 0,
+    "DeviceArray:shape": (16,),
     "StridedMemoryView:other": Sample("host_view"),
     "dense_like:other": Sample("layout"),
     "axis_order": (2, 1, 0),

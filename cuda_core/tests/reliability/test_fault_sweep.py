@@ -1,5 +1,6 @@
 """Each driver call of each workload fails in turn. The program hears of it, and nothing leaks or is left changed."""
 
+import functools
 import gc
 import itertools
 import os
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from arrays.producers import CudaInterface
 from cuda import core
 from cuda.core import Buffer, CUDAError, CUDAWarning, Device, LaunchConfig, Stream, host_launch, launch, utils
 from cuda.core.graph import GraphDefinition
@@ -36,7 +38,6 @@ NOT_SWEPT = re.compile("cuInit|cuDriverGetVersion|cuGetError|cuStreamEndCapture"
 # Where one of these fails there may be another way, and then nothing need be heard if the workload's checks pass.
 ANOTHER_WAY = {
     "cuCtxGetCurrent cuCtxPushCurrent": "the context is pushed regardless, or once more",
-    "cuMemAllocFromPoolAsync": "the allocation is tried again",
     "cuMemAddressReserve cuMemMap cuMemSetAccess": "a buffer that cannot grow in place moves",
     "cuStreamQuery cuStreamIsCapturing cuEventQuery": "a release assumes the worst",
     "cuEventCreate cuEventRecord cuCtxRecordEvent cuStreamWaitEvent": "a release that cannot be ordered waits instead",
@@ -66,6 +67,13 @@ def kernel(name="add"):
 def round_trip(buffer, stream):
     buffer[: len(DATA)].copy_from(DATA, stream=stream)
     assert buffer[: len(DATA)].copy_to(bytearray(len(DATA)), stream=stream) == DATA
+
+
+@functools.cache
+def foreign_handle():
+    """A stream of another library's. It is made once, so that its own calls are not swept."""
+    with Device(0):
+        return int(call(driver.cuStreamCreate, 1))
 
 
 def has_driver(version):
@@ -111,8 +119,27 @@ def frees_after_other_streams(device, stream):
     other = device.create_stream()
     buffers = [device.allocate(MIB, stream=stream), core.LegacyPinnedMemoryResource().allocate(256)]
     host_launch(other, lambda: time.sleep(0.002))
-    for buffer, target in itertools.product(buffers, [other, Stream.from_handle(other.handle)]):
+    host_launch(foreign := Stream.from_handle(foreign_handle()), lambda: time.sleep(0.002))
+    for buffer, target in itertools.product(buffers, [other, foreign]):
         buffer[:256].fill(1, stream=target)
+
+
+@workload
+def arrays_of_other_libraries(device, stream):
+    array = device.zeros(4, "i4", stream=stream)
+    theirs = CudaInterface(array.ptr, typestr="<i4", stream=foreign_handle())
+    view = utils.StridedMemoryView.from_any_interface(theirs, stream)
+    builder = device.create_graph_builder().begin_building()
+    try:
+        launch(builder, ONE, kernel(), theirs, np.int32(1))
+        graph = builder.end_building().complete()
+    finally:
+        builder.close()
+    host_launch(stream, lambda: time.sleep(0.002))
+    graph.launch(stream)
+    array.fill(3, stream=stream)
+    array.__dlpack__(stream=foreign_handle())
+    assert array.to_numpy().tolist() == view.to_numpy(stream=stream).tolist() == [3] * 4
 
 
 @workload

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cuda.core import PER_THREAD_DEFAULT_STREAM, Buffer, LegacyPinnedMemoryResource, Stream, host_launch
+from cuda.core import PER_THREAD_DEFAULT_STREAM, Buffer, LegacyPinnedMemoryResource, host_launch
 
 pytestmark = [pytest.mark.extension, pytest.mark.filterwarnings("error")]
 
@@ -67,13 +67,13 @@ def test_a_new_thread_is_not_taken_for_one_that_has_ended(device, fake):
     assert not fake.is_live(address)
 
 
-def test_memory_returns_while_another_library_s_stream_stays_busy(device, stream):
+def test_memory_returns_while_another_library_s_stream_stays_busy(device, foreign):
     class Owner:
         def __del__(self):
             released.set()
 
     released, gates = threading.Event(), [threading.Event(), threading.Event()]
-    foreign, pinned = Stream.from_handle(stream.handle), LegacyPinnedMemoryResource().allocate(64)
+    stream, pinned = foreign, LegacyPinnedMemoryResource().allocate(64)
     pinned.fill(0, stream=foreign)
     stream.sync()
     try:

@@ -3,7 +3,7 @@
 from support.fake import FakeDriver, Launch
 from support.kernels import busy, compile_cubin, compile_kernel, spin
 from support.libraries import gpu_library, import_library
-from support.raw import call, current_context, driver, read, write
+from support.raw import call, current_context, driver, foreign_stream, read, write
 from support.scripts import cap_memory, run_script, start_script
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "compile_kernel",
     "current_context",
     "driver",
+    "foreign_stream",
     "gpu_library",
     "import_library",
     "read",

@@ -1,5 +1,6 @@
 """The driver through cuda-bindings: a second opinion that does not go through the code under test."""
 
+import contextlib
 import ctypes
 
 from cuda.bindings import driver
@@ -10,6 +11,18 @@ def call(function, *arguments):
     status, *results = function(*arguments)
     assert status == driver.CUresult.CUDA_SUCCESS, f"{function.__name__} returned {status!r}"
     return results[0] if len(results) == 1 else tuple(results)
+
+
+@contextlib.contextmanager
+def foreign_stream():
+    """A Stream over a handle that cuda.core did not make. The handle of one of its own would find the original."""
+    from cuda.core import Stream
+
+    handle = call(driver.cuStreamCreate, 1)
+    try:
+        yield Stream.from_handle(int(handle))
+    finally:
+        call(driver.cuStreamDestroy, handle)
 
 
 def current_context() -> int:

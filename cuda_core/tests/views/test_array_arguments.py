@@ -62,7 +62,7 @@ def test_a_byte_offset_is_added_to_the_address(kind, shape, strides, run, memory
 def test_the_dtype_must_be_the_pointee(library, run, memory):
     doubles = library.make(memory.handle, dtype="f8")
     run("ints", library.make(memory.handle, dtype="i4"))
-    run("anything", doubles, doubles, doubles, doubles)
+    run("anything", doubles, doubles, library.make(memory.handle), library.make(memory.handle, dtype="u1"))
     for name, array, words in [
         ("floats", doubles, r"floats\(float\*\): argument 1 is a float64 (array|tensor), but the kernel takes float\*"),
         ("plain", doubles, r"float64.*float\*"),
@@ -120,7 +120,7 @@ def test_a_view_may_have_any_strides_but_not_any_dtype(run, memory, fake):
 
 @pytest.mark.fake
 @pytest.mark.unsanitized
-def test_ordering_holds_both_ways_but_not_for_a_view(library, run, memory, device, stream):
+def test_ordering_holds_both_ways_but_not_for_an_unordered_view(library, run, memory, device, stream):
     theirs = device.create_stream()
     library.set_stream(theirs)
     array = library.make(memory.handle)

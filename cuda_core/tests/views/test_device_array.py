@@ -1,6 +1,8 @@
 """Our own array."""
 
 import struct
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -114,16 +116,11 @@ def test_fill_refuses_what_it_cannot_store(device, stream, dtype, value, error):
 
 
 def test_dlpack_copies_when_asked(array, device, stream):
-    np.testing.assert_array_equal(np.from_dlpack(array[::-1], device="cpu"), HOST[::-1])
+    np.testing.assert_array_equal(np.from_dlpack(array[1:], device="cpu"), HOST[1:])
     assert np.from_dlpack(array.exporting_obj, device="cpu").tobytes() == HOST.tobytes()
 
-    class Copier:
-        __dlpack_device__ = array.__dlpack_device__
-
-        def __dlpack__(self, **keywords):
-            return array.__dlpack__(copy=True, **keywords)
-
-    copy = StridedMemoryView.from_dlpack(Copier(), stream)
+    copier = SimpleNamespace(__dlpack_device__=array.__dlpack_device__, __dlpack__=partial(array.__dlpack__, copy=True))
+    copy = StridedMemoryView.from_dlpack(copier, stream)
     array.fill(0, stream=stream)
     np.testing.assert_array_equal(copy.to_numpy(stream=stream), HOST)
     with pytest.raises(BufferError, match="only a copy"):

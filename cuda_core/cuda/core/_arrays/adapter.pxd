@@ -25,7 +25,8 @@ cdef class Adapter:
     cdef Bytes check_storage(self, storage, Bytes used) except *
     cdef int stream_device(self, obj, DLDevice device, int near) except -2
     cdef uintptr_t current_stream(self, int device) except? 0
-    cdef list active_streams(self, int device)
+    cdef bint has_started(self) except -1
+    cdef list streams_in_use(self, int device)
 
 
 cdef class ExchangeAdapter(Adapter):

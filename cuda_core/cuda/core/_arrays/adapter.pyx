@@ -69,9 +69,13 @@ cdef class Adapter:
         """The stream on which the library queues this thread's work for a device."""
         raise NotImplementedError
 
-    cdef list active_streams(self, int device):
-        """The current stream, then any other that the library may be capturing. Empty until it has started CUDA."""
-        return [self.current_stream(device)]
+    cdef bint has_started(self) except -1:
+        """Whether the library can be asked for its streams without being made to start CUDA."""
+        return True
+
+    cdef list streams_in_use(self, int device):
+        """The streams on which it may be working or capturing now: each handle, and whether the library owns it."""
+        return []
 
 
 cdef object capsule_of(obj, stream):

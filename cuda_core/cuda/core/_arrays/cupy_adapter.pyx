@@ -20,14 +20,14 @@ cdef extern from *:
 
 @cython.final
 cdef class CuPyAdapter(Adapter):
-    cdef object data, dtype, c_contiguous, shape, strides, nbytes, ptr, device_id, get_current_stream
+    cdef object data, dtype, c_contiguous, shape, strides, nbytes, ptr, device_id, get_current_stream, external
     cdef list seen_types  # (dtype, element) pairs, placed by the dtype's address, as hashing one is slow.
 
     def __init__(self, cupy: Any) -> None:
         array, pointer = cupy.ndarray, cupy.cuda.MemoryPointer
         self.data, self.dtype = descriptor(array, "data"), descriptor(array, "dtype")
         self.ptr, self.device_id = descriptor(pointer, "ptr"), descriptor(pointer, "device_id")
-        self.nbytes = descriptor(array, "nbytes")
+        self.nbytes, self.external = descriptor(array, "nbytes"), getattr(cupy.cuda, "ExternalStream", ())
         self.c_contiguous = descriptor(array, "_c_contiguous", lambda obj: obj.flags.c_contiguous)
         self.shape = descriptor(array, "_shape", lambda obj: list(obj.shape))
         self.strides = descriptor(array, "_strides", lambda obj: obj.strides)
@@ -57,6 +57,10 @@ cdef class CuPyAdapter(Adapter):
 
     cdef uintptr_t current_stream(self, int device) except? 0:
         return <uintptr_t>self.get_current_stream(device).ptr or LEGACY_STREAM
+
+    cdef list streams_in_use(self, int device):
+        stream = self.get_current_stream(device)
+        return [(stream.ptr, not isinstance(stream, self.external))] if stream.ptr else []
 
     cdef uintptr_t read(self, obj, Array out, intptr_t stream, bint only_dlpack) except? 0:
         cdef Glance seen

@@ -47,11 +47,11 @@ cdef Export begin_export(TrackedArray array, intptr_t stream, bint is_for_gpu):
     if stream != UNORDERED:
         array.order_before(named)
         for adapter in stream_libraries(ALL_LIBRARIES if is_for_gpu else 0):
-            for current in adapter.active_streams(context.get().device)[:1]:
-                if stream == ANY_STREAM and current != named:
-                    array.order_before(current)
-                if stream == ANY_STREAM or current == named:
-                    consumers |= adapter.bit
+            current = adapter.current_stream(context.get().device)
+            if stream == ANY_STREAM and current != named:
+                array.order_before(current)
+            if stream == ANY_STREAM or current == named:
+                consumers |= adapter.bit
     export.tracker = array.pin()
     export.tracker.get().begin_export(context, consumers)
     return export

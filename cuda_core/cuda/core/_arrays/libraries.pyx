@@ -4,7 +4,7 @@ from libc.stdint cimport uintptr_t
 from libcpp.vector cimport vector
 
 from cuda.core._arrays.adapter cimport ExchangeAdapter, exchange_api_of
-from cuda.core._lifetime.handles cimport library_hooks
+from cuda.core._lifetime.handles cimport is_own_stream, library_hooks
 
 import sys
 
@@ -57,8 +57,9 @@ cdef bint is_torch(obj) except -1:
 
 
 cdef list stream_libraries(unsigned bits):
-    """The adapters of those libraries in a set that the program has imported."""
-    return [adapter_of_library(name) for name, row in LIBRARIES.items() if row[2] & bits and is_imported(name)]
+    """The adapters of those libraries in a set that the program has imported and started."""
+    adapters = [adapter_of_library(name) for name, row in LIBRARIES.items() if row[2] & bits and is_imported(name)]
+    return [adapter for adapter in adapters if (<Adapter>adapter).has_started()]
 
 
 cdef bint is_imported(str name) except -1:
@@ -76,8 +77,10 @@ cdef int order_with(Submission* work, unsigned bits, int device) except -1:
 
 cdef void list_streams(int device, vector[cu.CUstream]* streams) noexcept:
     for adapter in stream_libraries(ALL_LIBRARIES):
-        for stream in (<Adapter>adapter).active_streams(device):
-            streams.push_back(<cu.CUstream><uintptr_t>stream)
+        for handle, is_theirs in (<Adapter>adapter).streams_in_use(device):
+            # A stream that the library only wraps may have been destroyed while it is still current.
+            if is_theirs or is_own_stream(<cu.CUstream><uintptr_t>handle):
+                streams.push_back(<cu.CUstream><uintptr_t>handle)
 
 
 library_hooks.order_with, library_hooks.list_streams = order_with, list_streams

@@ -100,22 +100,26 @@ cdef class TorchAdapter(ExchangeAdapter):
         if device.kind == DEVICE_CUDA:
             return device.id
         # torch describes a pinned tensor as plain host memory, but queues copies to and from it.
-        return near if self.cuda.is_initialized() and obj.is_pinned() else -1
+        return near if self.has_started() and obj.is_pinned() else -1
 
     cdef uintptr_t current_stream(self, int device) except? 0:
         if self.api:
             return ExchangeAdapter.current_stream(self, device)
         return <uintptr_t>self.raw_stream(device) or LEGACY_STREAM
 
-    cdef list active_streams(self, int device):
-        if not self.cuda.is_initialized():
-            return []
-        streams = [self.current_stream(device)]
-        # Current streams are per thread, but torch.cuda.graph captures on this one unless it is given another.
-        shared = getattr(self.cuda.graph, "default_capture_stream", None)
-        if shared is not None and shared.device_index == device:
-            streams.append(shared.cuda_stream)
-        return streams
+    cdef bint has_started(self) except -1:
+        return self.cuda.is_initialized()
+
+    cdef list streams_in_use(self, int device):
+        # Current streams are per thread, but torch.cuda.graph captures on a shared one unless it is given another.
+        streams = [getattr(self.cuda.graph, "default_capture_stream", None)]
+        if self.current_stream(device) != LEGACY_STREAM:
+            streams.append(self.cuda.current_stream(device))
+        # torch identifies an external stream by its handle.
+        return [
+            (stream.cuda_stream, stream.stream_id != stream.cuda_stream)
+            for stream in streams if stream is not None and stream.device_index == device
+        ]
 
 
 cdef inline int refuse_lazy_values(obj, const DLTensor* tensor) except -1:

@@ -31,6 +31,7 @@ cdef struct Parameter:
     uint32_t alignment_mask  # The bits that must be zero in a pointer.
     int8_t sign  # Of an integer: -1 if it can be negative, and 1 if it cannot.
     bint is_complex
+    bint is_mixed  # A struct with members of several types.
     bint is_number  # One real or complex number, and not a vector or a struct of them.
 
 cdef struct Accepted:  # What a device is known to accept for this kernel, so that a launch need not ask again.

@@ -47,7 +47,7 @@ cdef class Kernel:
         signature = None
         if self.code is not None:
             sizes = tuple([plan[index].size for index in range(plan.size())])
-            signature = self.code._signature(self.symbol, sizes, True)
+            signature = self.code._signature(self.symbol, sizes)
         for index, known in enumerate(() if signature is None else signature.parameters):
             add_type(&plan[index], known, signature.is_partial)
         with cython.critical_section(self):
@@ -181,7 +181,7 @@ cdef int add_type(Parameter* parameter, known, bint is_partial) except -1:
     if parameter.kind == RECORD and is_partial and not scalar:
         parameter.kind = UNKNOWN_RECORD
     parameter.scalar, parameter.lanes, parameter.is_complex = ELEMENTS.get(scalar, 0), known.lanes, known.is_complex
-    parameter.pointee_size = min(known.pointee_size, 0xFFFFFFFF)
+    parameter.is_mixed, parameter.pointee_size = known.is_mixed, min(known.pointee_size, 0xFFFFFFFF)
     parameter.alignment_mask = max(known.pointee_alignment, 1) - 1
     parameter.is_number = known.pointee is not None and (known.lanes == 1 or known.is_complex)
     if parameter.kind == POINTER:

@@ -54,6 +54,7 @@ class Session:
         self.job, self.compiler = job, toolkit.load("nvrtc")
         folders = [std_headers.FOLDER, *self.compiler.include_dirs]
         self.scan = job.scan(folders)
+        self.supplied: set[str] = set()  # The names that the source has been found to use without a header.
         self._copies = header_copies.Copies(self.scan)
         # NVRTC before 12.9 has no cache of its own to turn off.
         self.flags = [flag for flag in job.flags if flag != "--no-cache" or self.compiler.version >= (12, 9)]
@@ -67,17 +68,18 @@ class Session:
 
     def run(self, expressions: Sequence[str], appendix: str = "", native: Native | None = None) -> nvrtc_api.Run:
         """Compile the source followed by `appendix`, or else `native`, which `create` gave."""
-        names: set[str] = set()
+        is_first = True
         while True:
-            flags = [*std_headers.flags_for(names), *self.flags]
+            flags = [*std_headers.flags_for(self.supplied), *self.flags]
             if native:
                 # The handle keeps its name expressions from the first attempt.
-                run = nvrtc_api.Run(native, flags, () if names else expressions)
+                run = nvrtc_api.Run(native, flags, expressions if is_first else ())
             else:
                 run = self._run_with(flags, expressions, appendix)
-            if not run.status or not (missed := std_headers.missed_names(run.log) - names):
+            if not run.status or not (missed := std_headers.missed_names(run.log) - self.supplied):
                 return run
-            names |= missed
+            self.supplied |= missed
+            is_first = False
 
     def _run_with(self, flags: list[str], expressions: Sequence[str], appendix: str) -> nvrtc_api.Run:
         def attempt(source: str, more_flags: Sequence[str]) -> nvrtc_api.Run:

@@ -223,7 +223,7 @@ class ObjectCode(CodeFields):
             self._facts = _facts.read(image, self._record)
         return self._facts
 
-    def _signature(self, symbol: str, sizes: tuple[int, ...], pointees: bool = True) -> Signature | None:
+    def _signature(self, symbol: str, sizes: tuple[int, ...]) -> Signature | None:
         if (key := (symbol, sizes)) not in self._signatures:
             self._signatures[key] = _facts.signature(self._kernel_facts(), symbol, sizes)
         return self._signatures[key]

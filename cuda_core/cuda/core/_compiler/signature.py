@@ -33,7 +33,8 @@ class Parameter(NamedTuple):
 
     The other fields describe the value or, for a pointer, what it points to. It consists of `lanes` numbers of the
     dtype `scalar`: one "uint64" for `size_t`, three "float32" for `float3`, and two for `complex<float>`, which also
-    `is_complex`. `scalar` is None for anything else, such as `char`, `void` or a struct of mixed types.
+    `is_complex`. `scalar` is None for anything else, such as `char`, `void` or a struct. `is_mixed` says that
+    a struct is known to have members of several types. A pointer counts as one "uint64".
     `pointee_size` and `pointee_alignment` are in bytes, and 0 where they are not known.
     """
 
@@ -46,6 +47,7 @@ class Parameter(NamedTuple):
     is_complex: bool = False
     pointee_size: int = 0
     pointee_alignment: int = 0
+    is_mixed: bool = False
 
 
 class Signature(NamedTuple):
@@ -88,6 +90,8 @@ def from_type(cpp: Type, element: Element | None, kind: str) -> Parameter:
     """`element` describes the value or the pointee. Without one, a value is of the given `kind`."""
     if target := cpp.target:
         is_const = target.is_const or target.is_opaque or target.parameters is not None
+        if target.target:
+            return Parameter(cpp.spelling, "pointer", None, is_const, "uint64", 1, False, 8, 8)
         if element is None:
             return Parameter(cpp.spelling, "pointer", None, is_const)
         numbers = element.scalar, element.lanes * (target.repeats or 1), element.is_complex

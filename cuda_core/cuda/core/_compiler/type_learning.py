@@ -3,7 +3,7 @@
 import re
 from collections.abc import Generator, Iterable, Mapping, Sequence
 
-from cuda.core._compiler import dependencies, kernel_facts, kernel_scan, type_probe
+from cuda.core._compiler import dependencies, kernel_facts, kernel_scan, std_headers, type_probe
 from cuda.core._compiler.elements import element_of
 from cuda.core._compiler.mangling import demangle, stable
 from cuda.core._compiler.nvrtc_api import Run
@@ -139,7 +139,8 @@ def _may_instantiate(answer: Answer) -> int:
 
 def _quiet_flags(session: Session) -> list[str]:
     """The session's flags, changed so that no file is written and the assembler does not run."""
-    return [_REAL_ARCH.sub(r"\1compute_", flag) for flag in session.flags if not USES_FILES.match(flag)]
+    flags = [*std_headers.flags_for(session.supplied), *session.flags]
+    return [_REAL_ARCH.sub(r"\1compute_", flag) for flag in flags if not USES_FILES.match(flag)]
 
 
 def _parse(session: Session, appendix: str, expressions: Sequence[str]) -> Run:

@@ -34,6 +34,7 @@ _SCALARS = {
 # Sources do say `#define float double` and `#define int long long`.
 _SPELLINGS = {"float": "decltype(0.f)", "double": "decltype(0.)", "int": "signed", "unsigned int": "unsigned"}
 _CLASS, _ENUM, _POINTER, _CONST = 1, 2, 4, 8
+_MIXED = len(_SCALARS) + 2  # In place of a scalar, for a struct with members of several types.
 
 # Each $ becomes a prefix that keeps a name clear of the user's macros. The assertion ends any unfinished declaration.
 _TEMPLATES = """static_assert(true, "");
@@ -110,8 +111,14 @@ struct $address { template <class $U> __device__ operator $U*() &&; };
 template <class $T, class = void> struct $has_pointer : $is<0> {};
 template <class $T> struct $has_pointer<$T, decltype(void($T{$address()}))> : $is<1> {};
 template <class $T, $N $I, bool = $starts_with<$T, $I>::$v> struct $search : $search<$T, $I + 1> {};
-template <class $T, $N $I>
-struct $search<$T, $I, true> : $is<$made_of<$T, typename $scalar<$I>::$t>::$v ? $I : 0> {};
+// Count the members of type S at the start of a struct, and see whether another follows them.
+template <class $T, class $S, $N $V, bool = $V <= MAX_LANES && $takes<$T, $S, typename $range<$V + 1>::$t>::$v>
+struct $mixed : $is<$V <= MAX_LANES && $takes_more<$T, $S, typename $range<$V>::$t>::$v ? MIXED : 0> {};
+template <class $T, class $S, $N $V> struct $mixed<$T, $S, $V, true> : $mixed<$T, $S, $V + 1> {};
+template <class $T, $N $I, class $S = typename $scalar<$I>::$t, bool = $made_of<$T, $S>::$v>
+struct $judge : $mixed<$T, $S, 1> {};
+template <class $T, $N $I, class $S> struct $judge<$T, $I, $S, true> : $is<$I> {};
+template <class $T, $N $I> struct $search<$T, $I, true> : $judge<$T, $I> {};
 template <class $T> struct $search<$T, END, false> : $is<0> {};
 // A struct with a reference among its members does not have standard layout.
 template <class $T, bool = __is_aggregate($T) && __is_standard_layout($T)> struct $members : $index<$T> {};
@@ -165,7 +172,7 @@ def _prelude() -> str:
         lines = f"template <> struct $scalar<{index}> : $as<{spelt}> {{}};\n"
         lines += f"template <> struct $index<{spelt}> : $is<{index}> {{}};\n"
         scalars += f"#ifdef {macro}\n{lines}#endif\n" if macro else lines
-    text = _TEMPLATES.replace("SCALARS", scalars).replace("END", str(len(_SCALARS) + 1))
+    text = _TEMPLATES.replace("SCALARS", scalars).replace("END", str(len(_SCALARS) + 1)).replace("MIXED", str(_MIXED))
     return f'\n\n#line 1 "{_SCOPE}"\n' + _prefixed(text.replace("MAX_LANES", str(MAX_LANES)))
 
 
@@ -287,11 +294,11 @@ def _parameter(cpp: Type, row: _Row) -> Parameter:
     element = element_of(cpp.target or cpp)
     if element and row.item not in (0, element.size):  # The user's own type, under one of CUDA's names.
         element = None
-    if element is None and row.scalar:
+    if element is None and row.scalar not in (0, _MIXED):
         one = ELEMENTS[list(_SCALARS)[row.scalar - 1]]
         dtype = one.dtype if row.flags & _ENUM else None
         element = Element(_kind(row), row.item, row.alignment, one.scalar, row.item // one.size, dtype)
     parameter = from_type(cpp, element, _kind(row))
     if cpp.target and row.item:
-        return parameter._replace(pointee_size=row.whole, pointee_alignment=row.alignment)
-    return parameter
+        parameter = parameter._replace(pointee_size=row.whole, pointee_alignment=row.alignment)
+    return parameter._replace(is_mixed=element is None and row.scalar == _MIXED)

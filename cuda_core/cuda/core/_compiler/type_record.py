@@ -15,7 +15,7 @@ _HEADING = b"cuda.core types 1 "
 _COMMENT = b"\n// " + _HEADING
 _RECORD = re.compile(re.escape(_HEADING) + rb"([0-9a-f]{32}) (\{.*\})[\s\0]*+")
 _LAYOUT = b" \t\r\n\0?" + bytes(range(128, 256))  # Loading PTX turns all but ASCII into question marks.
-_FIELDS = (str, str, str | None, bool, str | None, int, bool, int, int)
+_FIELDS = (str, str, str | None, bool, str | None, int, bool, int, int, bool)
 
 
 class Answer(NamedTuple):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from cuda.core._compiler import default_cache, frontend, toolkit
+from cuda.core._compiler import default_cache, frontend, images, kernel_facts, toolkit, type_record
 from cuda.core._compiler.backend import Backend, Result
 from cuda.core._compiler.nvrtc import NvrtcBackend
 from cuda.core._compiler.program_options import ProgramOptions
@@ -57,6 +57,8 @@ def compile_through(cache: ProgramCacheResource, backend: Backend, target: str, 
     # LTO IR has no room for its kernels' types, so they are an entry of their own.
     types_key = default_cache.make_key("types", key) if (backend.code_type, target) == ("c++", "ltoir") else None
     code = cache.get(key)
+    if code is not None and backend.code_type == "c++" and _lacks_types(bytes(code), target):
+        code = None
     if code is not None and types_key is None:
         return Result(code, "")
     if code is not None and types_key and (types := cache.get(types_key)) is not None:
@@ -67,6 +69,15 @@ def compile_through(cache: ProgramCacheResource, backend: Backend, target: str, 
     if types_key:
         cache[types_key] = result.types.encode()
     return result._replace(code=code)
+
+
+def _lacks_types(code: bytes, target: str) -> bool:
+    """Whether this is code whose launches could not be checked. It is compiled again, and the entry replaced."""
+    try:
+        facts = kernel_facts.read(images.prepare(code, target)) if target in kernel_facts.READABLE else {}
+    except ValueError:
+        return False
+    return bool(facts) and not type_record.extract(code)
 
 
 def _check_options(backend: Backend, *, has_digest: bool) -> None:
@@ -92,7 +103,6 @@ def _key(backend: Backend, target: str, names: list[str], extra_digest: bytes | 
         # No path or time, so that the key holds on other machines. The size tells patch releases apart.
         found = toolkit.identify(backend.library)
         compiler = found.version, found.stamp[:1]
-    # The 2 keeps out code that was stored without its kernels' types.
     return default_cache.make_key(
-        "user 2", backend.library, compiler, backend.describe(target, names, None), extra_digest
+        "user", backend.library, compiler, backend.describe(target, names, None), extra_digest
     )

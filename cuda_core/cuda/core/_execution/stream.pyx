@@ -268,8 +268,9 @@ cdef size_t protocol_address(object stream) except? 1:
         if (address := address_of(stream)) is not None:
             return address
         raise TypeError(
-            f"stream must be a Stream, a GraphBuilder or another library's CUDA stream, not {type(stream).__name__}. "
-            "Use Device.default_stream for the default stream, and Stream.from_handle() for an address."
+            f"stream must be a Stream, a GraphBuilder, a torch or CuPy stream or have __cuda_stream__, not "
+            f"{type(stream).__name__}. Use Device.default_stream for the default stream, and Stream.from_handle() for "
+            "an address."
         )
     answer = protocol() if callable(protocol) else protocol
     if not isinstance(answer, (tuple, list)) or len(answer) != 2 or answer[0] != 0:

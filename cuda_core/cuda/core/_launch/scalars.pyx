@@ -21,8 +21,13 @@ cdef extern from "_launch/launch.hpp" namespace "cuda_core" nogil:
 
 cdef object too_large(Argument* argument, object value, str advice):
     takes = (<Kernel>argument.kernel).spelling(argument.index)
-    shown = value if isinstance(value, float) or value.bit_length() < 256 else f"an integer of {value.bit_length()} bits"
+    is_huge = isinstance(value, int) and value.bit_length() > 256
+    shown = f"an integer of {value.bit_length()} bits" if is_huge else value
     return OverflowError(f"{role_of(argument)} is {shown}, but the kernel takes {takes}, {advice}")
+
+
+cdef inline bint is_float8(Parameter* parameter) noexcept:
+    return parameter.kind == RECORD and parameter.size == 1 and unpack_element(parameter.scalar).code > CODE_BOOL
 
 
 cdef int pack_float(double value, Argument* argument) except -1:
@@ -40,7 +45,7 @@ cdef int pack_float(double value, Argument* argument) except -1:
         half = narrow_float(value, 10 if kind == FLOAT16 else 7)
         memcpy(argument.destination, &half, 2)
         fits = half & 0x7FFF != (0x7C00 if kind == FLOAT16 else 0x7F80)
-    elif kind == RECORD and size == 1 and unpack_element(argument.parameter.scalar).code > CODE_BOOL:
+    elif is_float8(argument.parameter):
         float8 = dtype_of(argument.parameter.scalar).type(value)
         argument.destination[0] = int.from_bytes(float8.tobytes(), signed=True)
         fits = isfinite(float8)
@@ -64,7 +69,7 @@ cdef int pack_int(object value, Argument* argument) except -1:
     cdef size_t size = parameter.size
     cdef int overflow
     cdef int64_t bits = PyLong_AsLongLongAndOverflow(value, &overflow), half
-    if FLOAT16 <= parameter.kind <= FLOAT64:
+    if FLOAT16 <= parameter.kind <= FLOAT64 or is_float8(parameter):
         if overflow and value.bit_length() > 1023:
             raise too_large(argument, value, "in which that is infinite. Pass a smaller value, or float('inf').")
         return pack_float(value, argument)
@@ -159,10 +164,7 @@ cdef int pack_parts(object values, str what, Argument* argument) except -1:
         number = value.item() if hasattr(value, "dtype") and getattr(value, "shape", None) == () else value
         if not isinstance(number, (int, float)):
             raise mismatch(argument, f"{what} that holds a {type(value).__name__}", way_to_pass(whole))
-        if scalar.code > CODE_BOOL:
-            pack_float(number, &inner)
-        else:
-            pack_number(number, &inner)
+        pack_number(number, &inner)
     return 0
 
 

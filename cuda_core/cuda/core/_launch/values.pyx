@@ -3,7 +3,7 @@
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.string cimport memcpy
 
-from cuda.core._arrays.dlpack cimport same_but_for_sign
+from cuda.core._arrays.dlpack cimport CODE_UINT, same_but_for_sign, unpack_element
 from cuda.core._compiler.kernel cimport (
     BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGER, POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Kind
 )
@@ -37,13 +37,15 @@ cdef int copy_value(object value, Argument* argument) except -1:
 
 
 cdef bint has_other_numbers(object dtype, Parameter* parameter) except -1:
-    """Whether a record has numbers of another type than the one that the parameter is known to consist of."""
-    if not parameter.scalar:
+    """Whether a record is known to hold other types of number than the parameter, or its pointee, does."""
+    if not parameter.scalar and not parameter.is_mixed:
         return False
     if (scalars := scalars_by_dtype.get(dtype)) is None:
         if len(scalars_by_dtype) >= 256:
             scalars_by_dtype.clear()
         scalars = scalars_by_dtype[dtype] = scalars_in(dtype)
+    if parameter.is_mixed:  # Integers alone may stand for enums, pointers or both signs.
+        return len(scalars) == 1 and all([unpack_element(scalar).code > CODE_UINT for scalar in scalars])
     return not all([same_but_for_sign(scalar, parameter.scalar) for scalar in scalars])
 
 
@@ -101,9 +103,9 @@ cdef class Bits(Packer):
                 raise mismatch(argument, f"a {type(value).__name__} in host memory", "Copy it to the device.")
             raise mismatch(argument, f"a {type(value).__name__}", advice)
         copy_value(value, argument)
-        if self.has_fields and argument.parameter.kind == RECORD and argument.parameter.scalar:
+        if self.has_fields and argument.parameter.kind == RECORD:
             if (dtype := self.dtype_of(value)) is not None and has_other_numbers(dtype, argument.parameter):
-                advice = "Pass a tuple of its numbers, or bytes(x) to reinterpret it."
+                advice = "Give it the members of that type, or pass bytes(x) to reinterpret it."
                 raise mismatch(argument, f"a {type(value).__name__} of {dtype}", advice)
         return 0
 

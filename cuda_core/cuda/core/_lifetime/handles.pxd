@@ -98,6 +98,7 @@ cdef extern from "_lifetime/stream.hpp" namespace "cuda_core" nogil:
     cu.CUresult create_event(const ContextRef&, unsigned flags, EventRef&)
     cu.CUresult create_stream(ContextRef&, unsigned flags, int priority, StreamRef&)
     cu.CUresult borrow_stream(cu.CUstream, PyObject* owner, StreamRef&)
+    bool is_own_stream(cu.CUstream)
     StreamRef unbound_stream(cu.CUstream, int default_device)
     StreamRef default_stream(cu.CUstream, ContextRef&)
     cu.CUresult bind "cuda_core::bind"(StreamRef&)

@@ -178,6 +178,8 @@ CUresult create_stream(const ContextRef& context, unsigned flags, int priority, 
     return CUDA_SUCCESS;
 }
 
+bool is_own_stream(CUstream handle) { return bool(find_own(handle)); }
+
 std::vector<StreamRef> own_streams() {
     std::vector<StreamRef> streams;
     std::lock_guard guard(made_lock);

@@ -111,6 +111,7 @@ CUresult create_stream(const ContextRef& context, unsigned flags, int priority, 
 
 // The streams that we have made and that still exist.
 std::vector<StreamRef> own_streams();
+bool is_own_stream(CUstream handle);
 
 // The box for any handle: our own if we made the stream, and an unbound one for the default streams (0, 1 and 2).
 CUresult borrow_stream(CUstream handle, PyObject* owner, StreamRef& stream);

@@ -55,7 +55,11 @@ cdef class PoolResource(MemoryResource):
         if self._granted is not None and work.context.device not in self._granted:
             self._set_access({work.context.device: True})
             self._granted.add(work.context.device)
-        if nbytes <= LARGEST_SIZE and allocate(pool, nbytes, work.stream, memory) == cu.CUDA_SUCCESS:
+        cdef cu.CUresult status = cu.CUDA_ERROR_OUT_OF_MEMORY
+        if nbytes <= LARGEST_SIZE:
+            status = allocate(pool, nbytes, work.stream, memory)
+        if status != cu.CUDA_ERROR_OUT_OF_MEMORY:
+            check(status, "allocate")
             return wrap_buffer(self._buffer_type, memory.get(), self)
         cdef int device = pool.get().device
         attempt = _functools.partial(self._allocate_checked, nbytes, stream)

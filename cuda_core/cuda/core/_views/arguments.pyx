@@ -121,8 +121,8 @@ cdef int pack_array(TrackedArray array, str noun, Argument* argument) except -1:
         raise ValueError(
             f"{role_of(argument)} is not C-contiguous: it has shape {array.layout.shape} and strides "
             f"{array.layout.strides}, but the kernel takes only an address. Pass a contiguous copy, as from "
-            "Device.to_device(), or StridedMemoryView.from_any_interface(array, stream) if the kernel knows the strides."
-        )
+            "Device.to_device(). If the kernel knows the strides, pass "
+            "StridedMemoryView.from_any_interface(array, stream).")
     if array.layout.volume:
         check_alignment(argument, array.address)
         if array.device.kind != DEVICE_CUDA or array.device.id != argument.work.context.device:
@@ -163,7 +163,7 @@ cdef int check_elements(TrackedArray array, str noun, Argument* argument) except
 cdef bint can_hold_structs(TrackedArray array, Parameter* parameter) except -1:
     """Whether plain numbers could be the members of a struct whose members we do not know."""
     cdef size_t row = array.layout.itemsize
-    if row > parameter.alignment_mask + 1:
+    if parameter.is_mixed or row > parameter.alignment_mask + 1:
         return False
     shape = array.layout.shape
     for extent in reversed(shape[1:] or shape):
