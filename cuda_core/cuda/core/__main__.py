@@ -2,7 +2,7 @@
 
 import sys
 
-from cuda.core._shell.commands import main
+from cuda.core._cli.commands import main
 
 if __name__ == "__main__":
     sys.exit(main(sys.argv[1:]))

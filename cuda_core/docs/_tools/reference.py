@@ -23,7 +23,7 @@ from sphinx.util.logging import getLogger
 MODULES = ["", ".utils", ".graph", ".texture", ".checkpoint", ".typing", ".system", ".system.typing"]
 PAGES = {  # File: title, the folders or modules that it covers, and its pages in the guide.
     "execution": ("Devices, streams and events", "_execution", "streams green-contexts"),
-    "compiler": ("Compiling", "_compiler", "compiling caching"),
+    "compiler": ("Compiling", "_compiler _code _cache", "compiling caching"),
     "launch": ("Launching and timing", "_launch utils", "launching notebooks"),
     "memory": ("Memory", "_memory", "memory sharing"),
     "arrays": ("Arrays and tensor maps", "_views _arrays", "arrays tensor-maps"),

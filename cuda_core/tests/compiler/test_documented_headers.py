@@ -28,7 +28,7 @@ def documented():
 
 
 def listed_by_info():
-    from cuda.core._shell import info
+    from cuda.core._cli import info
 
     return info._HEADERS
 

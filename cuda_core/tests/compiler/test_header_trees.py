@@ -144,7 +144,7 @@ class Project:
             twin.symlink_to("../common/lib.h")
 
     def forget_memory(self):
-        from cuda.core._compiler import default_cache
+        from cuda.core._cache import default_cache
 
         default_cache.memo.clear()
         default_cache._stores.cache_clear()

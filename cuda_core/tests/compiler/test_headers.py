@@ -36,7 +36,7 @@ def test_cudas_headers_need_no_include_path():
 
 
 def test_standard_headers_work():
-    from cuda.core._compiler.std_headers import FOLDER
+    from cuda.core._compiler.headers.std_headers import FOLDER
 
     source = (
         "".join(f"#include <{name}>\n" for name in sorted(os.listdir(FOLDER)) if name != "cuda_core")
@@ -285,7 +285,7 @@ def test_names_that_nvcc_knows_unasked_are_known(top):
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_nvcc_knows_every_name_that_is_supplied_and_agrees_on_it(tmp_path):
-    from cuda.core._compiler import std_headers
+    from cuda.core._compiler.headers import std_headers
 
     checks = [
         f"static_assert(sizeof({name}) == sizeof({kind}) && ({name})-1 == ({kind})-1);"
@@ -333,7 +333,7 @@ def install(root, version, *headers):
 
 
 def test_headers_of_the_compilers_version_win_over_nearer_ones(tmp_path, monkeypatch):
-    from cuda.core._compiler import toolkit_headers
+    from cuda.core._compiler.headers import toolkit_headers
 
     runtime = "cuda_fp16.h", "cuda_runtime.h"
     wheels = install(tmp_path / "wheels", 11020, *runtime)
@@ -346,7 +346,8 @@ def test_headers_of_the_compilers_version_win_over_nearer_ones(tmp_path, monkeyp
 
 
 def test_damaged_bundled_headers_are_unpacked_again(cache_folder):
-    from cuda.core._compiler import toolkit, toolkit_headers
+    from cuda.core._compiler import toolkit
+    from cuda.core._compiler.headers import toolkit_headers
 
     compiler = toolkit.load("nvrtc")
     if compiler.version < (13, 3):

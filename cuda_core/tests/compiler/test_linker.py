@@ -141,7 +141,7 @@ def test_fatbins_objects_and_libraries_link(tmp_path):
 @pytest.mark.extension
 def test_the_drivers_linker_names_the_options_that_it_ignores(monkeypatch):
     code = relocatable(SCALE, "ptx")
-    monkeypatch.setattr("cuda.core._compiler.link_backends.has_nvjitlink", lambda: False)
+    monkeypatch.setattr("cuda.core._compiler.backends.link_backends.has_nvjitlink", lambda: False)
     for name in ("ftz", "prec_div", "prec_sqrt", "fma", "kernels_used", "variables_used", "optimize_unused_variables"):
         with warnings.catch_warnings(action="error"), pytest.raises(DeprecationWarning, match=f"ignores {name}"):
             link(code, **{name: "scale" if name.endswith("_used") else True})
@@ -151,7 +151,7 @@ def test_the_drivers_linker_names_the_options_that_it_ignores(monkeypatch):
 def test_the_drivers_linker_refuses_options_that_it_lacks(monkeypatch):
     code = relocatable(SCALE, "ptx")
     assert Linker.which_backend() == "nvJitLink"
-    monkeypatch.setattr("cuda.core._compiler.link_backends.has_nvjitlink", lambda: False)
+    monkeypatch.setattr("cuda.core._compiler.backends.link_backends.has_nvjitlink", lambda: False)
     assert Linker.which_backend() == "driver"
     with pytest.raises(ValueError, match="link_time_optimization needs nvJitLink"):
         link(code, link_time_optimization=True)

@@ -211,7 +211,7 @@ def test_a_cubin_for_another_architecture_says_so(device):
 
 @pytest.fixture
 def without_nvjitlink(device, monkeypatch):
-    monkeypatch.setattr("cuda.core._compiler.link_backends.has_nvjitlink", lambda: False)
+    monkeypatch.setattr("cuda.core._compiler.backends.link_backends.has_nvjitlink", lambda: False)
     assert Linker.which_backend() == "driver"
 
 

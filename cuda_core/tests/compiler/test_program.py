@@ -244,7 +244,7 @@ def test_nvvm_ltoir_links_with_cxx():
 @pytest.mark.extension
 def test_nvvm_reads_bitcode(tmp_path):
     from cuda.core._compiler import toolkit
-    from cuda.core._compiler.nvvm import _read_libdevice
+    from cuda.core._compiler.backends.nvvm import _read_libdevice
 
     if nvrtc.nvrtcVersion()[1] < 13:
         pytest.skip("CUDA 12 takes libdevice, the only bitcode at hand, only as a lazy module")

@@ -17,20 +17,12 @@ import numpy as np
 from arrays.producers import Producer
 from compiler.samples import SCALE, TEMPLATE, fatbin, program
 from cuda.core import Buffer, CUDAError, Device, DeviceMemoryResource, ObjectCode
-from cuda.core._compiler import (
-    default_cache,
-    images,
-    includes,
-    kernel_facts,
-    kernel_scan,
-    mangling,
-    ptx,
-    signature,
-    source_text,
-    type_record,
-)
+from cuda.core._cache import default_cache
+from cuda.core._code import images, kernel_facts, mangling, ptx, signature, source_text, type_record
+from cuda.core._compiler.headers import includes
+from cuda.core._compiler.probing import kernel_scan
 from cuda.core._execution import event
-from cuda.core._memory.descriptors import VirtualMemoryFabricBufferDescriptor
+from cuda.core._memory.ipc.descriptors import VirtualMemoryFabricBufferDescriptor
 from cuda.core.utils import StridedMemoryView
 from fuzz.mutations import EDGES, altered, overwritten, spliced
 

@@ -12,7 +12,10 @@ from types import SimpleNamespace
 import pytest
 from compiler.samples import SCALE, fatbin, program
 from cuda.core import CUDAError, ObjectCode
-from cuda.core._compiler import default_cache, images, includes, kernel_scan, mangling, ptx, type_record
+from cuda.core._cache import default_cache
+from cuda.core._code import images, mangling, ptx, type_record
+from cuda.core._compiler.headers import includes
+from cuda.core._compiler.probing import kernel_scan
 from cuda.core.utils import StridedMemoryView
 from arrays.producers import Producer
 from support import cap_memory

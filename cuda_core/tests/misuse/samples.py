@@ -318,7 +318,7 @@ ARGUMENTS = {
     "create_stream:obj": None,
     "to_device:array from_array_interface:obj": Sample("numpy"),
     "from_cuda_array_interface:obj": lambda w, _: CudaInterface(w.buffer.handle),
-    "DeviceArray.fill:value": 1,
+    "DeviceArray.fill:value": 1.0,
     "DeviceArray:key": 0,
     "DeviceArray:shape": (16,),
     "StridedMemoryView:other": Sample("host_view"),

@@ -106,7 +106,7 @@ def test_a_large_graph_says_how_much_is_left_out(device):
 
 @given(st.lists(st.tuples(st.integers(20, 300), st.integers(20, 200)), min_size=1, max_size=12), st.data())
 def test_nodes_never_overlap_and_edges_point_down(sizes, data):
-    from cuda.core.notebook._layout import lay_out
+    from cuda.core._display.graph_layout import lay_out
 
     edges = [pair for pair in itertools.combinations(range(len(sizes)), 2) if data.draw(st.booleans())]
     layout = lay_out(sizes, edges)

@@ -174,7 +174,7 @@ def host_memory(device, stream):
 
 @workload
 def memory_without_pools(device, stream):
-    from cuda.core._memory.synchronous import SynchronousMemoryResource
+    from cuda.core._memory.resources.synchronous import SynchronousMemoryResource
 
     round_trip(SynchronousMemoryResource(device).allocate(256, stream=stream), stream)
     with pytest.raises(core.CUDAOutOfMemoryError):

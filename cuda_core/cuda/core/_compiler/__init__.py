@@ -1,1 +1,1 @@
-"""Options, headers, caches, the compilers and linker, and what they make: code, kernels and signatures."""
+"""Program, Linker and their options."""

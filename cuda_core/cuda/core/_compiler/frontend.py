@@ -7,12 +7,14 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from cuda.core._compiler import default_cache, memo, source_text, toolkit
-from cuda.core._compiler.backend import Backend
+from cuda.core._cache import default_cache, memo
+from cuda.core._cache.stores import ProgramCacheResource
+from cuda.core._code import source_text
+from cuda.core._code.object_code import ObjectCode
+from cuda.core._compiler import toolkit
+from cuda.core._compiler.backends.backend import Backend
 from cuda.core._compiler.flags import as_list
-from cuda.core._compiler.object_code import ObjectCode
 from cuda.core._compiler.program_options import DEFAULT_NAME, ProgramOptions
-from cuda.core._compiler.stores import ProgramCacheResource
 from cuda.core._driver.errors import CUDAError
 from cuda.core._driver.runtime import driver_version
 from cuda.core._support.options import as_options
@@ -37,7 +39,7 @@ def create_backend(code: Any, code_type: str, options: Any) -> Backend:
             f"{code_type} code must be {expected}, not {type(code).__name__}. For a file use Program.from_file."
         )
     module, name = BACKENDS[code_type]
-    backend: Backend = getattr(importlib.import_module(f"cuda.core._compiler.{module}"), name)(code, options)
+    backend: Backend = getattr(importlib.import_module(f"cuda.core._compiler.backends.{module}"), name)(code, options)
     return backend
 
 

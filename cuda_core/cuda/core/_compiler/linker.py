@@ -3,10 +3,11 @@
 import threading
 from typing import Any, NoReturn
 
-from cuda.core._compiler import images, kernel_facts, link_backends, loading
+from cuda.core._code import images, kernel_facts, loading
+from cuda.core._code.object_code import ObjectCode
+from cuda.core._code.type_record import Facts, for_linking
+from cuda.core._compiler.backends import link_backends
 from cuda.core._compiler.linker_options import LinkerOptions
-from cuda.core._compiler.object_code import ObjectCode
-from cuda.core._compiler.type_record import Facts, for_linking
 from cuda.core._support.enums import CompilerBackendType, ObjectCodeFormatType
 from cuda.core._support.options import as_options
 

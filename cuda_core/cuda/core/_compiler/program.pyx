@@ -2,7 +2,7 @@
 
 cimport cython
 
-from cuda.core._compiler.memo cimport Memo, key_of, recall
+from cuda.core._cache.memo cimport Memo, key_of, recall
 from cuda.core._lifetime.handles cimport ContextRef, current_context
 
 import os

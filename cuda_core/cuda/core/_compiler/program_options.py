@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from cuda.core._cache.stores import user_cache_folder
 from cuda.core._compiler.flags import as_list, current_arch, documented, given, option, refuse_lists, render, table
-from cuda.core._compiler.stores import user_cache_folder
 from cuda.core._driver.errors import CUDAError
 
 DEFAULT_NAME = "default_program"

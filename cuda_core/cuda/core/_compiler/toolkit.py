@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from cuda.core._compiler import default_cache, memo
+from cuda.core._cache import default_cache, memo
 
 _SEARCH_VARIABLES = ("CONDA_PREFIX", "LD_LIBRARY_PATH", "CUDA_PATH", "CUDA_HOME")
 
@@ -49,7 +49,7 @@ def load(library: str) -> Compiler:
 
 @functools.cache
 def _load(library: str) -> Compiler:
-    from cuda.core._compiler import toolkit_headers
+    from cuda.core._compiler.headers import toolkit_headers
 
     key = _search_key(library)
     try:
@@ -74,7 +74,7 @@ def _open(library: str) -> str:
 
     from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
-    from cuda.core._compiler.toolkit_headers import SYSTEM_TOOLKIT
+    from cuda.core._compiler.headers.toolkit_headers import SYSTEM_TOOLKIT
 
     try:
         return str(load_nvidia_dynamic_lib(library).abs_path)

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Sequence
 
-from cuda.core._compiler import default_cache, frontend, images, kernel_facts, toolkit, type_record
-from cuda.core._compiler.backend import Backend, Result
-from cuda.core._compiler.nvrtc import NvrtcBackend
+from cuda.core._cache import default_cache
+from cuda.core._cache.stores import ProgramCacheResource
+from cuda.core._code import images, kernel_facts, type_record
+from cuda.core._compiler import frontend, toolkit
+from cuda.core._compiler.backends.backend import Backend, Result
+from cuda.core._compiler.backends.nvrtc import NvrtcBackend
 from cuda.core._compiler.program_options import ProgramOptions
-from cuda.core._compiler.stores import ProgramCacheResource
 from cuda.core._driver.runtime import driver_version
 
 _WRITES_FILES = {"c++": ("create_pch", "time", "fdevice_time_trace")}

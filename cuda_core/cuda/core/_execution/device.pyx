@@ -218,7 +218,7 @@ class Device:
     def memory_resource(self) -> MemoryResource:
         """Where `allocate` takes memory from: the device's pool, unless another resource has been assigned."""
         if self._memory_resource is None:
-            self._memory_resource = upward("_memory.pool.default_resource")(self)
+            self._memory_resource = upward("_memory.resources.pool.default_resource")(self)
         return self._memory_resource
 
     @memory_resource.setter
@@ -318,7 +318,7 @@ class Device:
         return Device, (self._id,)
 
     def _repr_html_(self) -> str:
-        return upward("notebook._tables.device_table")(self)
+        return upward("_display.tables.device_table")(self)
 
     def __repr__(self) -> str:
         return f"<Device {self._id} ({self.name})>"

@@ -1,6 +1,6 @@
 from cpython.object cimport PyObject
 
-from cuda.core._compiler.kernel cimport Kernel
+from cuda.core._code.kernel cimport Kernel
 from cuda.core._lifetime.handles cimport Submission
 from cuda.core._launch.packer cimport Packer
 

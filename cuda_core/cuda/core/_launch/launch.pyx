@@ -5,7 +5,7 @@ from libc.stdint cimport INT32_MAX, UINT16_MAX
 
 cimport cuda_h as cu
 
-from cuda.core._compiler.kernel cimport Accepted, Kernel
+from cuda.core._code.kernel cimport Accepted, Kernel
 from cuda.core._driver.runtime cimport check, driver_error
 from cuda.core._execution.stream cimport begin_bare_on
 from cuda.core._launch.arguments cimport pack_arguments

@@ -2,7 +2,7 @@
 
 from libc.string cimport memcpy
 
-from cuda.core._compiler.kernel cimport FLOAT64, RECORD, Kernel
+from cuda.core._code.kernel cimport FLOAT64, RECORD, Kernel
 
 
 cdef class Packer:

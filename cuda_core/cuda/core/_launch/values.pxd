@@ -1,4 +1,4 @@
-from cuda.core._compiler.kernel cimport Parameter
+from cuda.core._code.kernel cimport Parameter
 from cuda.core._launch.packer cimport Packer
 
 

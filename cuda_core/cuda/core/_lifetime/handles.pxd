@@ -204,12 +204,3 @@ cdef extern from "_lifetime/callback.hpp" namespace "cuda_core" nogil:
         void* data
 
     void run_callback "cuda_core::CallbackBox::run"(void*) noexcept
-
-
-cdef extern from "_lifetime/library.hpp" namespace "cuda_core" nogil:
-    cdef cppclass LibraryBox(Resource):
-        LibraryBox(bool wants_log)
-        cu.CUresult load(const void* image, size_t size)
-        const char* log()
-        cu.CUlibrary handle
-        atomic[bool] is_exposed

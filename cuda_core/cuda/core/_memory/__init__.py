@@ -1,1 +1,1 @@
-"""Buffers and the resources that allocate them."""
+"""Buffers, and copies between them."""

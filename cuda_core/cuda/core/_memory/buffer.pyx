@@ -32,7 +32,7 @@ from cuda.core._support.lazy import LazyModule
 
 _copies = LazyModule("cuda.core._memory.copies")
 _exchange = LazyModule("cuda.core._memory.exchange")
-_ipc = LazyModule("cuda.core._memory.ipc")
+_ipc = LazyModule("cuda.core._memory.ipc.registry")
 
 
 cdef class Buffer(Handle):

@@ -18,7 +18,7 @@ from cuda.core._execution.device import Device
 from cuda.core._execution.host import Host
 from cuda.core._memory.batches import batch_of, one_for_each
 from cuda.core._memory.places import DEVICE, HOST, location_at, place_of
-from cuda.core._memory.pool_settings import LiveSet
+from cuda.core._memory.resources.pool_settings import LiveSet
 
 
 cdef class ManagedBuffer(Buffer):

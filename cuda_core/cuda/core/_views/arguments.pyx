@@ -13,7 +13,7 @@ from cuda.core._arrays.dlpack cimport (
 from cuda.core._arrays.libraries cimport adapter_for, order_with_library
 from cuda.core._arrays.loans cimport TrackedArray, keep_storage
 from cuda.core._arrays.readers cimport is_array
-from cuda.core._compiler.kernel cimport POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Parameter
+from cuda.core._code.kernel cimport POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Parameter
 from cuda.core._driver.runtime cimport check
 from cuda.core._launch.packer cimport Argument, Packer, check_alignment, mismatch, pack_address, role_of
 from cuda.core._launch.scalars cimport pack_parts

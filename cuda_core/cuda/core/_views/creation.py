@@ -5,8 +5,8 @@ from __future__ import annotations
 from cuda.core._arrays.dtypes import as_dtype
 from cuda.core._arrays.layout import StridedLayout
 from cuda.core._execution.device import Device
-from cuda.core._memory.host_pools import ManagedMemoryResource
-from cuda.core._memory.synchronous import LegacyPinnedMemoryResource
+from cuda.core._memory.resources.host_pools import ManagedMemoryResource
+from cuda.core._memory.resources.synchronous import LegacyPinnedMemoryResource
 from cuda.core._support.lazy import numpy
 from cuda.core._views import driver_copies, transfer
 from cuda.core._views.device_array import DeviceArray

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cuda.core._arrays.layout import StridedLayout
-from cuda.core._compiler.kernel import Kernel
+from cuda.core._code.kernel import Kernel
 from cuda.core._compiler.program import Program
 from cuda.core._execution.device import Device
 from cuda.core._launch.config import LaunchConfig

@@ -340,7 +340,7 @@ cdef class StridedMemoryView(TrackedArray):
         return self.layout
 
     def _repr_html_(self) -> str:
-        return upward("notebook._tables.view_table")(self)
+        return upward("_display.tables.view_table")(self)
 
     def __repr__(self) -> str:
         try:

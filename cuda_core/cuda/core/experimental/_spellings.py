@@ -9,7 +9,7 @@ from typing import Any
 
 from cuda import core
 from cuda.core import Buffer, Device, Event, EventOptions, LaunchConfig, Linker
-from cuda.core._compiler.occupancy import KernelOccupancy
+from cuda.core._code.occupancy import KernelOccupancy
 from cuda.core.experimental._amend import amend
 from cuda.core.graph import Graph, GraphBuilder
 

@@ -298,7 +298,7 @@ cdef class GraphBuilder(StreamHolder):
         self.built().print_dot(path, options)
 
     def _repr_svg_(self) -> str | None:
-        return upward("notebook._pictures.graph_picture")(self)
+        return upward("_display.pictures.graph_picture")(self)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return self.held_stream().__cuda_stream__()

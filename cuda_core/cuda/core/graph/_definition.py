@@ -18,7 +18,7 @@ from cuda.core.graph._store import empty_store
 if TYPE_CHECKING:
     from cuda.bindings.driver import CUgraph, CUgraphNode, CUgraphNodeType
 
-    from cuda.core._compiler.kernel import Kernel
+    from cuda.core._code.kernel import Kernel
     from cuda.core._execution.device import Device
     from cuda.core._execution.event import Event
     from cuda.core._launch.config import LaunchConfig
@@ -177,7 +177,7 @@ class GraphDefinition(_Origin):
         return self._store.is_valid
 
     def _repr_svg_(self) -> str | None:
-        return upward("notebook._pictures.graph_picture")(self)
+        return upward("_display.pictures.graph_picture")(self)
 
     def __repr__(self) -> str:
         return f"<GraphDefinition handle={self._store.address:#x}>"

@@ -10,7 +10,7 @@ from cuda.core.graph._definition import GraphDefinition, GraphNode, record_of
 from cuda.core.graph._executable import address_of, enable_node, finished_store, node_is_enabled, update_node
 
 if TYPE_CHECKING:
-    from cuda.core._compiler.kernel import Kernel
+    from cuda.core._code.kernel import Kernel
     from cuda.core._execution.event import Event
     from cuda.core._launch.config import LaunchConfig
     from cuda.core._memory.buffer import Buffer

@@ -7,7 +7,7 @@ from libcpp.vector cimport vector
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._compiler.kernel cimport Kernel, kernel_symbol, wrap_kernel
+from cuda.core._code.kernel cimport Kernel, kernel_symbol, wrap_kernel
 from cuda.core._lifetime.handles cimport PythonBox, ResourceRef, Submission
 from cuda.core._driver.runtime cimport check, skip_driver_log
 from cuda.core._launch.arguments cimport ArgumentBuffer, register_packer

@@ -13,7 +13,7 @@ from cuda.core.graph._store cimport keep
 from cuda.core.graph.boxes cimport GraphAllocation
 
 from cuda.core._execution.device import Device
-from cuda.core._memory.pool_settings import GraphMemoryResourceAttributes
+from cuda.core._memory.resources.pool_settings import GraphMemoryResourceAttributes
 from cuda.core._memory.resource import MemoryResource
 
 cdef dict resources = {}

@@ -11,7 +11,7 @@ from cuda.core.graph._definition import GraphDefinition, GraphNode, definition_o
 from cuda.core.graph._executable import finished_store
 
 if TYPE_CHECKING:
-    from cuda.core._compiler.kernel import Kernel
+    from cuda.core._code.kernel import Kernel
     from cuda.core._execution.event import Event
     from cuda.core._launch.config import LaunchConfig
     from cuda.core._memory.buffer import Buffer

@@ -7,9 +7,9 @@ import shlex
 import sys
 from typing import Any, NoReturn
 
+from cuda.core._cli.build import add_compiler_flags, compiler_options
 from cuda.core._compiler.program import Program
-from cuda.core._shell.build import add_compiler_flags, compiler_options
-from cuda.core._shell.summaries import kernel_title
+from cuda.core._display.summaries import kernel_title
 
 
 class _Parser(argparse.ArgumentParser):

@@ -6,7 +6,7 @@ from libc.string cimport memset
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._compiler.kernel cimport POINTER
+from cuda.core._code.kernel cimport POINTER
 from cuda.core._lifetime.handles cimport ContextRef, ContextScope, MemoryRef, RelaxedCapture, TrackedRef
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport context_on

@@ -11,7 +11,7 @@ __getattr__, __dir__, __all__ = _lazy_exports(
         "_memory.managed": "discard_batch discard_prefetch_batch prefetch_batch",
         "_memory.options": "CopyOptions",
         "_compiler.user_cache": "make_program_cache_key",
-        "_compiler.stores": "FileStreamProgramCache InMemoryProgramCache ProgramCacheResource",
+        "_cache.stores": "FileStreamProgramCache InMemoryProgramCache ProgramCacheResource",
         "_views.decorator": "args_viewable_as_strided_memory",
         "_views.device_array": "DeviceArray",
         "_views.view": "StridedMemoryView",

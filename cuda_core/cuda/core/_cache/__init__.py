@@ -1,0 +1,1 @@
+"""Stores of compiled code, and the default cache that every compile uses."""

@@ -1,0 +1,98 @@
+"""`python -m cuda.core compile`, and the compiler flags that `%%cuda` shares."""
+
+import argparse
+import io
+import os
+import re
+import sys
+from typing import Any
+
+from cuda.core._code.kernel_facts import spellings
+from cuda.core._code.mangling import demangle
+from cuda.core._code.object_code import ObjectCode
+from cuda.core._compiler.flags import current_arch
+from cuda.core._compiler.program import Program
+from cuda.core._display.summaries import Rows, as_text, in_bytes
+from cuda.core._driver.errors import CUDAError
+
+# Each flag sets the field of ProgramOptions that is its key.
+_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "arch": ("--arch", {"help": "such as sm_90; by default the current device's"}),
+    "define_macro": ("-D", {"action": "append", "metavar": "NAME[=VALUE]", "help": "define a macro"}),
+    "include_path": ("-I", {"action": "append", "metavar": "FOLDER", "help": "look for headers here"}),
+    "std": ("--std", {"help": "the C++ dialect, such as c++20"}),
+    "use_fast_math": ("--fast-math", {"action": "store_true", "help": "trade float32 accuracy for speed"}),
+    "lineinfo": ("--lineinfo", {"action": "store_true", "help": "add line numbers for profilers"}),
+    "extra_flags": ("-X", {"action": "append", "metavar": "FLAG", "help": "any other flag: -X=--maxrregcount=32"}),
+}
+_ASSEMBLER_INFO = re.compile(r"^(?:ptxas info|.* bytes stack frame,).*\n?", re.MULTILINE)
+_FIGURES = {"Static shared memory": "smem", "Stack": "stack frame", "Spilled": "spill stores"}
+
+
+def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
+    for field, (flag, settings) in _FLAGS.items():
+        parser.add_argument(flag, dest=field, **settings)
+
+
+def compiler_options(arguments: argparse.Namespace, without_gpu: str) -> dict[str, Any]:
+    """`without_gpu` is the advice for a machine that has no device to take the architecture from."""
+    options = {field: value for field in _FLAGS if (value := getattr(arguments, field))}
+    if "arch" not in options:
+        try:
+            options["arch"] = current_arch()
+        except CUDAError as error:
+            reason = str(error).rpartition("\n")[0]
+            raise CUDAError(f"{reason}\n{without_gpu}", error.code) from None
+    return options
+
+
+def run(arguments: argparse.Namespace) -> int:
+    path, output = arguments.file, arguments.output
+    is_virtual = (arguments.arch or "").startswith("compute_")
+    target = os.path.splitext(output)[1][1:] if output else "ptx" if is_virtual else "cubin"
+    if target not in ("cubin", "ptx", "ltoir"):
+        raise ValueError(f"The output's name must end in .cubin, .ptx or .ltoir, but it is {output}.")
+    if is_virtual and target == "cubin":
+        raise ValueError(f"{arguments.arch} gives no cubin: write a .ptx file, or name a real architecture (sm_...).")
+    os.stat(path)  # A missing file is the first thing to report.
+    if output and os.path.exists(output) and os.path.samefile(path, output):
+        raise ValueError(f"The output would overwrite the source, {path}.")
+
+    options = compiler_options(arguments, "To compile without a GPU, name the architecture: --arch sm_90.")
+    if not path.lower().endswith((".ptx", ".ll", ".bc")):
+        # The assembler's report needs no GPU. NVRTC's own cache would skip the assembler.
+        options |= {"ptxas_options": "-v", "no_cache": True}
+    log = io.StringIO()
+    program = Program.from_file(path, options=options)
+    code = program.compile(None if target == "cubin" else target, arguments.instance, log)
+    if warnings := _ASSEMBLER_INFO.sub("", log.getvalue()).strip():
+        print(warnings, file=sys.stderr)
+    if output:
+        with open(output, "wb") as file:
+            file.write(code._read().rstrip(b"\0") if target == "ptx" else code._read())
+
+    print(f"{output or path}: {in_bytes(len(code.code))} of {target} for {options['arch']}")
+    if target != "ltoir":  # Its kernels are known only after linking.
+        signatures = _signatures(code)
+        for symbol in sorted(signatures, key=signatures.__getitem__):
+            print(f"\n{as_text(signatures[symbol], _resources(symbol, log.getvalue()))}")
+        if not signatures:
+            print("It has no kernels. A template is compiled only when an instance is named: -k 'scale<float>'.")
+    return 0
+
+
+def _signatures(code: ObjectCode) -> dict[str, str]:
+    """Spell each kernel without loading it, which `Kernel.signature` would do."""
+    parameters = {symbol: spellings(code._kernel_facts(), symbol) for symbol in code._kernel_symbols()}
+    return {
+        symbol: demangle(symbol).full_name + ("" if types is None else f"({', '.join(types)})")
+        for symbol, types in parameters.items()
+    }
+
+
+def _resources(symbol: str, log: str) -> Rows:
+    report = re.search(rf"Function properties for {re.escape(symbol)}\n.*?Used (\d+) registers[^\n]*", log, re.DOTALL)
+    if not report:
+        return {}
+    sizes = {label: re.search(rf"(\d+) bytes {name}", report[0]) for label, name in _FIGURES.items()}
+    return {"Registers": report[1]} | {label: in_bytes(int(size[1]) if size else 0) for label, size in sizes.items()}

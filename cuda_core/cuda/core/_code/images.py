@@ -1,0 +1,209 @@
+"""The structure of cubins and fatbins.
+
+They are checked before CUDA sees them: the driver takes no length, so it would read past a truncated image.
+"""
+
+import struct
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from cuda.core._code import ptx, source_text
+
+_ELF, _FATBIN, _FATBIN_WRAPPER = b"\x7fELF", b"\x50\xed\x55\xba", b"\xb1\x43\x62\x46"
+_CUDA_EXECUTABLE = struct.pack("<HH", 2, 190)  # The ELF type and machine.
+_ELF_HEADER = struct.Struct("<4xBB26xQQ6xHHHHH")
+_SECTION = struct.Struct("<II16xQQI20x")
+_SEGMENT = struct.Struct("<8xQ16xQ16x")
+_SYMBOL = struct.Struct("<IBBH16x")
+_FATBIN_HEADER = struct.Struct("<6xHQ")
+_FATBIN_ENTRY = struct.Struct("<4xIQ")
+_NEW_SECTION = struct.Struct("<II16xQQ8xQ8x")  # Name, kind, offset, size and alignment, and no flags.
+_PROGBITS, _SYMTAB, _STRTAB, _NOBITS, _CUDA_INFO = 1, 2, 3, 8, 0x70000000
+_FUNCTION, _CUDA_ENTRY, _EXTENDED = 2, 0x10, 0xFFFF
+_FIRST_RESERVED_INDEX = 0xFF00
+
+
+class _Section(NamedTuple):
+    name: int
+    kind: int
+    offset: int
+    size: int
+    link: int
+
+
+def prepare(data: bytes, code_type: str) -> bytes:
+    """Return an image that is safe to load or link, or raise `ValueError` with what is wrong."""
+    if not data.lstrip(b"\0"):
+        causes = '. A compile with link_time_optimization yields only "ltoir", and one for compute_XX no "cubin"'
+        raise ValueError(f"it is empty{causes if code_type in ('cubin', 'ptx') else ''}")
+    if data.startswith(_ELF):
+        _sections(data)
+    elif data.startswith(_FATBIN):
+        for part in parts(data):
+            if is_cubin(part):
+                _sections(part)
+    elif data.startswith(_FATBIN_WRAPPER):
+        raise ValueError("it is a fatbin wrapper, which only points to the code")
+    elif code_type == "ptx":
+        data = ptx.to_image(source_text.decode(data, "it"))
+        if b".version" not in data:
+            raise ValueError("it is not PTX, which starts with a .version directive")
+    return data
+
+
+def is_cubin(data: bytes) -> bool:
+    return data.startswith(_ELF + b"\2")
+
+
+def is_fatbin(data: bytes) -> bool:
+    return data.startswith(_FATBIN)
+
+
+def is_executable(image: bytes) -> bool:
+    """Whether a prepared image is a cubin that has already been linked."""
+    return image.startswith(_ELF) and image[16:20] == _CUDA_EXECUTABLE
+
+
+def kernel_symbols(image: bytes) -> list[str] | None:
+    """List the kernels of a prepared cubin or PTX. Only the driver can choose among a fatbin's images."""
+    if not image.startswith(_ELF):
+        return list(ptx.parameter_kinds(image)) if ptx.version(image[:65536]) and image[:4] != _FATBIN else None
+    sections, symbols, spelt = _sections(image), [], 0
+    for table in (section for section in sections if section.kind == _SYMTAB):
+        for name, info, other, home in _symbols(image, table):
+            if info & 0xF == _FUNCTION and other & _CUDA_ENTRY and home:
+                start = sections[table.link].offset + name
+                symbols.append(source_text.from_c_string(image[start : image.index(0, start)]))
+                # Names may share their bytes, so a small file could spell an enormous list.
+                if (spelt := spelt + len(symbols[-1])) > len(image):
+                    raise ValueError("it is corrupt: its kernels' names are longer than the file")
+    return symbols
+
+
+def section_contents(cubin: bytes) -> bytes:
+    """Return the bytes between the ELF header and the section table, which `with_section` leaves as they are."""
+    return cubin[_ELF_HEADER.size : _ELF_HEADER.unpack_from(cubin)[3]]
+
+
+def with_section(cubin: bytes, name: bytes, data: bytes) -> bytes:
+    """Add a section that is not loaded.
+
+    It goes before the section table, behind a longer copy of the section names. No other section moves or changes
+    its number, and the segment table stays last, as some loaders take its end for the size of the file.
+    """
+    sections = _sections(cubin)
+    _, _, _, at, _, segments, *_ = _ELF_HEADER.unpack_from(cubin)
+    index, end = _names_index(cubin, sections), at + len(sections) * _SECTION.size
+    old_names = sections[index]
+    names = cubin[old_names.offset : old_names.offset + old_names.size] + name + b"\0"
+    added = names + data + bytes(-len(names + data) % 8)
+    row = _NEW_SECTION.pack(old_names.size, _PROGBITS, at + len(names), len(data), 1)
+    result = bytearray(cubin[:at] + added + cubin[at:end] + row + cubin[end:])
+    table = at + len(added)
+
+    def follow(position: int) -> int:
+        """Correct the file offset that is stored at `position`, if it points past the section table."""
+        offset = struct.unpack_from("<Q", result, position)[0]
+        offset += (offset >= end) * (len(added) + len(row))
+        struct.pack_into("<Q", result, position, offset)
+        return int(offset)
+
+    segments_at = follow(32)
+    for number in range(segments):
+        follow(segments_at + number * _SEGMENT.size + 8)
+    for number in range(1, len(sections)):
+        follow(table + number * _SECTION.size + 24)
+    struct.pack_into("<Q", result, 40, table)
+    struct.pack_into("<QQ", result, table + index * _SECTION.size + 24, at, len(names))
+    return _counted(result, len(sections) + 1)
+
+
+def without_last_section(cubin: bytes) -> bytes:
+    """Drop the last row of the section table. Its bytes stay in the file, unused."""
+    return _counted(bytearray(cubin), len(_sections(cubin)) - 1)
+
+
+def _counted(cubin: bytearray, count: int) -> bytes:
+    """Store the number of sections, in section 0 if it was there or is too large for the header."""
+    _, _, _, table, _, _, _, old_count, _ = _ELF_HEADER.unpack_from(cubin)
+    is_extended = not old_count or count >= _FIRST_RESERVED_INDEX
+    struct.pack_into("<H", cubin, 60, 0 if is_extended else count)
+    if is_extended:
+        struct.pack_into("<Q", cubin, table + 32, count)
+    return bytes(cubin)
+
+
+def added_section(cubin: bytes, name: bytes) -> tuple[bytes, bytes] | None:
+    """Return the data that `with_section` added, and the `section_contents` that it was added to."""
+    sections = _sections(cubin)
+    names, last = sections[_names_index(cubin, sections)], sections[-1]
+    if last.kind != _PROGBITS or not cubin.startswith(name + b"\0", names.offset + last.name):
+        return None
+    return cubin[last.offset : last.offset + last.size], cubin[_ELF_HEADER.size : names.offset]
+
+
+def _names_index(cubin: bytes, sections: list[_Section]) -> int:
+    index: int = _ELF_HEADER.unpack_from(cubin)[-1]
+    return sections[0].link if index == _EXTENDED else index
+
+
+def _need(data: bytes, offset: int, size: int, what: str) -> bytes:
+    if offset + size > len(data):
+        raise ValueError(f"it is truncated or corrupt: {what} ends at byte {offset + size}, but there are {len(data)}")
+    return data
+
+
+def _sections(data: bytes) -> list[_Section]:
+    bits, order, segments_at, sections_at, segment_size, segments, section_size, count, names = _ELF_HEADER.unpack_from(
+        _need(data, 0, _ELF_HEADER.size, "the ELF header")
+    )
+    if (bits, order, section_size) != (2, 1, _SECTION.size) or (segments and segment_size != _SEGMENT.size):
+        raise ValueError("it is not a 64-bit little-endian ELF file")
+    # Numbers too large for the header are kept in section 0.
+    first = _Section(*_SECTION.unpack_from(_need(data, sections_at, _SECTION.size, "the section table"), sections_at))
+    count, names = count or first.size, first.link if names == _EXTENDED else names
+    _need(data, sections_at, count * _SECTION.size, "the section table")
+    _need(data, segments_at, segments * _SEGMENT.size, "the segment table")
+    for offset, size in _SEGMENT.iter_unpack(data[segments_at : segments_at + segments * _SEGMENT.size]):
+        _need(data, offset, size, "a segment")
+    sections = [_Section(*row) for row in _SECTION.iter_unpack(data[sections_at : sections_at + count * _SECTION.size])]
+    for index, section in enumerate(sections[1:], 1):
+        # CUDA's own kinds for shared and zeroed memory have a size but no bytes in the file.
+        has_bytes = section.kind != _NOBITS and section.kind <= _CUDA_INFO
+        _need(data, section.offset, section.size * has_bytes, f"section {index}")
+    _check_names(data, sections, names, (section.name for section in sections[1:]))
+    tables = [section for section in sections if section.kind == _SYMTAB]
+    if len(tables) > 1 or first.kind or any(table.size % _SYMBOL.size for table in tables):
+        raise ValueError("it is corrupt: its symbol table is malformed")
+    for table in tables:
+        _check_names(data, sections, table.link, (name for name, *_ in _symbols(data, table)))
+    return sections
+
+
+def _check_names(data: bytes, sections: list[_Section], index: int, offsets: Iterable[int]) -> None:
+    """Every name must start and end inside the string table that is section `index`."""
+    if index >= len(sections) or sections[index].kind != _STRTAB:
+        raise ValueError("it is corrupt: a table of names is missing")
+    strings = sections[index]
+    if strings.offset + max(offsets, default=0) > data.rfind(0, strings.offset, strings.offset + strings.size):
+        raise ValueError("it is corrupt: a name lies outside its table")
+
+
+def _symbols(data: bytes, table: _Section) -> Iterator[tuple[int, ...]]:
+    return _SYMBOL.iter_unpack(data[table.offset : table.offset + table.size])
+
+
+def parts(data: bytes) -> Iterator[bytes]:
+    """Yield the images of a fatbin as they are stored, which may be compressed."""
+    position, size = _FATBIN_HEADER.unpack_from(_need(data, 0, _FATBIN_HEADER.size, "the fatbin header"))
+    end = position + size
+    data = _need(data, position, size, "the fatbin")[:end]
+    if position < _FATBIN_HEADER.size:
+        raise ValueError("it is corrupt: the fatbin's images start inside its header")
+    while position < end:
+        header, payload = _FATBIN_ENTRY.unpack_from(_need(data, position, _FATBIN_ENTRY.size, "an image"), position)
+        if header < _FATBIN_ENTRY.size:
+            raise ValueError(f"it is corrupt: the image at byte {position} has no header")
+        _need(data, position, header + payload, "an image")
+        position += header + payload
+        yield data[position - payload : position]

@@ -1,0 +1,103 @@
+"""How many blocks and clusters of a kernel fit on a device."""
+
+cimport cuda_h as cu
+from cuda_h cimport driver
+
+from cuda.core._code.kernel cimport Kernel
+from cuda.core._lifetime.handles cimport ContextRef, ContextScope, RelaxedCapture
+from cuda.core._driver.runtime cimport check
+from cuda.core._execution.context cimport any_context
+
+from collections import namedtuple
+from operator import index
+
+from cuda.core._support.lazy import upward
+
+MaxPotentialBlockSizeOccupancyResult = namedtuple(
+    "MaxPotentialBlockSizeOccupancyResult", ("min_grid_size", "max_block_size")
+)
+
+
+cdef class KernelOccupancy:
+    """Occupancy calculators for one kernel, on the current device."""
+
+    cdef Kernel kernel
+
+    def __cinit__(self, Kernel kernel not None):
+        self.kernel = kernel
+
+    cdef cu.CUfunction function(self, ContextScope& scope, size_t shared_bytes) except NULL:
+        cdef ContextRef context = any_context("Occupancy")
+        cdef RelaxedCapture relaxed
+        cdef cu.CUfunction function
+        check(scope.enter(context), "Occupancy")
+        relaxed.enter()
+        check(driver.cuKernelGetFunction(&function, self.kernel.kernel), "Occupancy")
+        if shared_bytes:
+            upward("_launch.limits.allow_shared_memory")(self.kernel, context.get().device, shared_bytes)
+        return function
+
+    def max_active_blocks_per_multiprocessor(self, block_size: int, dynamic_shared_memory_size: int) -> int:
+        """How many such blocks can run at once on one multiprocessor."""
+        cdef ContextScope scope
+        cdef size_t shared_bytes = index(dynamic_shared_memory_size)
+        cdef cu.CUfunction function = self.function(scope, shared_bytes)
+        cdef int blocks
+        check(
+            driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, function, index(block_size), shared_bytes),
+            "max_active_blocks_per_multiprocessor",
+        )
+        return blocks
+
+    def max_potential_block_size(
+        self, dynamic_shared_memory_needed: int | CUoccupancyB2DSize, block_size_limit: int
+    ) -> MaxPotentialBlockSizeOccupancyResult:
+        """The smallest grid and the largest block that fill the device.
+
+        Args:
+            dynamic_shared_memory_needed: Bytes per block, or a C function from the block size to those bytes.
+            block_size_limit: The largest block that the kernel is written for, or 0 for any.
+        """
+        cdef ContextScope scope
+        cdef size_t shared_bytes = 0, callback = 0
+        cdef int grid, block
+        if hasattr(dynamic_shared_memory_needed, "getPtr"):
+            # Programs give cuda-bindings the function either as the object's value or as its `_ptr`.
+            callback = dynamic_shared_memory_needed.getPtr()
+            if 0 <= callback - id(dynamic_shared_memory_needed) < dynamic_shared_memory_needed.__sizeof__():
+                callback = int(dynamic_shared_memory_needed)
+        elif hasattr(dynamic_shared_memory_needed, "__index__"):
+            shared_bytes = dynamic_shared_memory_needed
+        else:
+            raise TypeError(
+                "dynamic_shared_memory_needed must be an int or a CUoccupancyB2DSize, "
+                f"not {type(dynamic_shared_memory_needed).__name__}"
+            )
+        cdef cu.CUfunction function = self.function(scope, shared_bytes)
+        check(
+            driver.cuOccupancyMaxPotentialBlockSize(
+                &grid, &block, function, <cu.CUoccupancyB2DSize>callback, shared_bytes, index(block_size_limit)
+            ),
+            "max_potential_block_size",
+        )
+        return MaxPotentialBlockSizeOccupancyResult(grid, block)
+
+    def available_dynamic_shared_memory_per_block(self, num_blocks_per_multiprocessor: int, block_size: int) -> int:
+        """The most dynamic shared memory that each block may use if that many are to share a multiprocessor."""
+        cdef ContextScope scope
+        cdef cu.CUfunction function = self.function(scope, 0)
+        cdef int blocks = index(num_blocks_per_multiprocessor)
+        cdef size_t size
+        check(
+            driver.cuOccupancyAvailableDynamicSMemPerBlock(&size, function, blocks, index(block_size)),
+            "available_dynamic_shared_memory_per_block",
+        )
+        return size
+
+    def max_potential_cluster_size(self, config: LaunchConfig, *, stream: IsStreamType) -> int:
+        """The most blocks that a cluster of this launch could have."""
+        return upward("_launch.limits.cluster_occupancy")(self.kernel, config, stream, False)
+
+    def max_active_clusters(self, config: LaunchConfig, *, stream: IsStreamType) -> int:
+        """How many clusters of this launch can run at once."""
+        return upward("_launch.limits.cluster_occupancy")(self.kernel, config, stream, True)

@@ -1,0 +1,1 @@
+"""The compilers and linkers, each behind the interface in `backend`."""

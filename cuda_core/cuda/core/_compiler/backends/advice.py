@@ -1,0 +1,88 @@
+"""What to add to NVRTC's log, where the log alone does not lead to the cause."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Container, Iterator, Sequence
+
+from cuda.core._code import source_text
+
+# Names that are often used without their header, whose absence may be reported as something else.
+_NAMES_BY_HEADER = {
+    "cuda_fp16.h": r"(?:__)?half2?|__(?:float2half|half2float)\w*",
+    "cuda_bf16.h": r"(?:__)?nv_bfloat162?",
+    "cuda_fp8.h": r"__nv_fp8\w+",
+    "cuda.h": "CUtensorMap",
+    "float.h": "(?:FLT|DBL)_(?:MAX|MIN|EPSILON)",
+    "stdint.h": r"uint\d+_t|u?intptr_t|U?INT\d+_(?:MAX|MIN)|SIZE_MAX",
+    "limits": "numeric_limits",
+    "type_traits": r"std::(?:is_same|enable_if|conditional)\w*",
+    "utility": "std::(?:pair|swap)",
+    "algorithm": "std::(?:min|max)",
+    "cooperative_groups.h": "cooperative_groups",
+}
+_MISSING = re.compile(r'open source file "(.*?)"')
+_HOST_HEADER = re.compile(
+    r"(?:torch|ATen|c10|pybind11|numpy|sys|linux|arpa|netinet|bits|nvtx3)/.*"
+    r"|(?:Python|unistd|pthread|fcntl|dlfcn|dirent|signal|errno|ctype|locale|malloc|memory|strings|sched|semaphore"
+    r"|setjmp|stdarg|fenv|wchar|getopt|poll|omp|mpi|windows|[a-z0-9]+intrin|cuda_profiler_api|nvml|nvToolsExt)\.h"
+    r"|[io]?[fs]?stream|iostream|iomanip|ios|iosfwd|vector|string|string_view|(?:unordered_)?(?:map|set)|(?:forward_)?list"
+    r"|deque|queue|stack|bitset|valarray|any|memory|random|regex|thread|(?:shared_)?mutex|future|condition_variable"
+    r"|filesystem|format|locale|exception|stdexcept|system_error|typeinfo|c(?:ctype|errno|signal|stdarg|fenv|wchar)"
+)
+# The libraries, as cuda-toolkit's extras name them, whose headers declare only functions for the host.
+_HOST_LIBRARY = re.compile(r"(cublas|cufft|cusparse|cusolver|cufile|nvjpeg|npp|curand(?=\.h))\w*\.h")
+_TOOLKIT_HEADER = re.compile(
+    r"(?:cuda|cub|thrust|nv|crt|cooperative_groups)/.*"
+    r"|(?:cuda_(?:fp\d+|bf16|runtime\w*|pipeline\w*|awbarrier\w*)|cooperative_groups|mma|cuComplex|vector_\w+)\.h"
+)
+# An unknown first parameter makes a kernel read as a variable, and then only the quoted line has the name.
+_SUSPECTS = re.compile(
+    r'"(\w+)" is undefined|(?:does not apply here|incomplete type|or namespace name|"std" has no member).*\n(.*)'
+)
+
+
+def hints(log: str, source: str, included: Container[str], folders: Sequence[str], major: int) -> Iterator[str]:
+    """`included` holds the names of the headers that the source reaches, and `folders` is where they are looked for."""
+    if "invalid value for --gpu-architecture" in log:
+        yield f'arch is written like "sm_90" or "compute_90", and must be one that NVRTC {major} knows.'
+    if found := _MISSING.search(log):
+        yield from _missing_header(found[1], folders, major)
+    if re.fullmatch(r".*\.(cuh?|cpp|ptx)", source) or os.path.isfile(source):
+        yield "The source is the name of a file: use Program.from_file."
+    if "unrecognized token" in log:
+        yield from _stray_character(source)
+        if "\n  \ufeff" in log:
+            yield "That header has a byte-order mark. Remove it, or name the header in a plain #include."
+    suspects = " ".join(name or line for name, line in _SUSPECTS.findall(log))
+    for header, names in _NAMES_BY_HEADER.items():
+        if header not in included and (found := re.search(rf"\b(?:{names})\b", suspects)):
+            yield f"{found[0]} needs #include <{header}>."
+
+
+def _missing_header(name: str, folders: Sequence[str], major: int) -> Iterator[str]:
+    host_only = "is for host code. Give only the kernels here, and launch them from Python."
+    if name.startswith("curand_"):
+        yield f'<{name}> comes with cuRAND: pip install "cuda-toolkit[curand]=={major}.*", and start Python again.'
+    elif library := _HOST_LIBRARY.fullmatch(name):
+        yield f"<{name}>, of the cuda-toolkit[{library[1]}] wheel, {host_only}"
+    elif _HOST_HEADER.fullmatch(name) or re.fullmatch(r"(?:cudnn|nccl)\w*\.h", name):
+        yield f"<{name}> {host_only}"
+    elif name.isidentifier() and any(os.path.isfile(f"{folder}/cuda/std/{name}") for folder in folders):
+        yield f"<{name}> is for host code. Kernels have <cuda/std/{name}>, whose names are in cuda::std."
+    else:
+        yield f"Headers were looked for in {', '.join(folders) or 'no folder'}. Add yours with include_path or headers."
+        if _TOOLKIT_HEADER.fullmatch(name):
+            yield f"CUDA's come with this package's cu{major} extra."
+
+
+def _stray_character(source: str) -> Iterator[str]:
+    """Point out the first character that cannot be seen, or told from another, as in code pasted from a web page."""
+    code = source_text.COMMENT_OR_LITERAL.sub(lambda match: "\n" * match[0].count("\n") + '""', source)
+    if found := re.search(r"[^\w\t-\r -~]|\\[ \t]+$", code, re.MULTILINE):
+        line = code.count("\n", 0, found.start()) + 1
+        if "\udc80" <= found[0] <= "\udcff":
+            yield f"Line {line} has the byte {source_text.encode(found[0])!r} outside a literal. Save it as UTF-8."
+            return
+        what = "a space after its final backslash" if found[0][1:] else unicodedata.name(found[0], "a control code")
+        yield f"Line {line} has {found[0]!a}: {what.lower()}."

@@ -1,0 +1,1 @@
+"""Finding, tracking, standing in for and precompiling headers."""

@@ -1,0 +1,1 @@
+"""Making the compiler tell its kernels' parameter types."""

@@ -1,0 +1,73 @@
+"""Guess a source's kernels from its text, so that the compile itself can be asked for their types.
+
+The compiler confirms each guess, so a wrong or a missing one costs only time.
+"""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from cuda.core._code import source_text
+
+MAX_NAMESPACES = 16
+
+KERNEL_MARK = re.compile(r"\b__global__\b|\(\s*+global\s*+\)")
+_DIRECTIVE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
+_PARENTHESES = r"\((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+\)"
+_ATTRIBUTE = re.compile(rf"\b__\w+__\s*{_PARENTHESES}")
+_KERNEL = re.compile(r"\b__global__\b[\w\s]{0,256}?\b([A-Za-z_]\w*+)\s*+\(")
+_NAMESPACE = re.compile(r"\s*+((?:inline\s++)?namespace\s++)(\w++(?:\s*+::\s*+\w++)*+)\s*+\{")
+_C_BLOCK = re.compile(r'\s*+extern\s*+"C"\s*+\{')
+# Any other word could be a macro for `static`. To name a static kernel silences the warning that it is unused.
+_PLAIN_WORDS = frozenset({"extern", "C", "__global__", "void"})
+
+
+class Guess(NamedTuple):
+    """A kernel's name, and each namespace around it as the words that open it and its name."""
+
+    name: str
+    scopes: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def expression(self) -> str:
+        return "&::" + "::".join([*(name for _, name in self.scopes), self.name])
+
+
+class Guesses(NamedTuple):
+    """`is_complete` says that the text can hold no other kernel, except for instances that name expressions ask for."""
+
+    kernels: list[Guess]
+    is_complete: bool
+
+
+def guess_kernels(source: str) -> Guesses:
+    text = source_text.without_comments(source.replace("\\\n", ""))
+    marks = len(KERNEL_MARK.findall(text))
+    if not marks:
+        return Guesses([], True)
+    code = source_text.COMMENT_OR_LITERAL.sub(lambda found: found[0] if found[0] == '"C"' else "0", text)
+    blocks: list[tuple[str, str] | str] = []  # Each is a namespace, "C" or "other".
+    declared: list[tuple[Guess, bool]] = []  # With whether it is one more overload.
+    templates, refused = [], set()
+    for statement in re.split(r"(?<=[;{}])", _ATTRIBUTE.sub(" ", _DIRECTIVE.sub("", code))):
+        if kernel := _KERNEL.search(statement):
+            words = set(re.findall(r"\w+", statement[: kernel.start(1)]))
+            if "template" in words:
+                templates.append(kernel[1])
+            elif len(blocks) <= MAX_NAMESPACES and "other" not in blocks:
+                guess = Guess(kernel[1], tuple(block for block in blocks if isinstance(block, tuple)))
+                declared.append((guess, statement.endswith("{") and "C" not in words and "C" not in blocks))
+                if "static" in words or not (words <= _PLAIN_WORDS or "C" in words):
+                    refused.add(guess)
+        if statement.endswith("{"):
+            namespace = _NAMESPACE.fullmatch(statement)
+            blocks.append((namespace[1], namespace[2]) if namespace else "C" if _C_BLOCK.match(statement) else "other")
+        elif statement.endswith("}") and blocks:
+            blocks.pop()
+    # An overloaded name has no address, and the attempt to take it would waste the compile.
+    bodies = Counter(guess for guess, is_overload in declared if is_overload)
+    refused |= {guess for guess, _ in declared if bodies[guess] > 1} | {g for g, _ in declared if g.name in templates}
+    kernels = [guess for guess, _ in declared if guess not in refused]
+    uses = Counter(re.findall(r"\w+", text)) if templates else Counter()
+    is_complete = marks == len(kernels) + sum(uses[name] == 1 for name in templates)
+    return Guesses(list(dict.fromkeys(kernels)), is_complete)

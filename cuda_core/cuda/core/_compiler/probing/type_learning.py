@@ -1,0 +1,165 @@
+"""Learn the parameter types of every kernel: in the compile itself if possible, and otherwise right after it."""
+
+import re
+from collections.abc import Generator, Iterable, Mapping, Sequence
+
+from cuda.core._cache import dependencies
+from cuda.core._code import kernel_facts
+from cuda.core._code.elements import element_of
+from cuda.core._code.mangling import demangle, stable
+from cuda.core._code.type_record import Answer, Facts, Known
+from cuda.core._compiler.backends.nvrtc_api import Run
+from cuda.core._compiler.backends.nvrtc_job import USES_FILES, Session
+from cuda.core._compiler.headers import std_headers
+from cuda.core._compiler.probing import kernel_scan, type_probe
+from cuda.core._compiler.probing.type_probe import Probe, Question
+
+MAX_ROUNDS = 12
+
+_OLD_DIALECT = re.compile(r"(--?std=)?c\+\+03$")
+_DEBUG = re.compile(r"-G$|--device-debug$")
+_LINKAGE = re.compile(r"--?(dlto|dlink-time-opt|gen-opt-lto|rdc|relocatable-device-code|dc|device-c)(=|$)")
+_REAL_ARCH = re.compile(r"^((?:-arch=|--gpu-architecture=)?)(?:sm|lto)_(?=\d+[a-z]?$)")
+_IDENTIFIER = re.compile(r"(?!_Z)[\w$]+")
+
+
+def run_with_probe(session: Session, names: Sequence[str]) -> tuple[Run, dict[str, Answer] | None]:
+    """Compile, and ask about the name expressions and the plainly declared kernels. None if that was not possible."""
+    guesses = kernel_scan.guess_kernels(session.job.source).kernels
+    if not names and not guesses:
+        return session.run(names), {}
+    if not session.job.has(USES_FILES) and not session.job.has(_OLD_DIALECT):
+        probe = Probe(map(Question, names), guesses)
+        run = session.run(probe.expressions, probe.text)
+        # The user must see the log that the source alone gives.
+        if not type_probe.is_mentioned(run.log):
+            if run.status:
+                return run, None
+            answers = dict(probe.answers(run.lowered).values())
+            # Debug information would describe a pointee that only the probe has instantiated.
+            if session.job.has(_DEBUG) and any(map(_may_instantiate, answers.values())):
+                run = session.run(names)
+            return run, answers
+    return session.run(names), None
+
+
+def complete(session: Session, run: Run, lowered: Mapping[str, str], answers: dict[str, Answer] | None) -> Facts:
+    """Return the facts of all the kernels of a successful run, given what `run_with_probe` learnt."""
+    if (ptx := run.output("PTX")).strip(b"\0"):
+        facts = kernel_facts.of_ptx(ptx)
+    elif answers is not None and _has_only_plain_kernels(session):
+        facts = dict.fromkeys(answers, Known())
+    else:
+        facts = list_kernels(session, lowered)
+    answers = answers or {}
+    answers |= ask(session, [symbol for symbol in facts if symbol not in answers], lowered)
+    return {symbol: known._replace(answer=answers.get(symbol)) for symbol, known in facts.items()}
+
+
+def list_kernels(session: Session, names: Iterable[str]) -> Facts:
+    """Find the kernels of LTO code, which only a compile to PTX shows."""
+    flags = [flag for flag in _quiet_flags(session) if not _LINKAGE.match(flag)]
+    run = Run(session.create(session.job.source), [*flags, "-rdc=true"], list(names))
+    return {} if run.status else kernel_facts.of_ptx(run.output("PTX"))
+
+
+def ask(session: Session, symbols: Iterable[str], lowered: Mapping[str, str]) -> dict[str, Answer]:
+    """Parse the source again, for the kernels whose symbols do not say all. One run usually answers for all of them."""
+    symbols = [symbol for symbol in symbols if not _says_all(symbol)]
+    if not symbols:
+        return {}
+    expressions = {symbol: expression for expression, symbol in lowered.items()}
+    answers = _ask(session, {symbol: _subjects(symbol, expressions.get(symbol)) for symbol in symbols})
+    if lost := [symbol for symbol in symbols if symbol not in answers and _IDENTIFIER.fullmatch(symbol)]:
+        names = type_probe.qualified_names(_parse(session, type_probe.clashes(lost), ()).log)
+        answers |= _ask(session, {symbol: [f"&::{names[symbol]}"] for symbol in lost if symbol in names})
+    # A header that was edited since the compile may describe other types.
+    return answers if dependencies.unchanged(session.scan.dependencies(toolkit=False)) else {}
+
+
+def _says_all(symbol: str) -> bool:
+    types = demangle(symbol).parameters
+    return types is not None and all(element_of(item := t.target or t) or item.bare == "void" for t in types)
+
+
+def _subjects(symbol: str, expression: str | None) -> list[str]:
+    """List expressions that may name the kernel, best first."""
+    if expression:
+        return [expression]
+    function = demangle(symbol, as_source=True)
+    address = f"&::{function.full_name}"
+    if function.parameters is None:
+        return [address] if function.full_name != symbol or _IDENTIFIER.fullmatch(symbol) else []
+    return [f"static_cast<void (*)({', '.join(each.spelling for each in function.parameters)})>({address})", address]
+
+
+def _ask(session: Session, subjects: Mapping[str, Sequence[str]]) -> dict[str, Answer]:
+    answers: dict[str, Answer] = {}
+    nameless: set[str] = set()
+    attempts = {symbol: _attempts(each, nameless) for symbol, each in subjects.items() if each}
+    pending = {symbol: next(each) for symbol, each in attempts.items()}
+    for _ in range(MAX_ROUNDS):
+        if not pending:
+            break
+        probe = Probe(dict.fromkeys(pending.values()))
+        run = _parse(session, probe.text, probe.expressions)
+        found = {} if run.status else probe.answers(run.lowered)
+        nameless |= probe.nameless(run.log)
+        # After a failure, the questions that had no part in it are asked again.
+        settled = (run.status and probe.blamed(run.log)) or set(probe.questions)
+        for symbol, question in list(pending.items()):
+            if question in settled:
+                answer = None
+                if question in found and stable(found[question][0]) == stable(symbol):
+                    answer = answers[symbol] = found[question][1]
+                try:
+                    pending[symbol] = attempts[symbol].send(answer)
+                except StopIteration:
+                    del pending[symbol]
+    return answers
+
+
+def _attempts(subjects: Sequence[str], nameless: set[str]) -> Generator[Question, Answer | None, None]:
+    """Yield the next question about one kernel, given the answer to the last."""
+    for subject in subjects:
+        if (yield Question(subject)):
+            return
+        if subject in nameless:
+            continue
+        # To measure a pointee instantiates it, which the source may never do, and may not be able to.
+        if answer := (yield Question(subject, measured=0)):
+            yield Question(subject, measured=type_probe.EVERY_PARAMETER - _may_instantiate(answer))
+            return
+        if (yield Question(subject, is_spelt=False)):
+            return
+
+
+def _may_instantiate(answer: Answer) -> int:
+    """Return the bits of the parameters that point to a template's instance, or to a type with no spelling."""
+    pointers = [n for n, each in enumerate(answer.parameters) if each.kind == "pointer" and "<" in each.spelling]
+    return sum({1 << min(n, 63) for n in pointers})
+
+
+def _quiet_flags(session: Session) -> list[str]:
+    """The session's flags, changed so that no file is written and the assembler does not run."""
+    flags = [*std_headers.flags_for(session.supplied), *session.flags]
+    return [_REAL_ARCH.sub(r"\1compute_", flag) for flag in flags if not USES_FILES.match(flag)]
+
+
+def _parse(session: Session, appendix: str, expressions: Sequence[str]) -> Run:
+    # The probe is C++11, which reads a C++03 declaration the same way.
+    flags = [flag.replace("03", "11") if _OLD_DIALECT.match(flag) else flag for flag in _quiet_flags(session)]
+    flags += ["--disable-warnings"]
+    if session.compiler.version >= (12, 9):
+        flags += ["--fdevice-syntax-only"]
+    return Run(session.create(session.job.source + appendix), flags, expressions)
+
+
+def _has_only_plain_kernels(session: Session) -> bool:
+    """Whether the guesses from the source's text cover every kernel."""
+    files = [dependencies.read(path) for path, _, digest in session.scan.dependencies(toolkit=False) if digest]
+    if not session.scan.is_trackable or None in files:
+        return False
+    texts = [*session.flags, *session.job.headers.values(), *(file[1].decode("latin-1") for file in files if file)]
+    elsewhere = any(kernel_scan.KERNEL_MARK.search(text.replace("\0", "")) for text in texts)
+    return not elsewhere and kernel_scan.guess_kernels(session.job.source).is_complete

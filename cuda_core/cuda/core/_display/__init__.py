@@ -1,0 +1,1 @@
+"""Objects shown to people: summaries, HTML tables and pictures."""

@@ -1,0 +1,1 @@
+"""Where buffers come from: pools, pinned, managed and virtual memory."""

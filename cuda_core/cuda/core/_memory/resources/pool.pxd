@@ -1,0 +1,22 @@
+from cuda.core._lifetime.handles cimport Slot
+from cuda.core._memory.resources.allocator cimport PoolBox, PoolRef
+from cuda.core._memory.resource cimport MemoryResource
+
+
+cdef class PoolResource(MemoryResource):
+    cdef Slot[PoolBox] slot
+    cdef public type _buffer_type
+    cdef public object _granted  # Of host memory: the set of devices that have been given access.
+    cdef public object _handle
+    cdef public object _uuid
+    cdef public bint _is_mapped
+
+    cdef PoolRef pin(self) except *
+
+
+cdef class ShareablePool(PoolResource):
+    pass
+
+
+cdef class DeviceMemoryResource(ShareablePool):
+    cdef public int _device

@@ -1,0 +1,229 @@
+"""Memory that is mapped piece by piece, so that it can grow and be shared."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from cuda.core._driver.errors import CUDAError
+from cuda.core._driver.runtime import driver_version
+from cuda.core._execution.device import Device
+from cuda.core._memory import places
+from cuda.core._memory.buffer import Buffer
+from cuda.core._memory.ipc import descriptors
+from cuda.core._memory.ipc import registry as ipc
+from cuda.core._memory.options import VirtualMemoryResourceOptions
+from cuda.core._memory.resource import MemoryResource
+from cuda.core._memory.resources import mapping
+from cuda.core._memory.resources.mapping import Mapping, Physical, Reservation, VirtualMemoryBuffer
+from cuda.core._memory.resources.pressure import with_retry
+from cuda.core._support import enums
+from cuda.core._support.options import as_options
+from cuda.core._support.values import as_integer
+
+if TYPE_CHECKING:
+    from cuda.core._support.protocols import IsStreamType
+
+Access = dict[places.Place, str]
+
+
+class Recipe:
+    """Checked options, in the terms that the driver takes."""
+
+    def __init__(self, device: Device, config: VirtualMemoryResourceOptions) -> None:
+        if config.allocation_type != "pinned":
+            raise ValueError(f"allocation_type must be 'pinned', not '{config.allocation_type}'.")
+        self.device_id, self.place = device.device_id, _place(device, config)
+        self.handle_type = None if config.handle_type is None else enums.VirtualMemoryHandleType(config.handle_type)
+        self.for_rdma = bool(config.gpu_direct_rdma)
+        self.hint = as_integer("addr_hint", config.addr_hint or 0, 0, 2**64 - 1)
+        self.alignment = as_integer("addr_align", config.addr_align or 0, 0, 2**64 - 1)
+        if self.alignment & (self.alignment - 1):
+            raise ValueError(f"addr_align must be a power of two, not {self.alignment}.")
+        if self.place[0] == places.HOST and self.handle_type is not None:
+            raise ValueError("Memory with location_type 'host' cannot be shared: pass handle_type=None.")
+        where, version = self.place[0], driver_version()
+        for feature, is_needed in {
+            "virtual_memory_management_supported": True,
+            "gpu_direct_rdma_supported": self.for_rdma,
+            "handle_type_fabric_supported": self.handle_type == "fabric",
+            "handle_type_posix_file_descriptor_supported": self.handle_type == "posix_fd",
+            # Older drivers have no property that says whether they map host memory.
+            "host_virtual_memory_management_supported": where == places.HOST and version >= 13000,
+            "host_numa_virtual_memory_management_supported": where == places.HOST_NUMA and version >= 12090,
+        }.items():
+            if is_needed and not getattr(device.properties, feature):
+                raise RuntimeError(f"These options need a device with {feature}, which {device} is not.")
+        modes = {places.place_of(Device(peer)): config.peer_access for peer in config.peers}
+        modes[self.place] = config.self_access
+        self.access: Access = {place: enums.VirtualMemoryAccessType(mode) for place, mode in modes.items() if mode}
+        is_recommended = enums.VirtualMemoryGranularityType(config.granularity) == "recommended"
+        self.granularity = mapping.granularity(self.place, self.handle_type, self.for_rdma, is_recommended)
+
+    def rounded(self, size: int) -> int:
+        return mapping.checked_size(-(-mapping.checked_size(size) // self.granularity) * self.granularity)
+
+    def create(self, size: int) -> Physical:
+        def attempt() -> Physical:
+            return Physical.create(self.device_id, size, self.place, self.handle_type, self.for_rdma)
+
+        physical: Physical = with_retry(attempt, size, self.device_id, self.place[0] != places.DEVICE)
+        return physical
+
+    def map(self, pieces: list[tuple[Physical, Access]]) -> list[Mapping]:
+        """Map the pieces one after another, at new addresses."""
+        if not pieces:
+            return []
+        size = sum(physical.size for physical, _ in pieces)
+        addresses = Reservation(self.device_id, size, self.alignment or self.granularity, self.hint)
+        mappings, address = [], addresses.handle
+        for physical, access in pieces:
+            mappings.append(Mapping(addresses, address, physical, access))
+            address += physical.size
+        return mappings
+
+    def extend(self, mappings: list[Mapping], physical: Physical) -> list[Mapping]:
+        """Add a piece in place if the next addresses are free, and otherwise map everything anew."""
+        if mappings:
+            end = mappings[-1].handle + mappings[-1].size
+            with contextlib.suppress(CUDAError):
+                addresses = Reservation(self.device_id, physical.size, 0, end)
+                if addresses.handle == end:
+                    return [*mappings, Mapping(addresses, end, physical, self.access)]
+        return self.map([*((old.physical, old.access) for old in mappings), (physical, self.access)])
+
+
+def _place(device: Device, config: VirtualMemoryResourceOptions) -> places.Place:
+    kind = enums.VirtualMemoryLocationType(config.location_type)
+    if kind == "host_numa_current":
+        raise ValueError("The driver cannot allocate at 'host_numa_current': use 'host_numa' with a numa_id.")
+    if (kind == "host_numa") != (config.numa_id is not None):
+        raise ValueError(
+            f"numa_id goes with location_type 'host_numa' and no other, not {config.numa_id} with '{kind}'."
+        )
+    if kind == "host_numa":
+        return places.numa_place(config.numa_id, device)
+    return places.place_of(device) if kind == "device" else (places.HOST, 0)
+
+
+class VirtualMemoryResource(MemoryResource):
+    """Allocates through the driver's virtual memory interface: slowly and in large steps, but able to grow."""
+
+    def __init__(
+        self, device_id: Device | int, config: VirtualMemoryResourceOptions | dict[str, Any] | None = None
+    ) -> None:
+        self._device = Device(device_id)
+        self._config = as_options(VirtualMemoryResourceOptions, config)
+        self._recipe()
+
+    def allocate(self, size: int, *, stream: IsStreamType | None = None) -> VirtualMemoryBuffer:
+        """Allocate `size` bytes, rounded up to the granularity and ready at once.
+
+        Closing the buffer waits for `stream`, or else for the device's default stream.
+        """
+        recipe = self._recipe()
+        size = recipe.rounded(size)
+        return self._assemble(recipe.extend([], recipe.create(size)) if size else [], stream)
+
+    def modify_allocation(
+        self, buf: Buffer, new_size: int, config: VirtualMemoryResourceOptions | dict[str, Any] | None = None
+    ) -> VirtualMemoryBuffer:
+        """A new buffer of at least `new_size` bytes that begins with the memory of `buf`, which stays valid.
+
+        It has the same address if the range after `buf` is free. `config` applies to the added memory only.
+        """
+        if isinstance(buf, Buffer) and buf.is_closed:
+            raise RuntimeError("This buffer has been closed, and cannot be grown.")
+        if not isinstance(buf, VirtualMemoryBuffer) or buf.memory_resource is not self:
+            raise TypeError(f"Only a buffer from this VirtualMemoryResource can be grown by it, not {buf!r}.")
+        recipe = own = self._recipe()
+        if config is not None:
+            recipe = Recipe(self._device, as_options(VirtualMemoryResourceOptions, config))
+        if (recipe.place, recipe.handle_type) != (own.place, own.handle_type):
+            raise ValueError("config must have the location_type, numa_id and handle_type of the resource.")
+        mappings = list(mapping.mappings_of(buf))
+        missing = mapping.checked_size(new_size) - sum(old.size for old in mappings)
+        if missing > 0:
+            recipe.rounded(new_size)
+            mappings = recipe.extend(mappings, recipe.create(recipe.rounded(missing)))
+        return self._assemble(mappings, buf)
+
+    def deallocate(self, ptr: Any, size: int, *, stream: IsStreamType | None = None) -> None:
+        """Unmap and free a whole reservation that no `Buffer` owns, after waiting for `stream`."""
+        mapping.free_range(ptr, size, stream)
+
+    @property
+    def config(self) -> VirtualMemoryResourceOptions:
+        """The options, which each allocation reads anew."""
+        return self._config
+
+    @property
+    def device(self) -> Device | None:
+        """The device that holds this memory, or None for the host."""
+        return self._device if self._config.location_type == "device" else None
+
+    @property
+    def device_id(self) -> int:
+        """The device that holds this memory, or -1 for the host."""
+        return -1 if self.device is None else self.device.device_id
+
+    @property
+    def is_device_accessible(self) -> bool:
+        """Whether kernels can use this memory. Host memory needs `peers` for that."""
+        return self.device is not None or bool(self.config.peers)
+
+    @property
+    def is_host_accessible(self) -> bool:
+        """Whether the CPU can use this memory."""
+        return self.device is None
+
+    @property
+    def is_ipc_enabled(self) -> bool:
+        """Whether buffers can be sent to other processes: they are on a device, and have such a `handle_type`."""
+        return self.device is not None and self.config.handle_type in ("posix_fd", "fabric")
+
+    def __repr__(self) -> str:
+        return f"<VirtualMemoryResource device={self.device}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        peers = [Device(peer).uuid for peer in self.config.peers]
+        return _rebuild, (type(self), self._device.uuid, peers, self.config)
+
+    def _recipe(self) -> Recipe:
+        return Recipe(self._device, self.config)
+
+    def _assemble(self, mappings: list[Mapping], after: object) -> VirtualMemoryBuffer:
+        return mapping.assemble(self, self._device.device_id, mappings, after)
+
+    def _describe(self, mappings: tuple[Mapping, ...], size: int) -> descriptors.VirtualMemoryDescriptor:
+        ipc.require_shared(self)
+        pieces, sizes = [each.physical for each in mappings], [each.size for each in mappings]
+        if any(piece.is_imported for piece in pieces):
+            raise RuntimeError("Imported memory cannot be exported again: pass on the descriptor that it came from.")
+        if self.config.handle_type == "fabric":
+            return descriptors.VirtualMemoryFabricBufferDescriptor.from_handles(
+                [piece.export_fabric() for piece in pieces], sizes, size=size, owner_uuid=self._device.uuid
+            )
+        handles = [descriptors.adopt(piece.export_fd()) for piece in pieces]
+        return descriptors.VirtualMemoryFdBufferDescriptor._of(handles, sizes, size)
+
+    def _import(self, descriptor: Any, stream: IsStreamType) -> VirtualMemoryBuffer:
+        recipe = self._recipe()
+        if descriptor.handle_type != recipe.handle_type:
+            raise ValueError(
+                f"The descriptor needs handle_type '{descriptor.handle_type}', not '{recipe.handle_type}'."
+            )
+        step = mapping.granularity(recipe.place, recipe.handle_type, recipe.for_rdma, False)
+        if any(size % step for size in descriptor.sizes):
+            raise ValueError(f"The descriptor's sizes must be multiples of {step} bytes, not {descriptor.sizes}.")
+        names = descriptor.handles if recipe.handle_type == "fabric" else descriptor.fds
+        pieces = [Physical.open(recipe.device_id, *piece) for piece in zip(descriptor.sizes, names, strict=True)]
+        return self._assemble(recipe.map([(piece, recipe.access) for piece in pieces]), stream)[: descriptor.size]
+
+
+def _rebuild(
+    cls: type[VirtualMemoryResource], device: str, peers: list[str], config: VirtualMemoryResourceOptions
+) -> VirtualMemoryResource:
+    ordinals = [ipc.device_with(peer).device_id for peer in peers]
+    return cls(ipc.device_with(device), dataclasses.replace(config, peers=ordinals))
