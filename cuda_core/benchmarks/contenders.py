@@ -74,6 +74,7 @@ class Ours(Contender):
     empty = fixture(lambda self: self.code.get_kernel("empty"))
     add = fixture(lambda self: self.code.get_kernel("add"))
     a, b, c = three(lambda self: self.device.allocate(4096, stream=self.stream))
+    da, db, dc = three(lambda self: self.device.empty(1024, "f4", stream=self.stream))
     matrix = fixture(lambda self: self.square((SIDE, 1)))
     transposed = fixture(lambda self: self.square((1, SIDE)))
     solver = fixture(CoreSolver)

@@ -40,22 +40,31 @@ Action action_for(Operation& operation, Position& position) {
     action.operation.stream = nullptr;
     CUgraphNodeParams& params = action.params;
     switch (operation.kind) {
-    case Operation::kernel: params.type = CU_GRAPH_NODE_TYPE_KERNEL; return action;
-    case Operation::copy: params.type = CU_GRAPH_NODE_TYPE_MEMCPY; return action;
-    case Operation::memset: params.type = CU_GRAPH_NODE_TYPE_MEMSET; return action;
-    case Operation::host_function: params.type = CU_GRAPH_NODE_TYPE_HOST; return action;
-    case Operation::allocate:
-        params.type = CU_GRAPH_NODE_TYPE_MEM_ALLOC;
-        params.alloc.poolProps = operation.pool->props;
-        params.alloc.bytesize = operation.size;
-        action = make_action(params);
-        operation.address = action.params.alloc.dptr;
-        return action;
-    case Operation::free:
-        params.type = CU_GRAPH_NODE_TYPE_MEM_FREE;
-        params.free.dptr = operation.address;
-        return make_action(params);
-    default: invalidate(position);
+        case Operation::kernel:
+            params.type = CU_GRAPH_NODE_TYPE_KERNEL;
+            return action;
+        case Operation::copy:
+            params.type = CU_GRAPH_NODE_TYPE_MEMCPY;
+            return action;
+        case Operation::memset:
+            params.type = CU_GRAPH_NODE_TYPE_MEMSET;
+            return action;
+        case Operation::host_function:
+            params.type = CU_GRAPH_NODE_TYPE_HOST;
+            return action;
+        case Operation::allocate:
+            params.type = CU_GRAPH_NODE_TYPE_MEM_ALLOC;
+            params.alloc.poolProps = operation.pool->props;
+            params.alloc.bytesize = operation.size;
+            action = make_action(params);
+            operation.address = action.params.alloc.dptr;
+            return action;
+        case Operation::free:
+            params.type = CU_GRAPH_NODE_TYPE_MEM_FREE;
+            params.free.dptr = operation.address;
+            return make_action(params);
+        default:
+            invalidate(position);
     }
 }
 

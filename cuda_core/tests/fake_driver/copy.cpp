@@ -186,14 +186,14 @@ FAKE_ENTRY(cuMemcpy3D, 3020, const CUDA_MEMCPY3D* copy) { copy_3d(copy, nullptr,
 FAKE_ENTRY(cuMemcpy2DAsync, 3020, const CUDA_MEMCPY2D* copy, CUstream stream) { copy_2d(copy, stream); }
 FAKE_ENTRY(cuMemcpy3DAsync, 3020, const CUDA_MEMCPY3D* copy, CUstream stream) { copy_3d(copy, stream); }
 
-#define MEMSETS(bits, T)                                                                                              \
-    FAKE_ENTRY(cuMemsetD##bits, 3020, Pointer to, T value, size_t count) { fill(to, 0, value, count, 1, nullptr); }   \
-    FAKE_ENTRY(cuMemsetD##bits##Async, 3020, Pointer to, T value, size_t count, CUstream stream) {                    \
-        fill(to, 0, value, count, 1, stream);                                                                         \
-    }                                                                                                                 \
-    FAKE_ENTRY(cuMemsetD2D##bits##Async, 3020, Pointer to, size_t pitch, T value, size_t width, size_t height,        \
-               CUstream stream) {                                                                                     \
-        fill(to, pitch, value, width, height, stream);                                                                \
+#define MEMSETS(bits, T)                                                                                            \
+    FAKE_ENTRY(cuMemsetD##bits, 3020, Pointer to, T value, size_t count) { fill(to, 0, value, count, 1, nullptr); } \
+    FAKE_ENTRY(cuMemsetD##bits##Async, 3020, Pointer to, T value, size_t count, CUstream stream) {                  \
+        fill(to, 0, value, count, 1, stream);                                                                       \
+    }                                                                                                               \
+    FAKE_ENTRY(cuMemsetD2D##bits##Async, 3020, Pointer to, size_t pitch, T value, size_t width, size_t height,      \
+               CUstream stream) {                                                                                   \
+        fill(to, pitch, value, width, height, stream);                                                              \
     }
 
 MEMSETS(8, unsigned char)

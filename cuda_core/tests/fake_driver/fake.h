@@ -278,9 +278,22 @@ struct Event : Object {
 
 struct Operation {
     enum Kind {
-        kernel, copy, memset, record_event, wait_event, host_function, allocate, free, other,
+        kernel,
+        copy,
+        memset,
+        record_event,
+        wait_event,
+        host_function,
+        allocate,
+        free,
+        other,
         // These are only shown to the hook, never queued. The last three have no stream.
-        synchronize_stream, query_stream, destroy_stream, synchronize_context, synchronize_event, query_event,
+        synchronize_stream,
+        query_stream,
+        destroy_stream,
+        synchronize_context,
+        synchronize_event,
+        query_event,
     };
 
     Kind kind = other;

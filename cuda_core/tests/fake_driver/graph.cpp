@@ -65,49 +65,49 @@ Action make_action(CUgraphNodeParams& params) {
     Action action{params};
     Operation& operation = action.operation;
     switch (params.type) {
-    case CU_GRAPH_NODE_TYPE_KERNEL: {
-        auto& k = params.kernel;
-        CUlaunchConfig shape{k.gridDimX, k.gridDimY, k.gridDimZ, k.blockDimX,
-                             k.blockDimY, k.blockDimZ, k.sharedMemBytes};
-        operation.kind = Operation::kernel;
-        operation.launch = prepare_launch(shape, k.func ? k.func : (CUfunction)k.kern, k.kernelParams, k.extra,
-                                          k.ctx ? find<Context>(k.ctx) : current_context());
-        break;
-    }
-    case CU_GRAPH_NODE_TYPE_MEMCPY:
-        require(params.memcpy.copyParams.WidthInBytes);
-        operation = copy_operation(params.memcpy.copyParams, nullptr);
-        break;
-    case CU_GRAPH_NODE_TYPE_MEMSET: {
-        auto& m = params.memset;
-        operation = memset_operation({m.dst, m.pitch, m.value, m.elementSize, m.width, m.height}, nullptr);
-        break;
-    }
-    case CU_GRAPH_NODE_TYPE_HOST:
-        operation.kind = Operation::host_function;
-        operation.host_params = {params.host.fn, params.host.userData};
-        break;
-    case CU_GRAPH_NODE_TYPE_WAIT_EVENT:
-    case CU_GRAPH_NODE_TYPE_EVENT_RECORD:
-        operation.event = find<Event>(params.eventWait.event);
-        break;
-    case CU_GRAPH_NODE_TYPE_GRAPH:
-        action.bodies = {clone(*find<Graph>(params.graph.graph))};
-        break;
-    case CU_GRAPH_NODE_TYPE_CONDITIONAL:
-        require(try_find<Condition>(params.conditional.handle) && params.conditional.size);
-        for (unsigned i = 0; i < params.conditional.size; i++) action.bodies.push_back(create<Graph>(false));
-        break;
-    case CU_GRAPH_NODE_TYPE_MEM_ALLOC:  // The memory stays for good: frees are not modelled.
-        action.access.assign(params.alloc.accessDescs, params.alloc.accessDescs + params.alloc.accessDescCount);
-        action.params.alloc.dptr = params.alloc.dptr =
-            allocate({0, params.alloc.bytesize, CU_MEMORYTYPE_DEVICE, params.alloc.poolProps.location.id}, false);
-        break;
-    case CU_GRAPH_NODE_TYPE_MEM_FREE:
-        require(range_at(params.free.dptr) && !range_at(params.free.dptr)->allocation);
-        break;
-    default:
-        require(params.type == CU_GRAPH_NODE_TYPE_EMPTY, CUDA_ERROR_NOT_SUPPORTED);
+        case CU_GRAPH_NODE_TYPE_KERNEL: {
+            auto& k = params.kernel;
+            CUlaunchConfig shape{k.gridDimX,  k.gridDimY,  k.gridDimZ,      k.blockDimX,
+                                 k.blockDimY, k.blockDimZ, k.sharedMemBytes};
+            operation.kind = Operation::kernel;
+            operation.launch = prepare_launch(shape, k.func ? k.func : (CUfunction)k.kern, k.kernelParams, k.extra,
+                                              k.ctx ? find<Context>(k.ctx) : current_context());
+            break;
+        }
+        case CU_GRAPH_NODE_TYPE_MEMCPY:
+            require(params.memcpy.copyParams.WidthInBytes);
+            operation = copy_operation(params.memcpy.copyParams, nullptr);
+            break;
+        case CU_GRAPH_NODE_TYPE_MEMSET: {
+            auto& m = params.memset;
+            operation = memset_operation({m.dst, m.pitch, m.value, m.elementSize, m.width, m.height}, nullptr);
+            break;
+        }
+        case CU_GRAPH_NODE_TYPE_HOST:
+            operation.kind = Operation::host_function;
+            operation.host_params = {params.host.fn, params.host.userData};
+            break;
+        case CU_GRAPH_NODE_TYPE_WAIT_EVENT:
+        case CU_GRAPH_NODE_TYPE_EVENT_RECORD:
+            operation.event = find<Event>(params.eventWait.event);
+            break;
+        case CU_GRAPH_NODE_TYPE_GRAPH:
+            action.bodies = {clone(*find<Graph>(params.graph.graph))};
+            break;
+        case CU_GRAPH_NODE_TYPE_CONDITIONAL:
+            require(try_find<Condition>(params.conditional.handle) && params.conditional.size);
+            for (unsigned i = 0; i < params.conditional.size; i++) action.bodies.push_back(create<Graph>(false));
+            break;
+        case CU_GRAPH_NODE_TYPE_MEM_ALLOC:  // The memory stays for good: frees are not modelled.
+            action.access.assign(params.alloc.accessDescs, params.alloc.accessDescs + params.alloc.accessDescCount);
+            action.params.alloc.dptr = params.alloc.dptr =
+                allocate({0, params.alloc.bytesize, CU_MEMORYTYPE_DEVICE, params.alloc.poolProps.location.id}, false);
+            break;
+        case CU_GRAPH_NODE_TYPE_MEM_FREE:
+            require(range_at(params.free.dptr) && !range_at(params.free.dptr)->allocation);
+            break;
+        default:
+            require(params.type == CU_GRAPH_NODE_TYPE_EMPTY, CUDA_ERROR_NOT_SUPPORTED);
     }
     return action;
 }
@@ -209,8 +209,17 @@ FAKE_ENTRY(cuGraphKernelNodeGetParams, 12000, CUgraphNode handle, CUDA_KERNEL_NO
     auto& pointers = find<Node>(handle)->scratch = {};
     for (std::string& bytes : launch.arguments) pointers.push_back(bytes.data());
     const CUlaunchConfig& c = launch.config;
-    *out = {launch.function, c.gridDimX,       c.gridDimY,      c.gridDimZ, c.blockDimX, c.blockDimY,
-            c.blockDimZ,     c.sharedMemBytes, pointers.data(), nullptr,    (CUkernel)launch.kernel->handle};
+    *out = {launch.function,
+            c.gridDimX,
+            c.gridDimY,
+            c.gridDimZ,
+            c.blockDimX,
+            c.blockDimY,
+            c.blockDimZ,
+            c.sharedMemBytes,
+            pointers.data(),
+            nullptr,
+            (CUkernel)launch.kernel->handle};
 }
 
 FAKE_ENTRY(cuGraphKernelNodeGetAttribute, 11000, CUgraphNode node, CUkernelNodeAttrID id, CUkernelNodeAttrValue* out) {
@@ -306,11 +315,11 @@ FAKE_ENTRY(cuGraphReleaseUserObject, 11030, CUgraph graph, CUuserObject object, 
 
 // The older forms, which only NVIDIA's package calls.
 
-#define ADDER(name, version, node_type, fill, ...)                                                                    \
+#define ADDER(name, version, node_type, fill, ...)                                                                   \
     FAKE_ENTRY(name, version, CUgraphNode* out, CUgraph graph, const CUgraphNode* before, size_t n, ##__VA_ARGS__) { \
-        CUgraphNodeParams params{CU_GRAPH_NODE_TYPE_##node_type};                                                     \
-        fill;                                                                                                         \
-        entry_cuGraphAddNode_12030(out, graph, before, nullptr, n, &params);                                          \
+        CUgraphNodeParams params{CU_GRAPH_NODE_TYPE_##node_type};                                                    \
+        fill;                                                                                                        \
+        entry_cuGraphAddNode_12030(out, graph, before, nullptr, n, &params);                                         \
     }
 #define COPY(field) memcpy(&params.field, given, sizeof(*given))
 

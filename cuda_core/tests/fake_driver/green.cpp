@@ -111,8 +111,10 @@ FAKE_ENTRY(cuDevResourceGenerateDesc, 12040, CUdevResourceDesc* out, CUdevResour
     for (CUdevResource* part = parts; part < parts + count; part++) {
         require(part->type, CUDA_ERROR_INVALID_RESOURCE_TYPE);
         require(part->_internal_padding[0] == resources->device, CUDA_ERROR_INVALID_RESOURCE_CONFIGURATION);
-        if (part->type == CU_DEV_RESOURCE_TYPE_SM) resources->sm_count += part->sm.smCount;
-        else resources->others[part->type] = *part;
+        if (part->type == CU_DEV_RESOURCE_TYPE_SM)
+            resources->sm_count += part->sm.smCount;
+        else
+            resources->others[part->type] = *part;
     }
     put(out, resources->handle);
 }

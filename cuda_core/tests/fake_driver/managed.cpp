@@ -72,13 +72,26 @@ FAKE_ENTRY(cuMemAdvise, 12020, CUdeviceptr address, size_t size, CUmem_advise wh
     current_context();
     Advice& advice = advice_on(address, size);
     switch (what) {
-        case CU_MEM_ADVISE_SET_READ_MOSTLY: advice.read_mostly = true; break;
-        case CU_MEM_ADVISE_UNSET_READ_MOSTLY: advice.read_mostly = false; break;
-        case CU_MEM_ADVISE_SET_PREFERRED_LOCATION: advice.preferred = resolved(location); break;
-        case CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION: advice.preferred = {}; break;
-        case CU_MEM_ADVISE_SET_ACCESSED_BY: advice.accessed_by.insert(ordinal(location)); break;
-        case CU_MEM_ADVISE_UNSET_ACCESSED_BY: advice.accessed_by.erase(ordinal(location)); break;
-        default: require(false);
+        case CU_MEM_ADVISE_SET_READ_MOSTLY:
+            advice.read_mostly = true;
+            break;
+        case CU_MEM_ADVISE_UNSET_READ_MOSTLY:
+            advice.read_mostly = false;
+            break;
+        case CU_MEM_ADVISE_SET_PREFERRED_LOCATION:
+            advice.preferred = resolved(location);
+            break;
+        case CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION:
+            advice.preferred = {};
+            break;
+        case CU_MEM_ADVISE_SET_ACCESSED_BY:
+            advice.accessed_by.insert(ordinal(location));
+            break;
+        case CU_MEM_ADVISE_UNSET_ACCESSED_BY:
+            advice.accessed_by.erase(ordinal(location));
+            break;
+        default:
+            require(false);
     }
 }
 
@@ -88,18 +101,24 @@ FAKE_ENTRY(cuMemRangeGetAttribute, 8000, void* data, size_t room, CUmem_range_at
     int* out = (int*)data;
     require(which == CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY ? room && room % 4 == 0 : room == 4);
     switch (which) {
-        case CU_MEM_RANGE_ATTRIBUTE_READ_MOSTLY: return put(out, advice.read_mostly);
-        case CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION_TYPE: return put(out, advice.preferred.type);
-        case CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION_ID: return put(out, advice.preferred.id);
-        case CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION_TYPE: return put(out, advice.last_prefetch.type);
-        case CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION_ID: return put(out, advice.last_prefetch.id);
+        case CU_MEM_RANGE_ATTRIBUTE_READ_MOSTLY:
+            return put(out, advice.read_mostly);
+        case CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION_TYPE:
+            return put(out, advice.preferred.type);
+        case CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION_ID:
+            return put(out, advice.preferred.id);
+        case CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION_TYPE:
+            return put(out, advice.last_prefetch.type);
+        case CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION_ID:
+            return put(out, advice.last_prefetch.id);
         case CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY: {
             std::vector<int> members(advice.accessed_by.begin(), advice.accessed_by.end());
             members.resize(room / 4, CU_DEVICE_INVALID);
             memcpy(out, members.data(), room);
             return;
         }
-        default: throw Error{CUDA_ERROR_NOT_SUPPORTED};
+        default:
+            throw Error{CUDA_ERROR_NOT_SUPPORTED};
     }
 }
 

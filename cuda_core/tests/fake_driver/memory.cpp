@@ -51,26 +51,38 @@ void pointer_attribute(void* out, CUpointer_attribute which, CUdeviceptr address
     Range range = found ? *found : Range{0, 0, (CUmemorytype)0, CU_DEVICE_INVALID};
     bool on_host = range.type == CU_MEMORYTYPE_HOST || range.managed;
     switch (which) {
-        case CU_POINTER_ATTRIBUTE_CONTEXT: return put((uintptr_t*)out, range.context ? range.context->handle : 0);
-        case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: return put((unsigned*)out, range.type);
-        case CU_POINTER_ATTRIBUTE_DEVICE_POINTER: return put((CUdeviceptr*)out, found ? address : 0);
-        case CU_POINTER_ATTRIBUTE_HOST_POINTER: return put((CUdeviceptr*)out, on_host || !found ? address : 0);
-        case CU_POINTER_ATTRIBUTE_BUFFER_ID: return put((uint64_t*)out, range.base);
-        case CU_POINTER_ATTRIBUTE_IS_MANAGED: return put((unsigned*)out, range.managed);
-        case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: return put((int*)out, range.device);
-        case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: return put((CUdeviceptr*)out, range.base);
-        case CU_POINTER_ATTRIBUTE_RANGE_SIZE: return put((size_t*)out, range.size);
-        case CU_POINTER_ATTRIBUTE_MAPPED: return put((bool*)out, found != nullptr);
-        case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: return put((uintptr_t*)out, range.pool ? range.pool->handle : 0);
+        case CU_POINTER_ATTRIBUTE_CONTEXT:
+            return put((uintptr_t*)out, range.context ? range.context->handle : 0);
+        case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+            return put((unsigned*)out, range.type);
+        case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
+            return put((CUdeviceptr*)out, found ? address : 0);
+        case CU_POINTER_ATTRIBUTE_HOST_POINTER:
+            return put((CUdeviceptr*)out, on_host || !found ? address : 0);
+        case CU_POINTER_ATTRIBUTE_BUFFER_ID:
+            return put((uint64_t*)out, range.base);
+        case CU_POINTER_ATTRIBUTE_IS_MANAGED:
+            return put((unsigned*)out, range.managed);
+        case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+            return put((int*)out, range.device);
+        case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+            return put((CUdeviceptr*)out, range.base);
+        case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
+            return put((size_t*)out, range.size);
+        case CU_POINTER_ATTRIBUTE_MAPPED:
+            return put((bool*)out, found != nullptr);
+        case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
+            return put((uintptr_t*)out, range.pool ? range.pool->handle : 0);
         case CU_POINTER_ATTRIBUTE_ACCESS_FLAGS: {
             auto context = current_context();
             bool is_open = range.managed || (on_host ? !range.pool : range.device == context->device);
-            bool allowed = found && (is_open ||
-                                     (range.pool ? range.pool->access[context->device] != 0
+            bool allowed =
+                found && (is_open || (range.pool ? range.pool->access[context->device] != 0
                                                  : range.context && context->peers.count(range.context->handle)));
             return put((unsigned*)out, allowed ? CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE : 0);
         }
-        default: throw Error{CUDA_ERROR_NOT_SUPPORTED};
+        default:
+            throw Error{CUDA_ERROR_NOT_SUPPORTED};
     }
 }
 

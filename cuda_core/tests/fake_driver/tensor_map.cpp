@@ -23,7 +23,7 @@ void set_address(CUtensorMap* map, void* address) {
     map->opaque[0] = (uintptr_t)address;
 }
 
-#define TENSOR                                                                                          \
+#define TENSOR                                                                                           \
     CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address, const cuuint64_t *shape, \
         const cuuint64_t *strides
 #define LAYOUT const cuuint32_t *steps, CUtensorMapInterleave interleave

@@ -26,9 +26,12 @@ size_t row_bytes(const CUDA_ARRAY3D_DESCRIPTOR& shape) {
 }
 
 void check_alive(const CUDA_RESOURCE_DESC& resource) {
-    if (resource.resType == CU_RESOURCE_TYPE_ARRAY) find<Array>(resource.res.array.hArray);
-    else if (resource.resType == CU_RESOURCE_TYPE_MIPMAPPED_ARRAY) find<Mipmap>(resource.res.mipmap.hMipmappedArray);
-    else require(resource.res.linear.devPtr);
+    if (resource.resType == CU_RESOURCE_TYPE_ARRAY)
+        find<Array>(resource.res.array.hArray);
+    else if (resource.resType == CU_RESOURCE_TYPE_MIPMAPPED_ARRAY)
+        find<Mipmap>(resource.res.mipmap.hMipmappedArray);
+    else
+        require(resource.res.linear.devPtr);
 }
 
 const bool is_set_up = [] {

@@ -33,4 +33,4 @@ cdef class ExchangeAdapter(Adapter):
     cdef DLPackExchangeAPI* api
 
 
-cdef DLPackExchangeAPI* exchange_api_of(type kind) except? NULL
+cdef DLPackExchangeAPI* exchange_api_of(object kind) except? NULL

@@ -116,7 +116,7 @@ cdef class ExchangeAdapter(Adapter):
         return <uintptr_t>stream or LEGACY_STREAM
 
 
-cdef DLPackExchangeAPI* exchange_api_of(type kind) except? NULL:
+cdef DLPackExchangeAPI* exchange_api_of(object kind) except? NULL:
     """The type's table in a version that we read, or null."""
     cdef DLPackExchangeAPI* api = NULL
     capsule = getattr(kind, "__dlpack_c_exchange_api__", None)

@@ -29,21 +29,20 @@ struct EntryPoint {
     CUresult admit() const;
 };
 
-enum class Gil { KEEP, KEEP_IF_ALONE, RELEASE };  // See entry_points.def.
+enum class Gil { KEEP, RELEASE };  // See entry_points.def.
 
 template <class Signature, Gil gil>
 struct Entry;
 
 template <class... Arguments, Gil gil>
 struct Entry<CUresult (*)(Arguments...), gil> : EntryPoint {
-    CUresult operator()(Arguments... arguments) const { return with(gil, arguments...); }
-
-    CUresult with(Gil policy, Arguments... arguments) const {
+    CUresult operator()(Arguments... arguments) const {
         auto call = [&] { return reinterpret_cast<CUresult (*)(Arguments...)>(address)(arguments...); };
         if (__builtin_expect(gate.load(std::memory_order_acquire) != 0 || !address, 0)) {
             if (CUresult refusal = admit()) return refusal;
-        } else if (policy == Gil::KEEP || (policy == Gil::KEEP_IF_ALONE && is_only_thread())) {
-            // Any call may wait for a driver lock whose holder waits for a callback, but here none needs the GIL.
+        } else if (gil == Gil::KEEP) {
+            // Any call may wait for a lock of the driver's, whose holder may wait for a callback, which would wait for
+            // the GIL. The gate says that no Python callback is outstanding, so here that deadlock cannot happen.
             return call();
         }
         return without_gil(call);
@@ -71,7 +70,7 @@ struct Refusal {
     enum Reason { none, no_driver, old_driver, init_failed, missing_entry, after_fork, from_callback, capture_busy };
     Reason reason = none;
     CUresult status = CUDA_SUCCESS;
-    std::string detail;
+    std::string detail = "";
     int version = 0;
 };
 

@@ -20,16 +20,6 @@ inline bool holds_gil() {
 #endif
 }
 
-// Whether the calling thread is Python's only one, so that none can be waiting for the GIL.
-inline bool is_only_thread() {
-#ifdef Py_GIL_DISABLED
-    return false;
-#else
-    const PyThreadState* state = _PyThreadState_UncheckedGet();
-    return holds_gil() && !state->prev && !state->next;
-#endif
-}
-
 [[noreturn]] void park();
 
 // Before 3.14, a daemon thread that asks for the GIL during finalisation is unwound, which aborts the process if it is

@@ -1,6 +1,7 @@
 // What a launch lays out on the stack.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <memory>
@@ -39,12 +40,6 @@ struct NativeConfig : CUlaunchConfig {
 
     CUlaunchAttribute storage[8];
 };
-
-// A captured launch only adds a node, so it never waits for the GPU.
-inline CUresult launch_kernel(const NativeConfig& config, CUkernel kernel, void** arguments, bool is_captured) {
-    const Gil policy = is_captured ? Gil::KEEP_IF_ALONE : Gil::RELEASE;
-    return driver.cuLaunchKernelEx.with(policy, &config, reinterpret_cast<CUfunction>(kernel), arguments, nullptr);
-}
 
 // A 16-bit float with that many fraction bits (10 for half, 7 for bfloat16), rounded once, to nearest even.
 inline uint16_t narrow_float(double value, int fraction_bits) {

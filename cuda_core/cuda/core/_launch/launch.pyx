@@ -4,6 +4,7 @@ from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport INT32_MAX, UINT16_MAX
 
 cimport cuda_h as cu
+from cuda_h cimport driver
 
 from cuda.core._code.kernel cimport Accepted, Kernel
 from cuda.core._driver.runtime cimport check, driver_error
@@ -14,10 +15,6 @@ from cuda.core._launch.config cimport LaunchConfig, threads_in
 from cuda.core._support.lazy import LazyModule
 
 _limits = LazyModule("cuda.core._launch.limits")
-
-
-cdef extern from "_launch/launch.hpp" namespace "cuda_core":
-    cu.CUresult launch_kernel(NativeConfig&, cu.CUkernel, void** arguments, bint is_captured)
 
 
 cdef extern from "Python.h":
@@ -80,7 +77,8 @@ cdef inline int submit(object stream, object config, object kernel, PyObject** v
     cdef ArgumentBuffer packed
     begin_bare_on(work, stream, "launch")
     prepare(&work, config, kernel, values, count, &native, &packed)
-    cdef cu.CUresult status = launch_kernel(native, (<Kernel>kernel).kernel, packed.pointers, work.is_capturing)
+    cdef cu.CUresult status = driver.cuLaunchKernelEx(
+        <cu.CUlaunchConfig*>&native, <cu.CUfunction>(<Kernel>kernel).kernel, packed.pointers, NULL)
     if status != cu.CUDA_SUCCESS:
         error = driver_error(status, f"Launching {(<Kernel>kernel).describe()}".encode())
         if native.numAttrs and work.enter() == cu.CUDA_SUCCESS:

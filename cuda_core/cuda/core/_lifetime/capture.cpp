@@ -87,7 +87,7 @@ CUresult CaptureLock::lock_to_end(bool may_wait) {
 }
 
 void CaptureLock::give_up() {
-    int Holders::*count = std::exchange(mode_, none) == shared ? &Holders::shared : &Holders::exclusive;
+    int Holders::* count = std::exchange(mode_, none) == shared ? &Holders::shared : &Holders::exclusive;
     std::lock_guard guard(holders_lock);
     --(all_holders.*count), --(own_holders.*count);
 }

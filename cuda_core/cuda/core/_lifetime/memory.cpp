@@ -7,8 +7,8 @@ namespace cuda_core {
 CUresult locate(CUdeviceptr address, Placement& placement) {
     unsigned type = 0, is_managed = 0;
     int device = -1;
-    CUpointer_attribute names[] = {
-        CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
     void* values[] = {&type, &is_managed, &device};
     CUDA_CORE_TRY(driver.cuPointerGetAttributes(3, names, values, address));
     bool is_host = !is_managed && (!type || type == CU_MEMORYTYPE_HOST);
@@ -32,7 +32,8 @@ bool is_reachable(CUdeviceptr address, const Placement& placement, int device) {
     return !driver.cuPointerGetAttribute(&access, CU_POINTER_ATTRIBUTE_ACCESS_FLAGS, address) && access;
 }
 
-PythonMemory::PythonMemory(CUdeviceptr address, size_t size, StreamRef stream, PyObject* resource, Deallocate deallocate)
+PythonMemory::PythonMemory(CUdeviceptr address, size_t size, StreamRef stream, PyObject* resource,
+                           Deallocate deallocate)
     : MemoryBox(address, size, in_stream, std::move(stream)), deallocate(deallocate) {
     owner = new PythonBox(resource);
 }

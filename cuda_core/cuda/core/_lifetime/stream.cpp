@@ -105,9 +105,7 @@ CUresult StreamBox::record(EventRef& event) const {
 
 CUresult StreamBox::record(const EventBox& event) const {
     SharedCaptureLock capture_lock;
-    // With no time to take and no one to signal, nothing is queued, so the call never waits for room in the stream.
-    const bool is_quick = kind == owned && event.flags == CU_EVENT_DISABLE_TIMING;
-    return driver.cuEventRecord.with(is_quick ? Gil::KEEP_IF_ALONE : Gil::RELEASE, event.handle, reachable_handle());
+    return driver.cuEventRecord(event.handle, reachable_handle());
 }
 
 CUresult StreamBox::wait(const EventBox& event) const {
@@ -121,6 +119,16 @@ CUresult StreamBox::wait(const StreamBox& other) const {
     EventRef event;
     CUDA_CORE_TRY(other.record(event));
     return wait(*event);
+}
+
+CUresult StreamBox::wait_again(StreamBox& other) const {
+    ContextScope scope;
+    CUDA_CORE_TRY(scope.enter(other.context));
+    EventRef event = other.spare_event_.exchange(nullptr);
+    CUDA_CORE_TRY(event ? other.record(*event) : other.record(event));
+    CUDA_CORE_TRY(wait(*event));
+    other.spare_event_.exchange(std::move(event));
+    return CUDA_SUCCESS;
 }
 
 EventRef StreamBox::last_use(bool freeze) {

@@ -45,7 +45,8 @@ struct StreamBox : Resource {
         unbound,     // A default stream of whichever context is current; see bind().
     };
 
-    StreamBox(Kind kind, CUstream handle, ContextRef context) : kind(kind), handle(handle), context(std::move(context)) {}
+    StreamBox(Kind kind, CUstream handle, ContextRef context)
+        : kind(kind), handle(handle), context(std::move(context)) {}
     ~StreamBox() override;
     bool ready() override { return kind != owned || !any_capture() || !is_capturing(); }
 
@@ -68,6 +69,8 @@ struct StreamBox : Resource {
     CUresult record(const EventBox& event) const;
     CUresult wait(const EventBox& event) const;
     CUresult wait(const StreamBox& other) const;
+    // The same, for two streams that meet at every operation. It keeps the event for the next time.
+    CUresult wait_again(StreamBox& other) const;
 
     // Another library may destroy its stream, and a thread may end. On those streams we record an event after each
     // operation, and later wait for that event instead of the stream.
@@ -82,10 +85,10 @@ struct StreamBox : Resource {
     const Kind kind;
     const CUstream handle;
     const ContextRef context;
-    uint64_t thread = 0;        // Of a per-thread stream.
-    int default_device = 0;     // For an unbound stream when no context is current.
-    Ref<Resource> owner;        // What keeps a borrowed stream alive.
-    StreamRef shared;           // With an owner: the ownerless box that stands for the same stream.
+    uint64_t thread = 0;     // Of a per-thread stream.
+    int default_device = 0;  // For an unbound stream when no context is current.
+    Ref<Resource> owner;     // What keeps a borrowed stream alive.
+    StreamRef shared;        // With an owner: the ownerless box that stands for the same stream.
     std::atomic<bool> closed{false};
     PythonCount submissions{0};  // Operations under way that use memory from another stream.
     // Only a true synchronisation flushes a kernel's printf, or lets a pool give back what has been freed.
@@ -94,6 +97,7 @@ struct StreamBox : Resource {
 private:
     PythonLock lock_;
     EventRef last_use_;
+    Slot<EventBox> spare_event_;
     bool is_frozen_ = false;
 };
 

@@ -139,7 +139,7 @@ CUresult Submission::order_with_other(CUstream other, int device) {
     bool other_captures = follower->kind != StreamBox::legacy && follower->is_capturing();
     // A capture cannot depend on work outside it. In the other direction, waiting makes our stream join the capture.
     if (is_capturing && !other_captures) return CUDA_SUCCESS;
-    CUDA_CORE_TRY(stream->wait(*follower));
+    CUDA_CORE_TRY(stream->wait_again(*follower));
     needs_finish_ = true;
     followers_.push_back(std::move(follower));
     return other_captures ? find_capture() : CUDA_SUCCESS;

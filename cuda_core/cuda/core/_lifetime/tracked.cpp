@@ -226,7 +226,7 @@ bool Tracked::fence_context() {
     EventRef event;
     if (!blocker.begin() || any_capture(context->device)) return false;
     awaits_idle_context_ = driver_version() < 12050 || create_event(context, CU_EVENT_DISABLE_TIMING, event) ||
-                          relaxed_call([&] { return driver.cuCtxRecordEvent(context->handle, event->handle); });
+                           relaxed_call([&] { return driver.cuCtxRecordEvent(context->handle, event->handle); });
     if (awaits_idle_context_) return false;
     event->note_record({context->handle, nullptr, 0});
     fences_.push_back(std::move(event));

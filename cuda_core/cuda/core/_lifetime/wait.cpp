@@ -40,7 +40,8 @@ CUresult Wait::resume(StreamBox* stream) {
         if (status == CUDA_ERROR_NOT_READY) CUDA_CORE_TRY(stream->record(end_));
         CUDA_CORE_TRY(status);
         // A synchronisation costs as much again as the query.
-        if (start_ == Clock::time_point() && stream->kind == StreamBox::owned && !stream->needs_sync) return CUDA_SUCCESS;
+        if (start_ == Clock::time_point() && stream->kind == StreamBox::owned && !stream->needs_sync)
+            return CUDA_SUCCESS;
     }
     stream->needs_sync.store(false, std::memory_order_relaxed);
     return driver.cuStreamSynchronize(stream->handle);

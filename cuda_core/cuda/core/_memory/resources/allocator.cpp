@@ -115,7 +115,8 @@ PoolBox::~PoolBox() {
 }
 
 PoolMemory::PoolMemory(CUdeviceptr address, size_t size, PoolRef from, StreamRef stream)
-    : MemoryBox(address, size, from->is_host_accessible ? after_work : in_stream, std::move(stream)), pool(std::move(from)) {
+    : MemoryBox(address, size, from->is_host_accessible ? after_work : in_stream, std::move(stream)),
+      pool(std::move(from)) {
     reachable_from.store(pool->device, std::memory_order_relaxed);
 }
 
