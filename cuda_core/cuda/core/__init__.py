@@ -4,7 +4,6 @@ This is an independent implementation of the `cuda.core` interface. It is not NV
 """
 
 from cuda.core._support.lazy import lazy_exports as _lazy_exports
-from cuda.core._support.lazy import upward as _upward
 
 __version__ = "1.3.1"
 implementation = "1.3.1+ind.2"
@@ -60,4 +59,6 @@ __all__ = [name for name in __all__ if name not in ("checkpoint", "graph", "syst
 
 def load_ipython_extension(shell: object) -> None:
     """Add the `%%cuda` cell magic to an IPython shell. `%load_ext cuda.core` calls this."""
-    _upward("notebook._magic.CellCompiler")(shell).register()
+    from cuda.core.notebook._magic import CellCompiler
+
+    CellCompiler(shell).register()

@@ -28,8 +28,7 @@ def entries(folder):
 
 
 def forget_memory():
-    cache.memo.clear()
-    cache._stores.cache_clear()
+    cache._open_levels.cache_clear()
 
 
 def test_a_hit_replays_the_code_the_names_the_types_and_the_warnings(compiles):
@@ -87,7 +86,6 @@ def test_another_compiler_misses(change, compiles, monkeypatch):
 
     program(SCALE).compile()
     monkeypatch.setitem(toolkit._known, "nvrtc", toolkit.load("nvrtc")._replace(**change))
-    cache.memo.clear()
     program(SCALE).compile()
     assert len(compiles) == 2
 
@@ -359,3 +357,9 @@ def test_a_writer_killed_halfway_leaves_no_entry(cache_folder):
     assert run_script(script, check=False).returncode == -9
     assert entries(cache_folder) == []
     assert run_script(CHILD).stdout.startswith("['store']")
+
+
+def test_an_entry_of_format_2_is_read_whole():
+    record = {"log": "a warning", "types": "", "lowered": {"f<int>": "_Z1fIiEvv"}}
+    record |= {"headers": [["v.h", [1, 2, 3, 4], "0123"], ["w.h", [], None]], "toolkit_headers": []}
+    assert cache.decode(b"golden", (Path(__file__).parent / "fixtures/entry-2.bin").read_bytes()) == (record, b"code")

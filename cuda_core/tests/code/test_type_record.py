@@ -75,7 +75,7 @@ def test_a_file_is_read_without_the_compiler(tmp_path):
         from cuda.core import ObjectCode
         print(ObjectCode.from_cubin(sys.argv[1]).get_kernel("k").signature)
         assert "libnvrtc" not in open("/proc/self/maps").read()
-        assert not {"nvrtc", "backend", "type_probe"} & {name.partition("_compiler.")[2] for name in sys.modules}
+        assert not [name for name in sys.modules if name.startswith(("cuda.core._compiler", "cuda.core._cache"))]
     """
     assert run_script(script, str(tmp_path / "k.cubin"), driver="fake").stdout == "k(P*, float)\n"
 

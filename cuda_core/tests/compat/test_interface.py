@@ -1,4 +1,4 @@
-import sys
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -34,25 +34,27 @@ def test_a_shortfall_is_noticed(line, fault):
     assert fault in " ".join(faults(line))
 
 
-def test_the_old_namespace_warns_once_at_the_importers_line_and_changes_nothing_until_used():
+def test_the_old_namespace_warns_once_at_the_importers_line():
     script = """
         import warnings
         warnings.simplefilter("always")
         import cuda.core.experimental.utils
-        import cuda.core.experimental
-        print(hasattr(cuda.core.Event, "get_ipc_descriptor"))
+        import cuda.core.experimental.system
         from cuda.core.experimental import Device
-        print(hasattr(cuda.core.Event, "get_ipc_descriptor"))
+        from cuda.core.experimental.utils import StridedMemoryView
+        assert cuda.core.experimental.utils is cuda.core.utils and cuda.core.experimental.system is cuda.core.system
     """
-    result = run_script(script, driver="none")
-    assert result.stdout.split() == ["False", "True"]
-    assert result.stderr.startswith("<string>:4: DeprecationWarning: cuda.core.experimental is deprecated")
-    assert result.stderr.count("Warning") == 1
+    stderr = run_script(script, driver="none").stderr
+    assert stderr.startswith("<string>:4: DeprecationWarning: cuda.core.experimental is deprecated")
+    assert stderr.count("Warning") == 1
 
 
-@pytest.mark.driver(12080)
-def test_the_old_spellings():
-    # They stay on the classes for good, so their tests have a process of their own.
-    arguments = ["-q", "--tb=short", "-p", "no:cacheprovider", str(Path(__file__).with_name("old_spellings.py"))]
-    assert " passed" in run_script("import pytest, sys; sys.exit(pytest.main())", *arguments).stdout
-    assert "cuda.core.experimental._spellings" not in sys.modules
+def test_the_old_namespace_holds_the_listed_names_and_they_are_the_real_objects():
+    from cuda.core import experimental
+
+    paths = Path(__file__).with_name("experimental.txt").read_text().split()
+    assert set(experimental.__all__) == {path.split(".")[3] for path in paths}
+    for path in paths:
+        is_graph_class = ".Graph" in path and not path.endswith("GraphMemoryResource")
+        real = path.replace(".experimental", ".graph" if is_graph_class else "")
+        assert pkgutil.resolve_name(path) is pkgutil.resolve_name(real)

@@ -146,8 +146,7 @@ class Project:
     def forget_memory(self):
         from cuda.core._cache import default_cache
 
-        default_cache.memo.clear()
-        default_cache._stores.cache_clear()
+        default_cache._open_levels.cache_clear()
 
     def change(self):
         changes = [self.edit_config, self.edit_library, self.toggle_shadow, self.move_link, self.swap_link_and_copy]
@@ -172,10 +171,10 @@ def test_the_caches_and_precompiled_headers_never_change_a_result(pch, compiles,
             project.change()
             compiles.clear(), lookups.clear()
             code, log = project.compile()
-            way = "memo" if not lookups else "entry" if not compiles else "plain"
+            way = "plain" if compiles else "disk" if lookups else "memory"
             served["precompiled" if compiles and "--use-pch" in " ".join(compiles[-1]) else way] += code is not None
             fresh_code, fresh_log = project.compile(no_cache=True)
             assert log == fresh_log, f"seed {seed}, step {step}"
             assert code == fresh_code, f"seed {seed}, step {step}"
     print(served)
-    assert all(served[way] >= TREES for way in ("memo", "entry", "precompiled", "plain")), served
+    assert all(served[way] >= TREES for way in ("memory", "disk", "precompiled", "plain")), served

@@ -114,8 +114,7 @@ def test_cache_entries(capped):
         for folder, _, names in os.walk("cache/programs/entries"):
             for name in names:
                 os.truncate(f"{folder}/{name}", 1 << 30)
-        default_cache.memo.clear()
-        default_cache._stores.cache_clear()
+        default_cache._open_levels.cache_clear()
         assert program(SCALE).compile().code == cubin
     """)
 

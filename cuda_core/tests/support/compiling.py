@@ -45,9 +45,11 @@ def pch(compiles, monkeypatch):
 
 @pytest.fixture
 def lookups(cache_folder, monkeypatch):
-    """Each compile that gets as far as the default cache."""
-    from cuda.core._compiler.backends import backend
+    """The key of each look-up that the default cache's memory could not answer, and that went to its disk."""
+    from cuda.core._cache import default_cache
+    from cuda.core._compiler import toolkit
 
-    calls, real = [], backend.cached
-    monkeypatch.setattr(backend, "cached", lambda *arguments: calls.append(arguments) or real(*arguments))
-    return calls
+    toolkit.load("nvrtc")  # Finding the compiler takes a look-up of its own.
+    keys, real = [], default_cache._Folder.__getitem__
+    monkeypatch.setattr(default_cache._Folder, "__getitem__", lambda folder, key: keys.append(key) or real(folder, key))
+    return keys

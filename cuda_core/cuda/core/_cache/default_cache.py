@@ -1,6 +1,7 @@
-"""The cache that every compile uses unasked. Whatever goes wrong here reads as a miss.
+"""The cache that every compile uses by default. It has a level in memory and a level on disk.
 
-The entry format is described in docs/caching.md.
+An entry is a record of JSON values and a payload of bytes. A damaged entry or an unusable folder counts as a miss, and
+never as an error. docs/caching.md describes the format on disk.
 """
 
 import contextlib
@@ -10,29 +11,39 @@ import json
 import os
 import struct
 import zlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from cuda.core._cache import memo
-from cuda.core._cache.stores import FileStreamProgramCache, InMemoryProgramCache, Key, user_cache_folder
+from cuda.core._cache.stores import FileStreamProgramCache, Key, RecentlyUsed, user_cache_folder
+
+Entry = tuple[Any, bytes]
 
 _MAGIC = b"CUCACHE\0"
 _VERSION = 2
 # Users' own caches are keyed by `make_key` too, so their entries are lost if this changes.
 _KEY_VERSION = 1
+_KEY_ENCODER = json.JSONEncoder(sort_keys=True, default=lambda data: [hashlib.sha256(data).hexdigest()])
 _PREFIX = struct.Struct("<8sII32s")
-_MEMORY_BYTES = 32 << 20
+_MEMORY_BYTES = 64 << 20
 _DISK_BYTES = 512 << 20
 _MAX_RECORD_BYTES = 64 << 20
 
 
 class _Folder(FileStreamProgramCache):
+    """The level on disk."""
+
     def __getitem__(self, key: Key) -> bytes:
-        if os.path.getsize(self._path(key)) > self._limit:  # We never wrote it, so do not read it into memory.
+        if os.path.getsize(self._path(key)) > self._limit:  # The cache never writes a file this large.
             raise KeyError(key)
         return super().__getitem__(key)
 
     def _make_durable(self, descriptor: int) -> None:
         """Do not wait for the disk: the checksum catches an entry that a power cut tore."""
+
+
+class _Levels(NamedTuple):
+    memory: RecentlyUsed[Entry]
+    disk: _Folder | None  # None if the folder cannot be used or trusted.
 
 
 def is_enabled() -> bool:
@@ -52,16 +63,15 @@ def max_size() -> int:
 
 def usage() -> tuple[int, int]:
     """Return the number of entries on disk and their bytes."""
-    disk = _stores(directory(), max_size())[1]
+    disk = _levels().disk
     sizes = [] if disk is None else [status.st_size for _, status in disk._files()]
     return len(sizes), sum(sizes)
 
 
 def clear() -> None:
-    memo.clear()
-    for store in _stores(directory(), max_size()):
-        if store is not None:
-            store.clear()
+    for level in _levels():
+        if level is not None:
+            level.clear()
 
 
 def private_folder(path: str) -> bool:
@@ -75,34 +85,36 @@ def private_folder(path: str) -> bool:
 
 
 def make_key(*parts: Any) -> bytes:
-    """Digest JSON values and bytes."""
-    text = json.dumps([_KEY_VERSION, *parts], sort_keys=True, default=lambda data: [hashlib.sha256(data).hexdigest()])
-    return hashlib.sha256(text.encode()).digest()
+    """Return a digest of `parts`, which are JSON values and bytes."""
+    return hashlib.sha256(_KEY_ENCODER.encode([_KEY_VERSION, *parts]).encode()).digest()
 
 
-def get(key: bytes) -> tuple[Any, bytes] | None:
-    """Return an entry's record and payload."""
-    memory, disk = _stores(directory(), max_size())
-    if data := memory.get(key):
-        return decode(key, data)
+def get(key: bytes, is_valid: Callable[[Any], bool] = lambda record: True) -> Entry | None:
+    """Return an entry's record and payload, which the caller must not change.
+
+    `is_valid` judges a record that is read from disk, so it suits a check that is needed only once in a process.
+    """
+    memory, disk = _levels()
+    if entry := memory.get(key):
+        return entry
     with contextlib.suppress(OSError):
-        if disk is not None and (data := disk.get(key)) and (entry := decode(key, data)):
-            memory[key] = data
+        if disk is not None and (data := disk.get(key)) and (entry := decode(key, data)) and is_valid(entry[0]):
+            memory.put(key, entry, _size_in_memory(entry))
             return entry
     return None
 
 
 def put(key: bytes, record: Any, payload: bytes = b"") -> None:
-    memory, disk = _stores(directory(), max_size())
-    memory[key] = data = encode(key, record, payload)
+    memory, disk = _levels()
+    memory.put(key, (record, payload), _size_in_memory((record, payload)))
     with contextlib.suppress(OSError):
         if disk is not None:
-            disk[key] = data
+            disk[key] = encode(key, record, payload)
 
 
 def keep_file(data: bytes) -> str | None:
     """Store bytes as a plain file among the entries, for another program to read, and return its path."""
-    disk = _stores(directory(), max_size())[1] if is_enabled() else None
+    disk = _levels().disk if is_enabled() else None
     with contextlib.suppress(OSError):
         if disk is not None:
             disk[key := make_key("file", data)] = data
@@ -115,7 +127,7 @@ def encode(key: bytes, record: Any, payload: bytes) -> bytes:
     return _PREFIX.pack(_MAGIC, _VERSION, len(packed), _checksum(key, packed + payload)) + packed + payload
 
 
-def decode(key: bytes, data: bytes) -> tuple[Any, bytes] | None:
+def decode(key: bytes, data: bytes) -> Entry | None:
     try:
         magic, version, size, checksum = _PREFIX.unpack_from(data)
         body = data[_PREFIX.size :]
@@ -133,14 +145,24 @@ def _checksum(key: bytes, body: bytes) -> bytes:
     return hashlib.sha256(key + body).digest()
 
 
+def _size_in_memory(entry: Entry) -> int:
+    # Python's objects take about four times the room of the text that describes them.
+    return len(entry[1]) + 4 * len(repr(entry[0]))
+
+
+def _levels() -> _Levels:
+    """Return the levels for the present settings, which a program may change at any time."""
+    return _open_levels(directory(), max_size())
+
+
 @functools.lru_cache(maxsize=1)
-def _stores(root: str, limit: int) -> tuple[InMemoryProgramCache, _Folder | None]:
+def _open_levels(root: str, limit: int) -> _Levels:
     path, disk = os.path.join(root, "programs"), None
     if private_folder(path):
         with contextlib.suppress(OSError):
             disk = _Folder(path, max_size_bytes=limit)
-    return InMemoryProgramCache(max_size_bytes=min(limit, _MEMORY_BYTES)), disk
+    return _Levels(RecentlyUsed(min(limit, _MEMORY_BYTES)), disk)
 
 
-# Another thread may hold a store's lock at the moment of a fork.
-os.register_at_fork(after_in_child=_stores.cache_clear)
+# Another thread may hold a level's lock at the moment of a fork, and the child would wait for it for ever.
+os.register_at_fork(after_in_child=_open_levels.cache_clear)

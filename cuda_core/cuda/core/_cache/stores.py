@@ -10,14 +10,55 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Self, TypeAlias
+from typing import Generic, Self, TypeAlias, TypeVar
 
 from cuda.core._code.object_code import ObjectCode
 
 Key = bytes | str
 Value: TypeAlias = bytes | bytearray | memoryview | ObjectCode
 
+T = TypeVar("T")
+
 _ABANDONED_AFTER_S = 3600
+
+
+class RecentlyUsed(Generic[T]):
+    """A thread-safe map that drops the least recently used values once their sizes add up to more than `limit`."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit, self._size = limit, 0
+        self._items: OrderedDict[bytes, tuple[T, int]] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def get(self, key: bytes) -> T | None:
+        with self._lock:
+            if key not in self._items:
+                return None
+            self._items.move_to_end(key)
+            return self._items[key][0]
+
+    def put(self, key: bytes, value: T, size: int) -> None:
+        with self._lock:
+            self.pop(key)
+            if size <= self._limit:
+                self._items[key] = value, size
+                self._size += size
+            while self._size > self._limit:
+                self.pop(next(iter(self._items)))
+
+    def pop(self, key: bytes) -> T | None:
+        with self._lock:
+            value, size = self._items.pop(key, (None, 0))
+            self._size -= size
+            return value
+
+    def clear(self) -> None:
+        with self._lock:
+            self._items.clear()
+            self._size = 0
 
 
 class ProgramCacheResource(abc.ABC):
@@ -70,62 +111,69 @@ class ProgramCacheResource(abc.ABC):
 
 
 class InMemoryProgramCache(ProgramCacheResource):
-    """A thread-safe cache for this process. Past `max_size_bytes` it drops the least recently used entries."""
+    """A thread-safe cache for this process.
+
+    Args:
+        max_size_bytes: Past this size the least recently used entries are dropped. By default there is no limit.
+
+    Example:
+        >>> from cuda.core.utils import InMemoryProgramCache
+        >>> cache = InMemoryProgramCache(max_size_bytes=1 << 20)
+        >>> code = Program("__global__ void k() {}").compile("cubin", cache=cache)
+        >>> len(cache)
+        1
+    """
 
     def __init__(self, *, max_size_bytes: int | None = None) -> None:
-        self._limit = _as_limit(max_size_bytes)
-        self._entries: OrderedDict[bytes, bytes] = OrderedDict()
-        self._size = 0
-        self._lock = threading.RLock()
+        self._entries: RecentlyUsed[bytes] = RecentlyUsed(_as_limit(max_size_bytes))
 
     def __getitem__(self, key: Key) -> bytes:
-        name = _as_key(key)
-        with self._lock:
-            if name not in self._entries:
-                raise KeyError(key)
-            self._entries.move_to_end(name)
-            return self._entries[name]
+        if (data := self._entries.get(_as_key(key))) is None:
+            raise KeyError(key)
+        return data
 
     def __setitem__(self, key: Key, value: Value) -> None:
         name, data = _as_key(key), _as_value(value)
-        with self._lock:
-            self._size -= len(self._entries.pop(name, b""))
-            if len(data) <= self._limit:
-                self._entries[name] = data
-                self._size += len(data)
-            while self._size > self._limit:
-                self._size -= len(self._entries.popitem(last=False)[1])
+        self._entries.put(name, data, len(data))
 
     def __delitem__(self, key: Key) -> None:
-        with self._lock:
-            self._size -= len(self[key])
-            del self._entries[_as_key(key)]
+        if self._entries.pop(_as_key(key)) is None:
+            raise KeyError(key)
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def clear(self) -> None:
         """Remove all entries."""
-        with self._lock:
-            self._entries.clear()
-            self._size = 0
+        self._entries.clear()
 
 
 class FileStreamProgramCache(ProgramCacheResource):
-    """A cache in a folder that many processes can share. Each file is one whole value, or absent.
+    """A cache in a folder that many processes can share. A reader never sees a value that is half written.
 
-    `path` defaults to `cuda-python/program-cache` under `$XDG_CACHE_HOME` or `~/.cache`. Past `max_size_bytes`, a write
-    drops the least recently used entries. Each further process that writes at the same time can add an eighth to that.
+    Args:
+        path: The folder, which is created if need be. By default it is `cuda-python/program-cache` under
+            `$XDG_CACHE_HOME` or `~/.cache`.
+        max_size_bytes: Past this size a write drops the least recently used entries. Each further process that writes
+            at the same time can add an eighth to it. By default there is no limit.
+
+    Example:
+        >>> from tempfile import TemporaryDirectory
+        >>> from cuda.core.utils import FileStreamProgramCache
+        >>> with TemporaryDirectory() as folder:
+        ...     code = Program("__global__ void k() {}").compile("cubin", cache=FileStreamProgramCache(folder))
+        ...     print(len(FileStreamProgramCache(folder)))
+        1
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, max_size_bytes: int | None = None) -> None:
         self._limit = _as_limit(max_size_bytes)
         root = os.path.abspath(user_cache_folder("cuda-python", "program-cache") if path is None else path)
         self._entries, self._staging = os.path.join(root, "entries"), os.path.join(root, "tmp")
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # It guards the three fields below while entries are evicted.
         self._size = 0
-        self._unsurveyed = self._limit  # Bytes written since the folder was last listed.
-        self._victims: list[tuple[int, str]] = []
+        self._written_since_listing = self._limit  # A value this large makes the next write list the folder.
+        self._eviction_order: list[tuple[int, str]] = []  # Times of last use and paths, with the oldest at the end.
         for folder in (self._entries, self._staging):
             os.makedirs(folder, exist_ok=True)
         self._drop_abandoned_writes()
@@ -169,7 +217,7 @@ class FileStreamProgramCache(ProgramCacheResource):
             os.unlink(self._path(key))
         except FileNotFoundError:
             raise KeyError(key) from None
-        self._unsurveyed = self._limit
+        self._written_since_listing = self._limit
 
     def __len__(self) -> int:
         return sum(1 for _ in self._files())
@@ -179,7 +227,7 @@ class FileStreamProgramCache(ProgramCacheResource):
         for path, _ in self._files():
             _remove(path)
         self._drop_abandoned_writes()
-        self._unsurveyed = self._limit
+        self._written_since_listing = self._limit
 
     def _make_durable(self, descriptor: int) -> None:
         os.fsync(descriptor)
@@ -199,20 +247,20 @@ class FileStreamProgramCache(ProgramCacheResource):
     def _evict(self, written: int, replaced: int = 0) -> None:
         # Listing the folder at every write would make filling it quadratic, so one listing serves many writes.
         self._size += written - replaced
-        self._unsurveyed += written
-        if self._unsurveyed * 8 >= self._limit or (self._size > self._limit and not self._victims):
+        self._written_since_listing += written
+        if self._written_since_listing * 8 >= self._limit or (self._size > self._limit and not self._eviction_order):
             files = list(self._files())
-            self._size, self._unsurveyed = sum(status.st_size for _, status in files), 0
-            self._victims = sorted(((status.st_atime_ns, path) for path, status in files), reverse=True)
-        while self._size > self._limit and self._victims:
-            last_used, path = self._victims.pop()
+            self._size, self._written_since_listing = sum(status.st_size for _, status in files), 0
+            self._eviction_order = sorted(((status.st_atime_ns, path) for path, status in files), reverse=True)
+        while self._size > self._limit and self._eviction_order:
+            last_used, path = self._eviction_order.pop()
             with contextlib.suppress(OSError):
                 status = os.stat(path)
-                if status.st_atime_ns == last_used:
+                if status.st_atime_ns == last_used:  # Otherwise it has been used since the listing.
                     os.unlink(path)
                     self._size -= status.st_size
         if self._size > self._limit and written:
-            self._evict(0)
+            self._evict(0)  # The listing was too old to free enough, so try once more with a new one.
 
 
 def user_cache_folder(*parts: str) -> str:
@@ -227,7 +275,7 @@ def _walk(root: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def _mark_used(path: str) -> None:
-    # Most file systems are mounted so that reading does not do this.
+    # Most file systems are mounted so that reading does not update a file's access time.
     with contextlib.suppress(OSError):
         os.utime(path, ns=(time.time_ns(), os.stat(path).st_mtime_ns))
 

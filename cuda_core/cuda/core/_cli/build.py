@@ -1,49 +1,21 @@
-"""`python -m cuda.core compile`, and the compiler flags that `%%cuda` shares."""
+"""`python -m cuda.core compile`: build a file and report its kernels."""
 
 import argparse
 import io
 import os
 import re
 import sys
-from typing import Any
 
 from cuda.core._code.kernel_facts import spellings
 from cuda.core._code.mangling import demangle
 from cuda.core._code.object_code import ObjectCode
-from cuda.core._compiler.flags import current_arch
+from cuda.core._compiler.backends.languages import SUFFIXES
+from cuda.core._compiler.command_line import compiler_options
 from cuda.core._compiler.program import Program
 from cuda.core._display.summaries import Rows, as_text, in_bytes
-from cuda.core._driver.errors import CUDAError
 
-# Each flag sets the field of ProgramOptions that is its key.
-_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "arch": ("--arch", {"help": "such as sm_90; by default the current device's"}),
-    "define_macro": ("-D", {"action": "append", "metavar": "NAME[=VALUE]", "help": "define a macro"}),
-    "include_path": ("-I", {"action": "append", "metavar": "FOLDER", "help": "look for headers here"}),
-    "std": ("--std", {"help": "the C++ dialect, such as c++20"}),
-    "use_fast_math": ("--fast-math", {"action": "store_true", "help": "trade float32 accuracy for speed"}),
-    "lineinfo": ("--lineinfo", {"action": "store_true", "help": "add line numbers for profilers"}),
-    "extra_flags": ("-X", {"action": "append", "metavar": "FLAG", "help": "any other flag: -X=--maxrregcount=32"}),
-}
 _ASSEMBLER_INFO = re.compile(r"^(?:ptxas info|.* bytes stack frame,).*\n?", re.MULTILINE)
 _FIGURES = {"Static shared memory": "smem", "Stack": "stack frame", "Spilled": "spill stores"}
-
-
-def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
-    for field, (flag, settings) in _FLAGS.items():
-        parser.add_argument(flag, dest=field, **settings)
-
-
-def compiler_options(arguments: argparse.Namespace, without_gpu: str) -> dict[str, Any]:
-    """`without_gpu` is the advice for a machine that has no device to take the architecture from."""
-    options = {field: value for field in _FLAGS if (value := getattr(arguments, field))}
-    if "arch" not in options:
-        try:
-            options["arch"] = current_arch()
-        except CUDAError as error:
-            reason = str(error).rpartition("\n")[0]
-            raise CUDAError(f"{reason}\n{without_gpu}", error.code) from None
-    return options
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -59,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"The output would overwrite the source, {path}.")
 
     options = compiler_options(arguments, "To compile without a GPU, name the architecture: --arch sm_90.")
-    if not path.lower().endswith((".ptx", ".ll", ".bc")):
+    if not path.lower().endswith(tuple(SUFFIXES)):
         # The assembler's report needs no GPU. NVRTC's own cache would skip the assembler.
         options |= {"ptxas_options": "-v", "no_cache": True}
     log = io.StringIO()

@@ -6,6 +6,7 @@ import sys
 
 from cuda.core._cache import default_cache
 from cuda.core._cli import build, info
+from cuda.core._compiler.command_line import add_compiler_flags
 from cuda.core._display.summaries import as_text, cache_rows
 
 
@@ -21,7 +22,7 @@ def main(argv: list[str]) -> int:
     compiler.add_argument("file", help="CUDA C++, or by its suffix PTX (.ptx) or NVVM IR (.ll, .bc)")
     compiler.add_argument("-o", "--output", metavar="FILE", help="write the code to a .cubin, .ptx or .ltoir file")
     compiler.add_argument("-k", "--instance", action="append", default=[], help="a template to compile: 'scale<float>'")
-    build.add_compiler_flags(compiler)
+    add_compiler_flags(compiler)
     command("cache", "show or clear the cache of compiled programs").add_argument(
         "action", nargs="?", choices=["show", "clear"], default="show", help="by default, show"
     )

@@ -52,3 +52,15 @@ class KernelAttributes:
 
     def _write(self, code: int, value: int) -> None:
         self._kernel._set_attribute(code, Device(self._device).device_id, value)
+
+
+def allow_shared_memory(kernel: Kernel, device: int, size: int) -> int:
+    """Let the kernel use `size` bytes of dynamic shared memory if the device has them, and return its limit."""
+    attributes = kernel.attributes[device]
+    allowed = attributes.max_dynamic_shared_size_bytes
+    if size > allowed:
+        # Allow all there is, so that two threads which ask for different sizes cannot lower each other's limit.
+        allowed = Device(device).properties.max_shared_memory_per_block_optin - attributes.shared_size_bytes
+        if size <= allowed:
+            attributes.max_dynamic_shared_size_bytes = allowed
+    return allowed

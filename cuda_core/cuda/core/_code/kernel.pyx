@@ -12,7 +12,8 @@ from cuda.core._execution.context cimport any_context
 from _weakref import ref
 
 from cuda.core._arrays.dtypes import ELEMENTS
-from cuda.core._support.lazy import LazyModule, upward
+from cuda.core._support import upward
+from cuda.core._support.lazy import LazyModule
 
 _attributes = LazyModule("cuda.core._code.attributes")
 _occupancy = LazyModule("cuda.core._code.occupancy")
@@ -29,8 +30,9 @@ cdef dict KINDS = {
     "float64": FLOAT64,
     "record": RECORD,
 }
-# By handle and symbol, weak references to the code of the kernels whose handle has been read.
-cdef dict exposed = {}
+# Maps the handle and symbol of each kernel whose `handle` was read to a weak reference to its `ObjectCode`. With it,
+# `Kernel.from_handle` finds the parameter types again.
+cdef dict code_by_handle = {}
 
 
 cdef class Kernel:
@@ -40,7 +42,10 @@ cdef class Kernel:
         raise RuntimeError("Kernel objects are not constructed directly: use ObjectCode.get_kernel().")
 
     cdef int make_plan(self) except -1:
-        """This waits for the kernel's first use, as it loads the kernel into a context."""
+        """Work out the offset, size and type of each parameter, once.
+
+        This is put off until the kernel's first use, because asking the driver loads the kernel into a context.
+        """
         if self.has_plan.load():
             return 0
         cdef vector[Parameter] plan = read_layout(self.kernel)
@@ -58,28 +63,30 @@ cdef class Kernel:
         return 0
 
     cdef str describe(self):
-        """The kernel as errors name it."""
+        """Return the text that names the kernel in an error message."""
         return self.symbol if self.known_signature is None else str(self.known_signature)
 
     cdef str spelling(self, size_t index):
-        """A parameter's type as errors name it."""
+        """Return the text that names a parameter's type in an error message."""
         if self.plan[index].kind == UNKNOWN:
             return f"{self.plan[index].size} bytes of unknown type"
         return self.known_signature.parameters[index].spelling
 
     @staticmethod
     def from_handle(handle: int | CUkernel, mod: ObjectCode | None = None) -> Kernel:
-        """Wrap a `CUkernel`.
+        """Wrap a `CUkernel` that the driver has already loaded.
 
-        The `handle` of one of our own kernels finds its code, which then stays loaded. Any other's library must stay
-        loaded, which passing its `mod` sees to.
+        Args:
+            handle: The kernel. If it is the `handle` of a `Kernel`, that kernel's code is found and stays loaded.
+            mod: The code that holds the kernel, which then stays loaded. Without it, the caller must keep the
+                kernel's library loaded, and the types of its parameters are not known.
         """
         cdef cu.CUkernel kernel = <cu.CUkernel>as_address(handle, "A kernel handle")
         cdef ResourceRef keeper
         if mod is not None and not hasattr(mod, "_signature"):
             raise TypeError(f"mod must be an ObjectCode or None, not {type(mod).__name__}")
         symbol = kernel_symbol(kernel)
-        if (known := exposed.get((<size_t>kernel, symbol))) is not None:
+        if (known := code_by_handle.get((<size_t>kernel, symbol))) is not None:
             mod = known() or mod
         keeper.reset(new PythonBox(mod))
         return wrap_kernel(kernel, keeper.get(), mod, symbol)
@@ -88,7 +95,7 @@ cdef class Kernel:
     def handle(self) -> CUkernel:
         """The driver's handle."""
         if self.code is not None:
-            expose((<size_t>self.kernel, self.symbol), self.code)
+            remember_code((<size_t>self.kernel, self.symbol), self.code)
         return binding("CUkernel", <size_t>self.kernel)
 
     @property
@@ -98,7 +105,7 @@ cdef class Kernel:
 
     @property
     def signature(self) -> Signature | None:
-        """The parameters' types, as far as they are known. None where only their sizes are."""
+        """The parameters' types, as far as they are known, or None if only their sizes are known."""
         self.make_plan()
         return self.known_signature
 
@@ -122,7 +129,7 @@ cdef class Kernel:
     @property
     def occupancy(self) -> KernelOccupancy:
         """Calculators for how many blocks and clusters fit on the current device."""
-        return _occupancy.KernelOccupancy(self)
+        return _occupancy.occupancy_of(self, <size_t>self.kernel)
 
     def _get_attribute(self, int attribute, int device) -> int:
         cdef RelaxedCapture relaxed
@@ -141,7 +148,7 @@ cdef class Kernel:
             driver.cuKernelSetAttribute(<cu.CUfunction_attribute>attribute, value, self.kernel, device),
             "Setting a kernel attribute",
         )
-        self.accepted[device].shared_bytes = 0
+        self.accepted[device].shared_bytes = 0  # The limit may have changed, so the next launch checks it again.
 
     def __eq__(self, other: object) -> bool:
         return self.kernel == (<Kernel>other).kernel if isinstance(other, Kernel) else NotImplemented
@@ -150,7 +157,7 @@ cdef class Kernel:
         return hash(<size_t>self.kernel)
 
     def _repr_html_(self) -> str:
-        return upward("_display.tables.kernel_table")(self)
+        return upward.tables.kernel_table(self)
 
     def __repr__(self) -> str:
         return f"<Kernel handle={<size_t>self.kernel:#x}>"
@@ -168,14 +175,14 @@ cdef Kernel wrap_kernel(cu.CUkernel handle, Resource* library, object code, str 
     return kernel
 
 
-cdef int expose(tuple key, object code) except -1:
-    if (known := exposed.get(key)) is None or known() is not code:
-        exposed[key] = ref(code, lambda gone: exposed.get(key) is gone and exposed.pop(key, None))
+cdef int remember_code(tuple key, object code) except -1:
+    if (known := code_by_handle.get(key)) is None or known() is not code:
+        code_by_handle[key] = ref(code, lambda gone: code_by_handle.get(key) is gone and code_by_handle.pop(key, None))
     return 0
 
 
 cdef int add_type(Parameter* parameter, known, bint is_partial) except -1:
-    """Fill in what a `signature.Parameter` tells."""
+    """Copy `known`, a `signature.Parameter`, into the C struct that the launch path reads."""
     scalar = known.scalar or ""
     parameter.kind, parameter.is_const = KINDS[known.kind], known.is_const
     if parameter.kind == RECORD and is_partial and not scalar:

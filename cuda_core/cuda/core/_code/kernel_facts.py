@@ -8,8 +8,6 @@ from cuda.core._code.mangling import demangle, stable
 from cuda.core._code.signature import Signature, describe
 from cuda.core._code.type_record import Facts, Known
 
-READABLE = ("cubin", "ptx", "fatbin")  # The types of code whose bytes can tell anything.
-
 
 def read(image: bytes, record: str = "") -> Facts:
     """Return the facts in a prepared image, and in the record that came beside it."""

@@ -1,13 +1,12 @@
-"""The names by which people ask for kernels."""
+"""The names by which people ask for kernels. `lowered` maps the name expressions of a compile to their symbols."""
 
 import difflib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from cuda.core._code.load_errors import not_found
 from cuda.core._code.mangling import demangle
-from cuda.core._driver.errors import CUDAError
 
-_NOT_FOUND = 500
 _MOST_LISTED = 8
 
 
@@ -25,9 +24,9 @@ def readable(symbols: Sequence[str], lowered: Mapping[str, str]) -> list[str]:
 def resolve(name: str, symbols: Sequence[str], lowered: Mapping[str, str]) -> str:
     """Return the one symbol that a C++ name means. Namespaces and template arguments can be left out."""
     functions = {symbol: demangle(symbol) for symbol in symbols}
-    wanted = _squeeze(name)
-    spellings = [(_squeeze(expression), symbol) for expression, symbol in lowered.items() if symbol in functions]
-    spellings += [(_squeeze(text), symbol) for symbol, f in functions.items() for text in (f.name, f.full_name)]
+    wanted = _normalized(name)
+    spellings = [(_normalized(expression), symbol) for expression, symbol in lowered.items() if symbol in functions]
+    spellings += [(_normalized(text), symbol) for symbol, f in functions.items() for text in (f.name, f.full_name)]
     matches = {symbol for text, symbol in spellings if text == wanted} or {
         symbol for text, symbol in spellings if text.endswith(f"::{wanted}")
     }
@@ -51,14 +50,11 @@ def resolve(name: str, symbols: Sequence[str], lowered: Mapping[str, str]) -> st
     raise not_found(problem)
 
 
-def not_found(problem: str) -> CUDAError:
-    return CUDAError(f"CUDA_ERROR_NOT_FOUND: {problem}", _NOT_FOUND)
-
-
 def variable_symbol(name: str) -> str:
+    """Mangle a variable's qualified name. A variable outside any namespace keeps its plain name."""
     parts = name.removeprefix("::").split("::")
     return parts[0] if len(parts) == 1 else f"_ZN{''.join(f'{len(part)}{part}' for part in parts)}E"
 
 
-def _squeeze(name: str) -> str:
+def _normalized(name: str) -> str:
     return "".join(name.split()).removeprefix("&").removeprefix("::")

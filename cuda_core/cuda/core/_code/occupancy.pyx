@@ -3,7 +3,6 @@
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._code.kernel cimport Kernel
 from cuda.core._lifetime.handles cimport ContextRef, ContextScope, RelaxedCapture
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport any_context
@@ -11,7 +10,8 @@ from cuda.core._execution.context cimport any_context
 from collections import namedtuple
 from operator import index
 
-from cuda.core._support.lazy import upward
+from cuda.core._code.attributes import allow_shared_memory
+from cuda.core._support import upward
 
 MaxPotentialBlockSizeOccupancyResult = namedtuple(
     "MaxPotentialBlockSizeOccupancyResult", ("min_grid_size", "max_block_size")
@@ -21,24 +21,31 @@ MaxPotentialBlockSizeOccupancyResult = namedtuple(
 cdef class KernelOccupancy:
     """Occupancy calculators for one kernel, on the current device."""
 
-    cdef Kernel kernel
+    cdef object kernel
+    cdef cu.CUkernel handle
 
-    def __cinit__(self, Kernel kernel not None):
-        self.kernel = kernel
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise RuntimeError("KernelOccupancy objects are not constructed directly: use Kernel.occupancy.")
 
     cdef cu.CUfunction function(self, ContextScope& scope, size_t shared_bytes) except NULL:
+        """The kernel in the current context, allowed that much shared memory so that the answer matches a launch."""
         cdef ContextRef context = any_context("Occupancy")
         cdef RelaxedCapture relaxed
         cdef cu.CUfunction function
         check(scope.enter(context), "Occupancy")
         relaxed.enter()
-        check(driver.cuKernelGetFunction(&function, self.kernel.kernel), "Occupancy")
+        check(driver.cuKernelGetFunction(&function, self.handle), "Occupancy")
         if shared_bytes:
-            upward("_launch.limits.allow_shared_memory")(self.kernel, context.get().device, shared_bytes)
+            allow_shared_memory(self.kernel, context.get().device, shared_bytes)
         return function
 
     def max_active_blocks_per_multiprocessor(self, block_size: int, dynamic_shared_memory_size: int) -> int:
-        """How many such blocks can run at once on one multiprocessor."""
+        """Return how many blocks can run at once on one multiprocessor.
+
+        Args:
+            block_size: Threads in each block.
+            dynamic_shared_memory_size: Bytes of dynamic shared memory for each block.
+        """
         cdef ContextScope scope
         cdef size_t shared_bytes = index(dynamic_shared_memory_size)
         cdef cu.CUfunction function = self.function(scope, shared_bytes)
@@ -52,7 +59,7 @@ cdef class KernelOccupancy:
     def max_potential_block_size(
         self, dynamic_shared_memory_needed: int | CUoccupancyB2DSize, block_size_limit: int
     ) -> MaxPotentialBlockSizeOccupancyResult:
-        """The smallest grid and the largest block that fill the device.
+        """Return the smallest grid and the largest block that fill the device.
 
         Args:
             dynamic_shared_memory_needed: Bytes per block, or a C function from the block size to those bytes.
@@ -62,7 +69,8 @@ cdef class KernelOccupancy:
         cdef size_t shared_bytes = 0, callback = 0
         cdef int grid, block
         if hasattr(dynamic_shared_memory_needed, "getPtr"):
-            # Programs give cuda-bindings the function either as the object's value or as its `_ptr`.
+            # Programs give cuda-bindings the function either as the object's value or as its `_ptr`. In the first
+            # case `getPtr` points into the object itself.
             callback = dynamic_shared_memory_needed.getPtr()
             if 0 <= callback - id(dynamic_shared_memory_needed) < dynamic_shared_memory_needed.__sizeof__():
                 callback = int(dynamic_shared_memory_needed)
@@ -83,7 +91,12 @@ cdef class KernelOccupancy:
         return MaxPotentialBlockSizeOccupancyResult(grid, block)
 
     def available_dynamic_shared_memory_per_block(self, num_blocks_per_multiprocessor: int, block_size: int) -> int:
-        """The most dynamic shared memory that each block may use if that many are to share a multiprocessor."""
+        """Return the most bytes of dynamic shared memory that each block may use.
+
+        Args:
+            num_blocks_per_multiprocessor: How many blocks must be able to run at once on one multiprocessor.
+            block_size: Threads in each block.
+        """
         cdef ContextScope scope
         cdef cu.CUfunction function = self.function(scope, 0)
         cdef int blocks = index(num_blocks_per_multiprocessor)
@@ -95,9 +108,16 @@ cdef class KernelOccupancy:
         return size
 
     def max_potential_cluster_size(self, config: LaunchConfig, *, stream: IsStreamType) -> int:
-        """The most blocks that a cluster of this launch could have."""
-        return upward("_launch.limits.cluster_occupancy")(self.kernel, config, stream, False)
+        """Return the most blocks that a cluster could have in a launch with `config` on `stream`."""
+        return upward.limits.cluster_occupancy(self.kernel, config, stream, False)
 
     def max_active_clusters(self, config: LaunchConfig, *, stream: IsStreamType) -> int:
-        """How many clusters of this launch can run at once."""
-        return upward("_launch.limits.cluster_occupancy")(self.kernel, config, stream, True)
+        """Return how many clusters can run at once in a launch with `config` on `stream`."""
+        return upward.limits.cluster_occupancy(self.kernel, config, stream, True)
+
+
+def occupancy_of(kernel: Kernel, size_t handle) -> KernelOccupancy:
+    """`handle` is the kernel's `CUkernel`, which stays valid while `kernel` is referenced."""
+    cdef KernelOccupancy occupancy = KernelOccupancy.__new__(KernelOccupancy)
+    occupancy.kernel, occupancy.handle = kernel, <cu.CUkernel>handle
+    return occupancy

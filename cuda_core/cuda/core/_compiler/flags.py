@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar, get_args, get_origin
 
 from cuda.core._driver.errors import CUDAError
+from cuda.core._execution.device import Device
 
 _Options = TypeVar("_Options")
 
@@ -17,6 +18,9 @@ def option(flag: str | None, doc: str, *, default: str | None = None, **other_ba
     A flag is a format string. With no field it is a switch. `{bool}` (true, false), `{bit}` (1, 0) and `{level}`
     (3, 0) spell out both settings. `{value}` repeats the flag for each item of a list, which an option takes only if
     its annotation says so.
+
+    `other_backends` gives the flag for another compiler, such as `nvvm="-g"`. None there means that the compiler
+    accepts the option but needs no flag for it, and no entry means that it refuses the option.
     """
     return dataclasses.field(default=default, metadata={"flag": flag, "doc": doc, **other_backends})
 
@@ -28,37 +32,37 @@ def documented(cls: type[_Options]) -> type[_Options]:
     return cls
 
 
-def table(options: Any) -> list[dataclasses.Field[Any]]:
-    """Return the declared options, without the fields that a subclass adds."""
-    return [field for field in dataclasses.fields(options) if "flag" in field.metadata]
-
-
-def given(options: Any) -> Iterator[tuple[dataclasses.Field[Any], Any]]:
-    """Yield the options that ask for something: not None, and not False where False is merely the default."""
-    refuse_lists(options)
-    for field in table(options):
-        value = getattr(options, field.name)
-        if value is not None and (value is not False or (field.metadata["flag"] or "").endswith(("{bool}", "{bit}"))):
-            yield field, value
-
-
-def refuse_lists(options: Any) -> None:
-    """Raise if an option that takes one value has several, of which a compiler would silently use the last."""
-    kind: Any = type(options)
-    for name in _single_valued(kind):
-        value = getattr(options, name)
-        if value is None or isinstance(value, str | bytes | int):
-            continue
-        if isinstance(value, Iterable) and getattr(value, "ndim", None) != 0:
-            raise TypeError(f"Option {name} takes one value, not {value!r}. Build once for each value that you need.")
-
-
 @functools.lru_cache(maxsize=16)
-def _single_valued(cls: Any) -> list[str]:
-    def takes_many(annotation: Any) -> bool:
-        return any(get_origin(choice) in (Sequence, Mapping) for choice in get_args(annotation))
+def table(cls: type) -> list[dataclasses.Field[Any]]:
+    """Return the declared options of a class, without the fields that a subclass adds."""
+    return [field for field in dataclasses.fields(cls) if "flag" in field.metadata]
 
-    return [field.name for field in table(cls) if not takes_many(field.type)]
+
+def given(options: Any) -> list[tuple[dataclasses.Field[Any], Any]]:
+    """Return the options that ask for something: not None, and not False where False is merely the default.
+
+    An option that takes one value and has several raises `TypeError`, as a compiler would silently use the last.
+    """
+    kind: type = type(options)
+    chosen = []
+    for field in table(kind):
+        if (value := getattr(options, field.name)) is None:
+            continue
+        if not isinstance(value, str | bytes | int) and _is_many(value) and not _takes_many(field):
+            raise TypeError(
+                f"Option {field.name} takes one value, not {value!r}. Build once for each value that you need."
+            )
+        if value is not False or (field.metadata["flag"] or "").endswith(("{bool}", "{bit}")):
+            chosen.append((field, value))
+    return chosen
+
+
+def _is_many(value: object) -> bool:
+    return isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
+
+
+def _takes_many(field: dataclasses.Field[Any]) -> bool:
+    return any(get_origin(choice) in (Sequence, Mapping) for choice in get_args(field.type))
 
 
 def as_list(value: Any) -> list[Any]:
@@ -69,7 +73,7 @@ def as_list(value: Any) -> list[Any]:
 
 
 def render(name: str, flag: str | None, value: Any) -> list[str]:
-    """Spell one option."""
+    """Return the compiler flags for one option, from the format that `option` describes."""
     if flag is None or value is None:
         return []
     if "{value}" not in flag:
@@ -85,8 +89,6 @@ def render(name: str, flag: str | None, value: Any) -> list[str]:
 
 def current_arch() -> str:
     """Return the current device's architecture, such as "sm_90"."""
-    from cuda.core._execution.device import Device
-
     try:
         return f"sm_{Device().arch}"
     except CUDAError as error:

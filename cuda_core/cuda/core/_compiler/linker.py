@@ -3,8 +3,8 @@
 import threading
 from typing import Any, NoReturn
 
-from cuda.core._code import images, kernel_facts, loading
-from cuda.core._code.object_code import ObjectCode
+from cuda.core._code import images, kernel_facts
+from cuda.core._code.object_code import LOADABLE_TYPES, ObjectCode
 from cuda.core._code.type_record import Facts, for_linking
 from cuda.core._compiler.backends import link_backends
 from cuda.core._compiler.linker_options import LinkerOptions
@@ -15,8 +15,22 @@ from cuda.core._support.options import as_options
 class Linker:
     """Links one or more `ObjectCode`s with nvJitLink, or with the driver where nvJitLink is missing.
 
-    `options` is a `LinkerOptions` or a dict. Given `arch`, nvJitLink needs no GPU. Inputs that call one another
-    must be relocatable or LTO code. A failure raises `nvJitLinkError` (from the driver, `CUDAError`) with the log.
+    Args:
+        object_codes: The inputs. Those that call one another must be relocatable or LTO code.
+        options: A `LinkerOptions`, or a dict of its fields. With `arch` among them nvJitLink needs no GPU.
+
+    Raises:
+        nvJitLinkError: An input or an option was refused. The message holds the log. The driver's linker raises
+            `CUDAError` instead.
+
+    Example:
+        >>> sources = [
+        ...     "__device__ int twice(int x) { return 2 * x; }",
+        ...     "__device__ int twice(int); __global__ void apply(int* x) { *x = twice(*x); }",
+        ... ]
+        >>> parts = [Program(source, options={"relocatable_device_code": True}).compile() for source in sources]
+        >>> Linker(*parts).link("cubin").kernel_names
+        ['apply']
     """
 
     def __init__(self, *object_codes: ObjectCode, options: LinkerOptions | dict[str, Any] | None = None) -> None:
@@ -34,19 +48,28 @@ class Linker:
         for index, code in enumerate(object_codes):
             try:
                 image = images.prepare(code._read(), code.code_type)
-                # The kernels of a cubin that nvJitLink leaves out must not lend their types to namesakes.
+                # nvJitLink leaves out a finished cubin, whose types must not be taken for those of other kernels that
+                # have the same names.
                 if not (images.is_executable(image) and isinstance(link, link_backends.NvJitLink)):
                     self._facts.append(
-                        kernel_facts.read(image if code.code_type in kernel_facts.READABLE else b"", code._record)
+                        kernel_facts.read(image if code.code_type in LOADABLE_TYPES else b"", code._record)
                     )
             except (OSError, ValueError) as error:
-                raise link.refusal(f"Cannot link {loading.label(code)}: {error}") from None
+                raise link.refusal(f"Cannot link {code._label()}: {error}") from None
             link.add(for_linking(image), code.code_type, code.name or f"input {index}")
 
     def link(self, target_type: ObjectCodeFormatType | str) -> ObjectCode:
-        """Link to "cubin", "ptx" or "ltoir". The result keeps the inputs' name expressions and kernel types.
+        """Link the inputs.
 
-        "ptx" needs the options `link_time_optimization` and `ptx`. "ltoir" needs the first of them and nvJitLink 13.3.
+        Args:
+            target_type: "cubin", "ptx" or "ltoir". "ptx" needs the options `link_time_optimization` and `ptx`.
+                "ltoir" needs `link_time_optimization` and nvJitLink 13.3.
+
+        Returns:
+            Code that keeps the inputs' name expressions and kernel types.
+
+        Raises:
+            nvJitLinkError: The link failed, as when a symbol is undefined. The message holds the log.
         """
         target = str(target_type).lower()
         with self._lock:
@@ -79,7 +102,7 @@ class Linker:
     def handle(self) -> object:
         """The `nvJitLinkHandle` as an int, or the driver's `CUlinkState`; 0 once closed."""
         link = self._link
-        return link.native.value if link else 0
+        return link.handle.value if link else 0
 
     @staticmethod
     def which_backend() -> CompilerBackendType:

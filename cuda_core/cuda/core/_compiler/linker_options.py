@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from cuda.core._compiler import toolkit
-from cuda.core._compiler.flags import current_arch, documented, given, option, refuse_lists, render
+from cuda.core._compiler.flags import current_arch, documented, given, option, render
 
 Text = str | Sequence[str]
 
@@ -16,6 +16,8 @@ Text = str | Sequence[str]
 @dataclasses.dataclass
 class LinkerOptions:
     """How `Linker` links. An option left at None keeps the linker's default."""
+
+    __module__ = "cuda.core"  # Pickles name the class by this, so they survive a move of this file.
 
     name: str | None = option(None, "The result's name.", default="<default linker>")
     arch: str | None = option(None, '"sm_90", or "compute_90" for PTX alone. Default: the current device.')
@@ -44,7 +46,7 @@ class LinkerOptions:
     incremental: bool | None = option("-r", "Leave references open for a later link. Needs nvJitLink 13.2.")
 
     def __post_init__(self) -> None:
-        refuse_lists(self)
+        given(self)  # This raises if an option that takes one value has several.
         if self.numba_debug is not None:
             message = "LinkerOptions.numba_debug is deprecated: linkers ignore it. Use ProgramOptions.numba_debug."
             warnings.warn(message, DeprecationWarning, stacklevel=3)

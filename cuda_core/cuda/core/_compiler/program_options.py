@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cuda.core._cache.stores import user_cache_folder
-from cuda.core._compiler.flags import as_list, current_arch, documented, given, option, refuse_lists, render, table
+from cuda.core._compiler.flags import as_list, current_arch, documented, given, option, render, table
 from cuda.core._driver.errors import CUDAError
 
 DEFAULT_NAME = "default_program"
@@ -21,6 +21,8 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 @dataclasses.dataclass(repr=False)
 class ProgramOptions:
     """How `Program` compiles. An option left at None keeps the compiler's default."""
+
+    __module__ = "cuda.core"  # Pickles name the class by this, so they survive a move of this file.
 
     name: str | None = option(None, "File name in diagnostics, and the result's name.", default=DEFAULT_NAME, nvvm=None)
     arch: str | None = option(None, '"sm_90", or "compute_90" for PTX alone. Default: the current device.', nvvm=None)
@@ -91,7 +93,7 @@ class ProgramOptions:
     extra_flags: Text | None = option("{value}", "Flags passed to the compiler as they are.", nvvm="{value}")
 
     def __post_init__(self) -> None:
-        refuse_lists(self)
+        given(self)  # This raises if an option that takes one value has several.
         if self.name is None:
             self.name = DEFAULT_NAME
         if self.arch is None:
@@ -106,7 +108,19 @@ class ProgramOptions:
         return f"ProgramOptions(name={self.name!r}, arch={self.arch!r})"
 
     def as_bytes(self, backend: str, target_type: str | None = None) -> list[bytes]:
-        """Return the flags for "nvrtc" or "nvvm". An option that NVVM lacks raises `CUDAError`."""
+        """Return the compiler flags that these options stand for.
+
+        Args:
+            backend: "nvrtc" or "nvvm".
+            target_type: For NVVM, "ltoir" adds the flag that makes LTO code.
+
+        Raises:
+            CUDAError: An option is set that NVVM lacks.
+
+        Example:
+            >>> ProgramOptions(arch="sm_90", std="c++20").as_bytes("nvrtc")
+            [b'-arch=sm_90', b'--std=c++20']
+        """
         match str(backend).lower():
             case "nvrtc":
                 flags = nvrtc_flags(self)
@@ -118,7 +132,6 @@ class ProgramOptions:
 
 
 def nvrtc_flags(options: ProgramOptions) -> list[str]:
-    refuse_lists(options)
     flags = render("arch", "-arch={value}", options.arch)
     for field, value in given(options):
         if field.name == "define_macro":
@@ -134,7 +147,7 @@ def nvvm_flags(options: ProgramOptions, target_type: str | None) -> list[str]:
     if refused:
         raise CUDAError(f"NVVM has no equivalent of {', '.join(refused)}. Leave that out of the options.")
     flags = render("arch", "-arch={value}", str(options.arch).replace("sm_", "compute_"))
-    for field in table(options):
+    for field in table(ProgramOptions):
         flags += render(field.name, field.metadata.get("nvvm"), getattr(options, field.name))
     return [*flags, "-gen-lto"] if target_type and target_type.lower() == "ltoir" else flags
 

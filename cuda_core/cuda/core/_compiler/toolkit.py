@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from cuda.core._cache import default_cache, memo
+from cuda.core._cache import default_cache
 
 _SEARCH_VARIABLES = ("CONDA_PREFIX", "LD_LIBRARY_PATH", "CUDA_PATH", "CUDA_HOME")
 
@@ -16,12 +16,12 @@ class Compiler(NamedTuple):
     """All that tells one compiler library from another."""
 
     path: str
-    stamp: tuple[int, ...]
+    stamp: tuple[int, ...]  # The file's size and modification time.
     version: tuple[int, ...]
     include_dirs: tuple[str, ...]
 
 
-_known: dict[str, Compiler] = {}
+_known: dict[str, Compiler] = {}  # By library name, the compilers that this process has identified or loaded.
 
 
 def bindings(library: str) -> Any:
@@ -31,7 +31,11 @@ def bindings(library: str) -> Any:
 
 
 def identify(library: str) -> Compiler:
-    """Say which library `load` would find, without the time that loading it takes if an earlier process knew."""
+    """Say which library `load` would find.
+
+    Loading a compiler is slow and a hit in the cache does not need it, so this trusts what an earlier process found
+    in the same environment, as long as the library's file is unchanged.
+    """
     if library not in _known and default_cache.is_enabled() and (entry := default_cache.get(_search_key(library))):
         path, *rest = entry[0]
         remembered = Compiler(path, *map(tuple, rest))
@@ -41,7 +45,8 @@ def identify(library: str) -> Compiler:
 
 
 def load(library: str) -> Compiler:
-    # Headers that were unpacked into the cache folder go when someone deletes it.
+    """Load a compiler's library, or raise `RuntimeError` with what to install."""
+    # Headers may have been unpacked into the cache folder, which the user is free to delete.
     if not all(map(os.path.isdir, _load(library).include_dirs)):
         _load.cache_clear()
     return _load(library)
@@ -63,7 +68,6 @@ def _load(library: str) -> Compiler:
         ) from error
     include_dirs = toolkit_headers.find(path, version, api) if library == "nvrtc" else ()
     compiler = _known[library] = Compiler(path, _stamp(path), version, include_dirs)
-    memo.clear()  # It may hold the work of another compiler, which `identify` remembered.
     if default_cache.is_enabled():
         default_cache.put(key, compiler)
     return compiler

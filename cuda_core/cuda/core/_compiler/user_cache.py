@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from cuda.core._cache import default_cache
 from cuda.core._cache.stores import ProgramCacheResource
 from cuda.core._code import images, kernel_facts, type_record
-from cuda.core._compiler import frontend, toolkit
+from cuda.core._code.object_code import LOADABLE_TYPES
+from cuda.core._compiler import toolkit
 from cuda.core._compiler.backends.backend import Backend, Result
-from cuda.core._compiler.backends.nvrtc import NvrtcBackend
+from cuda.core._compiler.backends.languages import backend_class, create_backend
 from cuda.core._compiler.program_options import ProgramOptions
 from cuda.core._driver.runtime import driver_version
-
-_WRITES_FILES = {"c++": ("create_pch", "time", "fdevice_time_trace")}
-_READS_FILES = {"c++": ("include_path", "pre_include", "pch", "use_pch", "pch_dir"), "nvvm": ("use_libdevice",)}
 
 
 def make_program_cache_key(
@@ -27,15 +25,32 @@ def make_program_cache_key(
 ) -> bytes:
     """Return 32 bytes that identify a compile: its source, options, target, name expressions and compiler.
 
-    The key does not see files. If the options make the compiler read some (`include_path`, `pre_include`, `pch`,
-    `use_pch`, `pch_dir`, `use_libdevice`, or a `name` with a folder), pass a digest of them as `extra_digest`.
-    Going without is a `ValueError`, as are the options that write files (`create_pch`, `time`, `fdevice_time_trace`).
+    Args:
+        code: The source, as for `Program`.
+        code_type: "c++", "ptx" or "nvvm".
+        options: The program's options.
+        target_type: The target, as for `Program.compile`.
+        name_expressions: The template instances. Their order does not matter.
+        extra_digest: A digest of the files that the compiler will read, since the key does not see files.
+
+    Raises:
+        ValueError: The options write files (`create_pch`, `time`, `fdevice_time_trace`), which a hit would skip. Or
+            they read files (`include_path`, `pre_include`, `pch`, `use_pch`, `pch_dir`, `use_libdevice`, or a `name`
+            with a folder) and there is no `extra_digest`.
+
+    Example:
+        >>> from cuda.core.utils import InMemoryProgramCache, make_program_cache_key
+        >>> source, options, cache = "__global__ void k() {}", ProgramOptions(arch="sm_90"), InMemoryProgramCache()
+        >>> code = Program(source, options=options).compile("cubin", cache=cache)
+        >>> key = make_program_cache_key(code=source, code_type="c++", options=options, target_type="cubin")
+        >>> cache[key] == code.code
+        True
     """
-    if str(code_type).lower() not in frontend.BACKENDS:
+    if backend_class(str(code_type).lower()) is None:
         raise ValueError(f'code_type must be "c++", "ptx" or "nvvm", not {code_type!r}.')
-    backend = frontend.create_backend(code, code_type, options)
+    backend = create_backend(code, code_type, options)
     target = backend.check_target(target_type)
-    names = frontend.as_names(name_expressions) if backend.code_type == "c++" else {}  # type: ignore[arg-type]
+    names = backend.check_names(name_expressions)
     _check_options(backend, has_digest=extra_digest is not None)
     return _key(backend, target, sorted(map(repr, names)), extra_digest)
 
@@ -51,7 +66,7 @@ def compile_through(cache: ProgramCacheResource, backend: Backend, target: str, 
         )
     _check_options(backend, has_digest=False)
     # Even without options, a source can include a file from the working folder or by its full path.
-    headers = backend.user_headers() if isinstance(backend, NvrtcBackend) else []
+    headers = backend.user_headers()
     if headers is None:
         return backend.compile(target, ())
     files = sorted((path, digest) for path, _, digest in headers if digest)
@@ -76,7 +91,7 @@ def compile_through(cache: ProgramCacheResource, backend: Backend, target: str, 
 def _lacks_types(code: bytes, target: str) -> bool:
     """Whether this is code whose launches could not be checked. It is compiled again, and the entry replaced."""
     try:
-        facts = kernel_facts.read(images.prepare(code, target)) if target in kernel_facts.READABLE else {}
+        facts = kernel_facts.read(images.prepare(code, target)) if target in LOADABLE_TYPES else {}
     except ValueError:
         return False
     return bool(facts) and not type_record.extract(code)
@@ -84,11 +99,11 @@ def _lacks_types(code: bytes, target: str) -> bool:
 
 def _check_options(backend: Backend, *, has_digest: bool) -> None:
     options = backend.options
-    if writers := [name for name in _WRITES_FILES.get(backend.code_type, ()) if getattr(options, name)]:
+    if writers := [name for name in backend.options_that_write if getattr(options, name)]:
         raise ValueError(
             f"A compile with {', '.join(writers)} has the side effect of writing a file, which a hit would skip."
         )
-    readers = [name for name in _READS_FILES.get(backend.code_type, ()) if getattr(options, name)]
+    readers = [name for name in backend.options_that_read if getattr(options, name)]
     if backend.code_type == "c++" and os.path.dirname(options.name or "") and not options.no_source_include:
         readers.append("a name with a directory")
     if readers and not has_digest:

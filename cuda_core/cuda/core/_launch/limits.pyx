@@ -11,6 +11,7 @@ from cuda.core._launch.config cimport LaunchConfig, NativeConfig
 
 from math import prod
 
+from cuda.core._code.attributes import allow_shared_memory
 from cuda.core._driver.errors import CUDAError
 from cuda.core._execution.device import Device
 
@@ -20,18 +21,6 @@ cdef enum:
 
 cdef object refusal(Kernel kernel, str reason, str name="CUDA_ERROR_INVALID_VALUE", int code=1):
     return CUDAError(f"{kernel.describe()} cannot be launched: {reason} ({name}).", code)
-
-
-def allow_shared_memory(Kernel kernel, int device, size: int) -> int:
-    """Opt the kernel in to `size` bytes of dynamic shared memory if the device has them. Returns its limit."""
-    attributes = kernel.attributes[device]
-    allowed = attributes.max_dynamic_shared_size_bytes
-    if size > allowed:
-        # All of it, so that two threads which ask for different sizes cannot lower each other's limit.
-        allowed = Device(device).properties.max_shared_memory_per_block_optin - attributes.shared_size_bytes
-        if size <= allowed:
-            attributes.max_dynamic_shared_size_bytes = allowed
-    return allowed
 
 
 def check_shape(Kernel kernel, LaunchConfig config, int device) -> None:

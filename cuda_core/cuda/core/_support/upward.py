@@ -10,11 +10,19 @@ from cuda.core._support.lazy import import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from cuda.core._compiler.probing import old_pickles as old_pickles
+    from cuda.core._display import pictures as pictures
+    from cuda.core._display import tables as tables
+    from cuda.core._launch import limits as limits
     from cuda.core._views import creation as creation
 
 # The same modules, for run time.
 _PACKAGES = {
     "creation": "_views",
+    "limits": "_launch",
+    "old_pickles": "_compiler.probing",
+    "pictures": "_display",
+    "tables": "_display",
 }
 
 if not TYPE_CHECKING:

@@ -7,7 +7,7 @@ import shlex
 import sys
 from typing import Any, NoReturn
 
-from cuda.core._cli.build import add_compiler_flags, compiler_options
+from cuda.core._compiler.command_line import add_compiler_flags, compiler_options
 from cuda.core._compiler.program import Program
 from cuda.core._display.summaries import kernel_title
 

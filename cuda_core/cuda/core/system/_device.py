@@ -10,7 +10,7 @@ from functools import partial
 
 from cuda.bindings import nvml
 
-import cuda.core
+from cuda.core._execution.device import Device as CudaDevice
 from cuda.core.system._board import (
     BAR1MemoryInfo,
     DeviceAttributes,
@@ -78,6 +78,8 @@ class Device(Live):
     CUDA_VISIBLE_DEVICES and has its own order, so `index` need not be CUDA's device id. Attributes are read afresh
     each time; one that the hardware lacks raises `NotSupportedError`.
     """
+
+    __module__ = "cuda.core.system"  # Pickles name the class by this, so they survive a move of this file.
 
     name = Reading(str, "name", "The product name.")
     brand = Reading(brand_name, "brand", 'The product line, or "Unknown".')
@@ -175,10 +177,10 @@ class Device(Live):
         """The GPUs that are joined to this one at `level`."""
         return map(self._from_handle, self._call("get_topology_nearest_gpus", GpuTopologyLevel._encode(level)))
 
-    def to_cuda_device(self) -> cuda.core.Device:
+    def to_cuda_device(self) -> CudaDevice:
         """The `cuda.core.Device` with this UUID. Raises `RuntimeError` if CUDA sees none."""
         uuid = self.uuid_without_prefix
-        for device in cuda.core.Device.get_all_devices():
+        for device in CudaDevice.get_all_devices():
             if device.uuid == uuid:
                 return device
         raise RuntimeError(f"CUDA has no device {self.uuid}: CUDA_VISIBLE_DEVICES hides it, or MIG has divided it.")

@@ -33,6 +33,8 @@ _SHORTEST_DELAY_NS, _LONGEST_DELAY_NS = 50_000, 5_000_000
 class Timing:
     """The GPU time of each call in `times`, and statistics of them. All are in milliseconds, as between events."""
 
+    __module__ = "cuda.core.utils"  # Pickles name the class by this, so they survive a move of this file.
+
     times: tuple[float, ...]
 
     @property
@@ -69,6 +71,16 @@ def benchmark(
         warmup: Calls that are not timed, to compile, load and fill caches.
         repeat: Calls that are timed, one by one.
         cold_l2: Evict the L2 cache before each call, by writing to a scratch buffer of twice its size.
+
+    Returns:
+        The GPU time of each timed call, in milliseconds.
+
+    Example:
+        >>> from cuda.core.utils import benchmark
+        >>> buffer = device.allocate(1 << 20, stream=stream)
+        >>> timing = benchmark(lambda: buffer.fill(0, stream=stream), stream=stream, repeat=10)
+        >>> len(timing.times), timing.min <= timing.median <= timing.max
+        (10, True)
     """
     if not callable(fn):
         raise TypeError(f"fn must be a callable, such as lambda: launch(...), not {type(fn).__name__}")

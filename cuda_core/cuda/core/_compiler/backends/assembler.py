@@ -7,7 +7,7 @@ from typing import Any
 from cuda.core._code import ptx
 from cuda.core._code.object_code import ObjectCode
 from cuda.core._compiler import toolkit
-from cuda.core._compiler.backends.backend import Backend, Native, Result
+from cuda.core._compiler.backends.backend import Backend, OwnedHandle, Result
 from cuda.core._compiler.flags import given, table
 from cuda.core._compiler.linker import Linker
 from cuda.core._compiler.linker_options import LinkerOptions
@@ -23,25 +23,22 @@ class PtxBackend(Backend):
 
     def __init__(self, code: str, options: ProgramOptions) -> None:
         super().__init__(code, options)
-        self._exposed_linker: Linker | None = None
+        self.kind = Linker.which_backend()
+        self.library = "nvJitLink" if self.kind is CompilerBackendType.NVJITLINK else None
+        self._users_linker: Linker | None = None  # The linker whose handle the user has read.
         if ignored := [field.name for field, value in given(options) if value and field.name not in _SHARED_OPTIONS]:
             warnings.warn(
-                f"{', '.join(ignored)} is ignored: PTX is past the stage it affects.", UserWarning, stacklevel=3
+                f"{', '.join(ignored)} is ignored: PTX is past the stage it affects.", UserWarning, stacklevel=4
             )
 
-    @property
-    def kind(self) -> CompilerBackendType:
-        return Linker.which_backend()
-
     def describe(self, target: str, names: Sequence[str], compiler: toolkit.Compiler | None) -> Any:
+        if compiler and self.options.time:
+            return None
         return self.code, target, repr(self._linker_options())
-
-    def is_cacheable(self) -> bool:
-        return super().is_cacheable() and not self.options.time
 
     def close(self) -> None:
         super().close()
-        self._exposed_linker = None
+        self._users_linker = None
 
     def _linker_options(self) -> LinkerOptions:
         return LinkerOptions(
@@ -52,11 +49,11 @@ class PtxBackend(Backend):
         code = ObjectCode.from_ptx(ptx.to_image(self.code), name=str(self.options.name))
         return Linker(code, options=self._linker_options())
 
-    def _create(self) -> Native:
-        self._exposed_linker = linker = self._linker()
-        return linker._open().native
+    def _create(self) -> OwnedHandle:
+        self._users_linker = linker = self._linker()
+        return linker._open().handle
 
-    def _build(self, target: str, names: Sequence[str], native: Native | None) -> Result:
-        linker = self._exposed_linker or self._linker()
+    def _build(self, target: str, names: Sequence[str], handle: OwnedHandle | None) -> Result:
+        linker = self._users_linker or self._linker()
         code = linker.link(target)
         return Result(code._read(), linker.get_error_log() + linker.get_info_log())

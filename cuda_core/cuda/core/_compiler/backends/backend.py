@@ -1,4 +1,4 @@
-"""What the three compilers have in common: the default cache around them, and their native handles."""
+"""What the compilers have in common: the default cache around them, and their libraries' handles."""
 
 import abc
 import contextlib
@@ -19,24 +19,24 @@ class Result(NamedTuple):
     code: bytes
     log: str
     types: str = ""  # The record of the kernels' types, if `code` cannot hold it.
-    lowered: dict[str, str] = {}  # noqa: RUF012
+    lowered: dict[str, str] = {}  # The symbol of each name expression.  # noqa: RUF012
     headers: Sequence[dependencies.Dependency] | None = ()  # None if they cannot be tracked.
     toolkit_headers: Sequence[dependencies.Dependency] = ()
 
 
-class Native:
-    """A library's handle, destroyed once the last user lets go, so that closing never pulls it from under a thread."""
+class OwnedHandle:
+    """A library's handle. It is destroyed with its last reference, so `close` is safe while another thread uses it."""
 
     def __init__(self, value: Any, destroy: Callable[[Any], object]) -> None:
         self.value = value
         weakref.finalize(self, destroy, value).atexit = False
 
 
-def fetch(api: Any, what: str, native: Native) -> bytes:
+def fetch(api: Any, what: str, handle: OwnedHandle) -> bytes:
     """Read an output or a log from nvJitLink or NVVM."""
-    data = bytearray(getattr(api, f"get_{what}_size")(native.value))
+    data = bytearray(getattr(api, f"get_{what}_size")(handle.value))
     if data:
-        getattr(api, f"get_{what}")(native.value, data)
+        getattr(api, f"get_{what}")(handle.value, data)
     return bytes(data)
 
 
@@ -46,103 +46,108 @@ def with_log(error: Exception, log: str) -> Exception:
     return error
 
 
-def cached(library: str, describe: Callable[[toolkit.Compiler], Any], build: Callable[[], Result]) -> Result:
-    """Return the default cache's result for a compile, or build and store it."""
-    if not default_cache.is_enabled():
-        return build()
-
-    def key(compiler: toolkit.Compiler) -> bytes:
-        return default_cache.make_key("result", compiler.path, compiler.stamp, compiler.version, describe(compiler))
-
-    if entry := default_cache.get(key(toolkit.identify(library))):
-        result = Result(entry[1], **entry[0])
-        if dependencies.unchanged(result.headers or ()) and dependencies.toolkit_unchanged(result.toolkit_headers):
-            return result
-    # Loading may turn up another compiler than the one remembered.
-    built_key = key(toolkit.load(library))
-    result = build()
-    # A header that changed during the compile may have been read in either state.
-    if result.headers is None or not dependencies.unchanged(result.headers):
-        return result._replace(headers=None)
-    record = result._asdict()
-    default_cache.put(built_key, record, record.pop("code"))
-    return result
-
-
 class Backend(abc.ABC):
-    """One program and its compiler.
+    """One program and its compiler. A subclass says how to compile, and this class adds the cache and the handle.
 
-    A compile normally uses a handle of its own, if it runs at all. Once the user has asked for the handle it must show
-    the compile, so compiles use that one, one at a time and uncached.
+    A compile normally makes a handle of its own and drops it, or is served by the cache with no handle at all. Once the
+    user has read `Program.handle`, that handle must show each compile, so compiles use it one at a time, uncached.
     """
 
     code_type: ClassVar[str]
     targets: ClassVar[tuple[str, ...]]
+    # The options that make this compiler read or write files, which a cache of the user's cannot track.
+    options_that_read: ClassVar[tuple[str, ...]] = ()
+    options_that_write: ClassVar[tuple[str, ...]] = ()
+
+    kind: CompilerBackendType
+    library: str | None  # The compiler's name for `toolkit`, or None if the driver compiles.
 
     def __init__(self, code: Any, options: ProgramOptions) -> None:
         self.code, self.options = code, options
         self.pch_status: PCHStatusType | None = None
-        self._exposed: Native | None = None
+        self._users_handle: OwnedHandle | None = None
         self._last_request: tuple[str, Sequence[str]] | None = None
-        self._lock = threading.RLock()
-
-    @property
-    @abc.abstractmethod
-    def kind(self) -> CompilerBackendType: ...
+        self._lock = threading.RLock()  # It is held while the user's handle is made or used.
 
     @abc.abstractmethod
     def describe(self, target: str, names: Sequence[str], compiler: toolkit.Compiler | None) -> Any:
-        """Return all that the result depends on, bar header files, as JSON values and bytes.
+        """Return all that the result depends on, except header files, as JSON values and bytes. Keys are made of it.
 
-        Without a `compiler`, leave out whatever is particular to this machine.
+        With a `compiler` it is for the default cache, and None means that this compile must always run. Without one
+        it is for a cache of the user's, and leaves out whatever is particular to this machine.
         """
 
     @abc.abstractmethod
-    def _create(self) -> Native: ...
+    def _create(self) -> OwnedHandle:
+        """Give the source to the compiler's library, without compiling it."""
 
     @abc.abstractmethod
-    def _build(self, target: str, names: Sequence[str], native: Native | None) -> Result: ...
-
-    @property
-    def library(self) -> str | None:
-        """The name of the compiler's library; None for the driver."""
-        return {"NVRTC": "nvrtc", "NVVM": "nvvm", "nvJitLink": "nvJitLink"}.get(self.kind.value)
+    def _build(self, target: str, names: Sequence[str], handle: OwnedHandle | None) -> Result:
+        """Run the compiler on `handle`, which `_create` gave, or on a new handle. `names` are name expressions."""
 
     def check_target(self, target_type: object) -> str:
         if (target := str(target_type).lower()) not in self.targets:
             raise ValueError(f"Unsupported target_type {target!r}: {self.code_type} compiles to {self.targets}.")
         return target
 
-    def is_cacheable(self) -> bool:
-        return not self.options.no_cache
+    def check_names(self, name_expressions: Any) -> dict[str | bytes, str]:
+        """Map each name expression, as it was given, to its text. A language without templates ignores them."""
+        return {}
 
-    def is_repeatable(self) -> bool:
-        """Whether the result depends on nothing but the arguments and the headers."""
-        return False
+    def user_headers(self) -> list[dependencies.Dependency] | None:
+        """Return the user's files that a compile can read, or None if they cannot be tracked."""
+        return []
 
     def compile(self, target: str, names: Sequence[str]) -> Result:
         self._last_request = target, names
-        if native := self._exposed:
+        if handle := self._users_handle:
             with self._lock:
-                return self._build(target, names, native)
-        if self.library is None or not self.is_cacheable():
+                return self._build(target, names, handle)
+        if self.library is None or self.options.no_cache or not default_cache.is_enabled():
             return self._build(target, names, None)
-        return cached(self.library, lambda c: self.describe(target, names, c), lambda: self._build(target, names, None))
+        return self._compile_cached(self.library, target, names)
 
-    def handle(self, recalled: tuple[str, Sequence[str]] | None) -> Any:
-        """Return the handle. `recalled` is the last request, if it never came here."""
+    def _compile_cached(self, library: str, target: str, names: Sequence[str]) -> Result:
+        compiler = toolkit.identify(library)
+        if (request := self.describe(target, names, compiler)) is None:
+            return self._build(target, names, None)
+        # The toolkit's many headers are checked once in a process, and the user's at every hit.
+        if entry := default_cache.get(_key(compiler, request), _toolkit_is_unchanged):
+            result = Result(entry[1], **entry[0])
+            if dependencies.unchanged(result.headers or ()):
+                return result
+        # Loading the library may turn up another compiler than the one that `identify` remembered.
+        compiler = toolkit.load(library)
+        key = _key(compiler, self.describe(target, names, compiler))
+        result = self._build(target, names, None)
+        # A header that changed during the compile may have been read in either state.
+        if result.headers is not None and dependencies.unchanged(result.headers):
+            record = result._asdict()
+            default_cache.put(key, record, record.pop("code"))
+        return result
+
+    def handle(self) -> Any:
+        """Return the handle for the user, on which the last compile has been run."""
         with self._lock:
-            native = self._exposed
-            if native is None:
-                native = self._exposed = self._create()
-                if request := recalled or self._last_request:
+            handle = self._users_handle
+            if handle is None:
+                handle = self._users_handle = self._create()
+                if self._last_request:
                     # A failure was reported when it first happened. Now the handle holds its log.
                     with contextlib.suppress(Exception):
-                        self._build(*request, native)
-            return native.value
+                        self._build(*self._last_request, handle)
+            return handle.value
 
     def null_handle(self) -> Any:
         return 0
 
     def close(self) -> None:
-        self._exposed = None
+        self._users_handle = None
+
+
+def _key(compiler: toolkit.Compiler, request: Any) -> bytes:
+    return default_cache.make_key("result", compiler.path, compiler.stamp, compiler.version, request)
+
+
+def _toolkit_is_unchanged(record: dict[str, Any]) -> bool:
+    return dependencies.toolkit_unchanged(record["toolkit_headers"])

@@ -7,11 +7,12 @@ from typing import Any
 
 from cuda.core._code import images, source_text
 from cuda.core._compiler import toolkit
-from cuda.core._compiler.backends.backend import Native, fetch, with_log
+from cuda.core._compiler.backends.backend import OwnedHandle, fetch, with_log
 from cuda.core._compiler.backends.own_thread import OwnThread
-from cuda.core._compiler.flags import current_arch, given, refuse_lists
+from cuda.core._compiler.flags import current_arch, given
 from cuda.core._compiler.linker_options import LinkerOptions, nvjitlink_flags
 from cuda.core._driver.errors import CUDAError
+from cuda.core._execution.device import Device
 
 _LOG_BYTES = 1 << 20
 _DRIVER_OPTIONS = {
@@ -34,7 +35,7 @@ def has_nvjitlink() -> bool:
 
 
 def start(options: LinkerOptions) -> "NvJitLink | DriverLink":
-    refuse_lists(options)
+    given(options)  # The options may have been changed since they were checked.
     return NvJitLink(options) if has_nvjitlink() else DriverLink(options)
 
 
@@ -57,7 +58,7 @@ class NvJitLink:
 
         try:
             handle = thread.call(api.create, len(flags), flags)
-            self.native = Native(handle, destroy)
+            self.handle = OwnedHandle(handle, destroy)
         except api.nvJitLinkError as error:
             thread.stop()
             raise with_log(error, f"nvJitLink refused the options {' '.join(flags)}") from None
@@ -69,7 +70,7 @@ class NvJitLink:
         # nvJitLink reads the name again for later messages. cuda-bindings would pass it a temporary copy.
         self._names.append(source_text.encode(name))
         add_data = ctypes.CDLL(toolkit.load("nvJitLink").path).nvJitLinkAddData
-        handle, kind = ctypes.c_void_p(self.native.value), int(getattr(self._api.InputType, code_type.upper()))
+        handle, kind = ctypes.c_void_p(self.handle.value), int(getattr(self._api.InputType, code_type.upper()))
         if status := self._thread.call(add_data, handle, kind, image, ctypes.c_size_t(len(image)), self._names[-1]):
             raise with_log(self._api.nvJitLinkError(status), self.log("error"))
 
@@ -83,25 +84,23 @@ class NvJitLink:
             raise RuntimeError('Linking to "ltoir" needs nvJitLink and cuda-bindings 13.3 or newer.')
         if not self._is_complete:
             try:
-                self._thread.call(self._api.complete, self.native.value)
+                self._thread.call(self._api.complete, self.handle.value)
             except self._api.nvJitLinkError as error:
                 raise with_log(error, self.log("error")) from None
             self._is_complete = True
         try:
-            return fetch(self._api, f"linked_{target}", self.native)
+            return fetch(self._api, f"linked_{target}", self.handle)
         except self._api.nvJitLinkError as error:
             advice = f'No {target}: a link yields "ptx" with link_time_optimization and ptx set, and otherwise "cubin".'
             raise with_log(error, advice) from None
 
     def log(self, kind: str) -> str:
-        return source_text.from_c_string(fetch(self._api, f"{kind}_log", self.native))
+        return source_text.from_c_string(fetch(self._api, f"{kind}_log", self.handle))
 
 
 class DriverLink:
     def __init__(self, options: LinkerOptions) -> None:
         from cuda.bindings import driver
-
-        from cuda.core._execution.device import Device
 
         self._api: Any = driver
         self._logs = logs = {kind: ctypes.create_string_buffer(_LOG_BYTES) for kind in ("info", "error")}
@@ -114,7 +113,8 @@ class DriverLink:
         with self._device:
             status = ctypes.CDLL("libcuda.so.1").cuLinkCreate_v2(len(settings), keys, values, ctypes.byref(state))
         self._check(driver.CUresult(status))
-        self.native = Native(driver.CUlinkState(state.value), lambda it: (driver.cuLinkDestroy(it), logs, keys, values))
+        buffers = logs, keys, values
+        self.handle = OwnedHandle(driver.CUlinkState(state.value), lambda link: (driver.cuLinkDestroy(link), buffers))
 
     def _settings(self, options: LinkerOptions) -> dict[str, int]:
         arch = options.arch or current_arch()
@@ -138,7 +138,7 @@ class DriverLink:
         if code_type == "ltoir":
             raise ValueError('Linking "ltoir" needs nvJitLink, which this package\'s cu12 or cu13 extra installs.')
         kind = getattr(self._api.CUjitInputType, f"CU_JIT_INPUT_{code_type.replace('fatbin', 'fatbinary').upper()}")
-        self._call("cuLinkAddData", self.native.value, kind, image, len(image), source_text.encode(name), 0, None, None)
+        self._call("cuLinkAddData", self.handle.value, kind, image, len(image), source_text.encode(name), 0, None, None)
 
     def refusal(self, reason: str) -> Exception:
         return CUDAError(f"CUDA_ERROR_INVALID_IMAGE: {reason}", int(self._api.CUresult.CUDA_ERROR_INVALID_IMAGE))
@@ -147,7 +147,7 @@ class DriverLink:
         if target != "cubin":
             raise ValueError(f'The driver\'s linker makes only "cubin": {target!r} needs nvJitLink.')
         if not self._cubin:
-            address, size = self._call("cuLinkComplete", self.native.value)
+            address, size = self._call("cuLinkComplete", self.handle.value)
             self._cubin = ctypes.string_at(int(address), size)
         return self._cubin
 

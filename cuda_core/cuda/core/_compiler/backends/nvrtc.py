@@ -1,4 +1,4 @@
-"""Compile CUDA C++."""
+"""Compile CUDA C++. The modules that run NVRTC are imported inside methods, because a hit in the cache needs none."""
 
 import functools
 import os
@@ -9,8 +9,9 @@ from cuda.core._cache import default_cache
 from cuda.core._cache.dependencies import Dependency
 from cuda.core._code import source_text
 from cuda.core._compiler import toolkit
-from cuda.core._compiler.backends.backend import Backend, Native, Result
-from cuda.core._compiler.backends.nvrtc_job import MAKES_PCH, RECORDS_FOLDER, UNCACHEABLE, Job, Session
+from cuda.core._compiler.backends.backend import Backend, OwnedHandle, Result
+from cuda.core._compiler.backends.nvrtc_job import MAKES_PCH, RECORDS_FOLDER, UNCACHEABLE, Job
+from cuda.core._compiler.headers import std_headers
 from cuda.core._compiler.program_options import DEFAULT_NAME, nvrtc_flags
 from cuda.core._support.enums import CompilerBackendType
 
@@ -18,33 +19,40 @@ from cuda.core._support.enums import CompilerBackendType
 class NvrtcBackend(Backend):
     code_type = "c++"
     targets = ("cubin", "ptx", "ltoir")
-    _handle_is_spent = False
-
-    @property
-    def kind(self) -> CompilerBackendType:
-        return CompilerBackendType.NVRTC
+    options_that_read = ("include_path", "pre_include", "pch", "use_pch", "pch_dir")
+    options_that_write = ("create_pch", "time", "fdevice_time_trace")
+    kind = CompilerBackendType.NVRTC
+    library = "nvrtc"
+    _handle_has_compiled = False
 
     def describe(self, target: str, names: Sequence[str], compiler: toolkit.Compiler | None) -> Any:
         job = self._job(target)
         if compiler is None:
             return job._replace(source=self.code), target, names
-        return job.describe(compiler), target, names
+        if job.has(UNCACHEABLE):
+            return None
+        return (job, std_headers.FOLDER, compiler.include_dirs, job.has(RECORDS_FOLDER) and os.getcwd()), target, names
 
-    def is_cacheable(self) -> bool:
-        return not self._job().has(UNCACHEABLE)
-
-    def is_repeatable(self) -> bool:
-        return self.is_cacheable() and not self._job().has(RECORDS_FOLDER)
+    def check_names(self, name_expressions: Any) -> dict[str | bytes, str]:
+        items = [name_expressions] if isinstance(name_expressions, str | bytes) else list(name_expressions or ())
+        for item in items:
+            if not isinstance(item, str | bytes):
+                raise TypeError(f"A name expression must be str or bytes, not {type(item).__name__}.")
+            if "\0" in os.fsdecode(item):
+                raise ValueError(f"The name expression {item!r} has a NUL character.")
+        return {item: os.fsdecode(item) for item in items}
 
     def null_handle(self) -> Any:
         return toolkit.bindings("nvrtc").nvrtcProgram(0)
 
     def user_headers(self) -> list[Dependency] | None:
-        scan = self._job().scan(())
+        from cuda.core._compiler.backends.nvrtc_session import scan_headers
+
+        scan = scan_headers(self._job(), ())
         return scan.dependencies(toolkit=False) if scan.is_trackable else None
 
     def _job(self, target: str = "") -> Job:
-        flags = [flag.strip() for flag in nvrtc_flags(self.options)]  # As NVRTC does.
+        flags = [flag.strip() for flag in nvrtc_flags(self.options)]  # NVRTC ignores this space too.
         if target == "ltoir" and not self.options.link_time_optimization and "-dlto" not in flags:
             flags.append("--dlink-time-opt")
         headers = {name: source_text.clean(text, name) for name, text in (self.options.headers or {}).items()}
@@ -59,19 +67,21 @@ class NvrtcBackend(Backend):
                 return f'#line 1 "{path}"\n{self.code}'
         return str(self.code)
 
-    def _create(self) -> Native:
+    def _create(self) -> OwnedHandle:
+        from cuda.core._compiler.backends.nvrtc_session import Session
+
         return Session(self._job()).create(self._source)
 
-    def _build(self, target: str, names: Sequence[str], native: Native | None) -> Result:
-        # A hit in the cache needs neither of these.
+    def _build(self, target: str, names: Sequence[str], handle: OwnedHandle | None) -> Result:
         from cuda.core._code import kernel_facts
+        from cuda.core._compiler.backends.nvrtc_session import Session
         from cuda.core._compiler.probing import type_learning
 
         session = Session(self._job(target))
         # NVRTC takes no name expressions for a handle that it has compiled.
-        if native and not (names and self._handle_is_spent):
-            self._handle_is_spent = True
-            run, answers = session.run(names, native=native), None
+        if handle and not (names and self._handle_has_compiled):
+            self._handle_has_compiled = True
+            run, answers = session.run(names, handle=handle), None
         else:
             run, answers = type_learning.run_with_probe(session, names)
         session.check(run)

@@ -6,24 +6,24 @@ from typing import Any
 
 from cuda.core._code import source_text
 from cuda.core._compiler import toolkit
-from cuda.core._compiler.backends.backend import Native
+from cuda.core._compiler.backends.backend import OwnedHandle
 from cuda.core._driver.errors import NVRTCError
 from cuda.core._support.enums import PCHStatusType
 
 _PCH_STATUS = {"NVRTC_SUCCESS": "created", "NVRTC_ERROR_NO_PCH_CREATE_ATTEMPTED": "not_attempted"}
 
 
-def create(name: str, source: str, headers: Mapping[str, str]) -> Native:
+def create(name: str, source: str, headers: Mapping[str, str]) -> OwnedHandle:
     api = toolkit.bindings("nvrtc")
     texts, names = list(map(source_text.encode_cpp, headers.values())), list(map(os.fsencode, headers))
     handle = _check(api.nvrtcCreateProgram(source_text.encode_cpp(source), os.fsencode(name), len(names), texts, names))
-    return Native(handle, api.nvrtcDestroyProgram)
+    return OwnedHandle(handle, api.nvrtcDestroyProgram)
 
 
 class Run:
     """One finished call of the compiler, successful or not. The call releases the GIL."""
 
-    def __init__(self, program: Native, flags: Sequence[str], expressions: Sequence[str]) -> None:
+    def __init__(self, program: OwnedHandle, flags: Sequence[str], expressions: Sequence[str]) -> None:
         self._api, self._program = toolkit.bindings("nvrtc"), program
         for expression in expressions:
             _check(self._api.nvrtcAddNameExpression(program.value, source_text.encode(expression)))

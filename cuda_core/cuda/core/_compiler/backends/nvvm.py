@@ -6,7 +6,7 @@ from typing import Any
 
 from cuda.core._code import source_text
 from cuda.core._compiler import toolkit
-from cuda.core._compiler.backends.backend import Backend, Native, Result, fetch, with_log
+from cuda.core._compiler.backends.backend import Backend, OwnedHandle, Result, fetch, with_log
 from cuda.core._compiler.program_options import nvvm_flags
 from cuda.core._support.enums import CompilerBackendType
 
@@ -14,10 +14,9 @@ from cuda.core._support.enums import CompilerBackendType
 class NvvmBackend(Backend):
     code_type = "nvvm"
     targets = ("ptx", "ltoir")
-
-    @property
-    def kind(self) -> CompilerBackendType:
-        return CompilerBackendType.NVVM
+    options_that_read = ("use_libdevice",)
+    kind = CompilerBackendType.NVVM
+    library = "nvvm"
 
     def describe(self, target: str, names: Sequence[str], compiler: toolkit.Compiler | None) -> Any:
         libdevice = self.options.use_libdevice and (_read_libdevice(compiler) if compiler else True)
@@ -27,9 +26,9 @@ class NvvmBackend(Backend):
         modules = [(str(self.options.name), self.code), *(self.options.extra_sources or ())]
         return [(name, source_text.encode(code) if isinstance(code, str) else bytes(code)) for name, code in modules]
 
-    def _create(self) -> Native:
+    def _create(self) -> OwnedHandle:
         api = toolkit.bindings("nvvm")
-        program = Native(api.create_program(), api.destroy_program)
+        program = OwnedHandle(api.create_program(), api.destroy_program)
         for name, module in self._modules():
             if not module:
                 raise with_log(api.nvvmError(api.Result.ERROR_INVALID_INPUT), f"NVVM refused {name!r}, which is empty.")
@@ -42,9 +41,9 @@ class NvvmBackend(Backend):
             api.lazy_add_module_to_program(program.value, libdevice, len(libdevice), "libdevice")
         return program
 
-    def _build(self, target: str, names: Sequence[str], native: Native | None) -> Result:
+    def _build(self, target: str, names: Sequence[str], handle: OwnedHandle | None) -> Result:
         api, flags = toolkit.bindings("nvvm"), nvvm_flags(self.options, target)
-        program = native or self._create()
+        program = handle or self._create()
         try:
             # The compiler proper assumes valid IR, and can crash on anything else.
             api.verify_program(program.value, len(flags), flags)

@@ -9,7 +9,8 @@ from cuda.core._code.elements import element_of
 from cuda.core._code.mangling import demangle, stable
 from cuda.core._code.type_record import Answer, Facts, Known
 from cuda.core._compiler.backends.nvrtc_api import Run
-from cuda.core._compiler.backends.nvrtc_job import USES_FILES, Session
+from cuda.core._compiler.backends.nvrtc_job import USES_FILES
+from cuda.core._compiler.backends.nvrtc_session import Session
 from cuda.core._compiler.headers import std_headers
 from cuda.core._compiler.probing import kernel_scan, type_probe
 from cuda.core._compiler.probing.type_probe import Probe, Question
@@ -142,7 +143,7 @@ def _may_instantiate(answer: Answer) -> int:
 
 def _quiet_flags(session: Session) -> list[str]:
     """The session's flags, changed so that no file is written and the assembler does not run."""
-    flags = [*std_headers.flags_for(session.supplied), *session.flags]
+    flags = [*std_headers.flags_for(session.supplied_names), *session.flags]
     return [_REAL_ARCH.sub(r"\1compute_", flag) for flag in flags if not USES_FILES.match(flag)]
 
 

@@ -1,4 +1,7 @@
-"""Bring the state of an `ObjectCode` that an earlier release pickled up to date."""
+"""Bring the state of an `ObjectCode` that an earlier release pickled up to date.
+
+It belongs to the compiler because format 1 could hold source text in place of types.
+"""
 
 import contextlib
 from typing import Any
@@ -9,6 +12,9 @@ from cuda.core._code.elements import element_of
 from cuda.core._code.mangling import demangle
 from cuda.core._code.signature import from_type
 from cuda.core._code.type_record import Answer, Facts, Known
+from cuda.core._compiler.backends.nvrtc_job import Job
+from cuda.core._compiler.backends.nvrtc_session import Session
+from cuda.core._compiler.probing import type_learning
 
 
 def upgrade(state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -20,15 +26,15 @@ def upgrade(state: tuple[Any, ...]) -> tuple[Any, ...]:
         facts = {symbol: Known(tuple(kinds)) for symbol, kinds in old["kinds"].items()}
         for symbol, mangled in old["types"].items():
             kinds = facts.get(symbol, Known()).kinds
-            facts[symbol] = Known(kinds, _answer(mangled, kinds))
+            facts[symbol] = Known(kinds, _read_answer(mangled, kinds))
         for source in old["sources"]:
             # Without NVRTC, the kinds from the PTX are all that is left.
             with contextlib.suppress(RuntimeError):
-                _learn(source, facts)
+                _compile_for_types(source, facts)
     return 2, *fields, type_record.encode(facts).decode()
 
 
-def _answer(mangled: str, kinds: tuple[str, ...] | None) -> Answer | None:
+def _read_answer(mangled: str, kinds: tuple[str, ...] | None) -> Answer | None:
     """Read a name whose template argument is the kernel's type. It gives no size for a struct or an enum."""
     types = next(((each.target or each).parameters for each in demangle(mangled).arguments), None)
     if types is None:
@@ -38,11 +44,8 @@ def _answer(mangled: str, kinds: tuple[str, ...] | None) -> Answer | None:
     return Answer(tuple(sizes), tuple(parameters), False)
 
 
-def _learn(source: dict[str, Any], facts: Facts) -> None:
+def _compile_for_types(source: dict[str, Any], facts: Facts) -> None:
     """Format 1 left some types for later, and kept the source to find them in. Only the compiler can read that."""
-    from cuda.core._compiler.backends.nvrtc_job import Job, Session
-    from cuda.core._compiler.probing import type_learning
-
     if dependencies.unchanged(source["files"]):
         session = Session(Job(source["name"], source["source"], source["flags"], source["headers"]))
         symbols = source["symbols"] or type_learning.list_kernels(session, source["lowered"])

@@ -1,4 +1,4 @@
-"""A repeated compile is recalled by its arguments. test_default_cache.py covers edited headers for both layers."""
+"""A repeated compile is served from memory. test_default_cache.py covers edited headers for both levels."""
 
 import dataclasses
 import io
@@ -43,12 +43,12 @@ def test_values_that_are_equal_but_spelt_differently_are_told_apart(cache_folder
         program(size + STORE, define_macro=("N", True)).compile()
 
 
-def test_a_header_that_appears_later_is_seen(lookups, tmp_path):
+def test_a_header_that_appears_later_is_seen(compiles, tmp_path):
     source = f"#if __has_include(<v.h>)\n#define VALUE 2\n#else\n#define VALUE 1\n#endif\n{STORE}"
     before = [program(source, include_path=tmp_path).compile().code for _ in range(2)]
     Path(tmp_path, "v.h").touch()
     assert before[0] == before[1] != program(source, include_path=tmp_path).compile().code
-    assert len(lookups) == 2
+    assert len(compiles) == 2
 
 
 def test_turning_the_cache_off_takes_effect_at_once(compiles, monkeypatch):
@@ -76,7 +76,7 @@ def test_a_mock_environment_is_obeyed(compiles, monkeypatch):
     assert len(compiles) == 2
 
 
-def test_the_handle_shows_a_compile_that_was_recalled(lookups):
+def test_the_handle_shows_a_compile_that_the_cache_served(lookups):
     from cuda.bindings import nvrtc
 
     from cuda.core._code import images
@@ -103,9 +103,12 @@ def test_the_default_architecture_is_that_of_the_device_at_construction(lookups,
     assert codes == [program(SCALE, arch=f"sm_{device.arch}").compile().code] * 2
 
 
-def test_large_programs_push_earlier_ones_out(lookups):
-    program(SCALE).compile()
-    for number in range(3):
-        program(SCALE, headers={"unused.h": str(number) * (12 << 20)}).compile()
-    program(SCALE).compile()
-    assert len(lookups) == 5
+def test_large_entries_push_the_least_recently_used_out_of_memory(lookups):
+    from cuda.core._cache import default_cache
+
+    for key in (b"a", b"b", b"c"):
+        default_cache.put(key, None, bytes(20 << 20))
+    default_cache.get(b"a")
+    default_cache.put(b"d", None, bytes(20 << 20))
+    assert all(default_cache.get(key) for key in (b"a", b"c", b"d", b"b"))
+    assert lookups == [b"b"]

@@ -1,0 +1,48 @@
+"""The errors of loading code, each with its way out. A `label` names the code, such as "the cubin 'a.cubin'"."""
+
+import contextlib
+from collections.abc import Iterator
+
+from cuda.core._code import ptx
+from cuda.core._driver.errors import CUDAError
+from cuda.core._driver.runtime import driver_version
+
+_INVALID_IMAGE, _NO_BINARY_FOR_GPU, _UNSUPPORTED_PTX_VERSION, _FILE_NOT_FOUND, _NOT_FOUND = 200, 209, 222, 301, 500
+
+
+class NeedsLinkingError(CUDAError, RuntimeError):
+    """Code that only a linker can read was to be loaded."""
+
+
+def not_found(problem: str) -> CUDAError:
+    return CUDAError(f"CUDA_ERROR_NOT_FOUND: {problem}", _NOT_FOUND)
+
+
+@contextlib.contextmanager
+def reading(label: str) -> Iterator[None]:
+    """Turn a failure to read or parse code into the error that the driver would have given."""
+    try:
+        yield
+    except OSError as error:
+        message = f"CUDA_ERROR_FILE_NOT_FOUND: cannot read {error.filename!r}: {error.strerror}."
+        raise CUDAError(message, _FILE_NOT_FOUND) from None
+    except ValueError as error:
+        message = f"CUDA_ERROR_INVALID_IMAGE: cannot load {label}: {str(error).rstrip('.')}."
+        raise CUDAError(message, _INVALID_IMAGE) from None
+
+
+def with_advice(error: CUDAError, label: str, image: bytes) -> CUDAError:
+    """Add the likely cause to an error that the driver gave while it loaded `image`."""
+    if error.code == _UNSUPPORTED_PTX_VERSION or "Unsupported .version" in str(error):
+        major, minor = divmod(driver_version() // 10, 100)
+        advice = (
+            f"It is PTX {ptx.version(image) or 'code'}, too new for this driver (CUDA {major}.{minor}). "
+            'Compile to "cubin", or update the driver.'
+        )
+    elif error.code == _NO_BINARY_FOR_GPU:
+        advice = "It was compiled for another architecture: leave out arch to compile for the current device."
+    elif "unresolved" in str(error).lower() or "undefined" in str(error).lower():
+        advice = "It refers to code defined elsewhere: link the parts with Linker."
+    else:
+        return error
+    return CUDAError(f"{error}\nCannot load {label}. {advice}", error.code)
