@@ -134,11 +134,14 @@ def prose(doc: str, owner: str) -> list[str]:
     if not doc:
         getLogger(__name__).warning("%s has no docstring", owner)
     doc = re.sub(r"^Attributes(?=:?$)", "Parameters", inspect.cleandoc(doc), flags=re.MULTILINE)
+    # The examples, which end a docstring, are literal text and must not be escaped.
+    doc, prompt, example = doc.partition(">>> ")
     parts = re.split(r"`+([^`]+)`+", doc)
     parts[0::2] = [re.sub(r"([*|\\]|_\b(?!:))", r"\\\1", text) for text in parts[0::2]]
     parts[1::2] = [f"``{code}``\\ " for code in parts[1::2]]
     text = re.sub(r"``\\ (?=[\s.,;:)]|$)", "``", "".join(parts))
-    return NumpyDocstring(GoogleDocstring(text).lines()).lines()
+    # Napoleon leaves line breaks inside the lines of a Raises section, which would then miss their indentation.
+    return str(NumpyDocstring(GoogleDocstring(text + prompt + example).lines())).split("\n")
 
 
 def directive(kind: str, head: str, options: dict[str, str | bool], body: list[str]) -> list[str]:

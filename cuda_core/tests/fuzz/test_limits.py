@@ -96,7 +96,7 @@ def test_records_of_types(capped):
         assert list(type_record.decode(record(b'{"k":[["word"],null]' + b" " * (15 << 20) + b"}"))) == ["k"]
         assert type_record.decode(record(b'{"k":[["word"],null]' + b" " * (17 << 20) + b"}")) == {}
         assert type_record.decode(record(b'{"k":' + b"[" * 10**6 + b"}")) == {}
-        assert type_record.embed(cubin, {"k" * (17 << 20): type_record.Known(("word",))}) == cubin
+        assert type_record.embed(cubin, {"k" * (17 << 20): type_record.KernelFacts(("word",))}) == cubin
     """)
 
 

@@ -75,7 +75,7 @@ def clear() -> None:
 
 
 def private_folder(path: str) -> bool:
-    """Create a folder, and say whether no other user can plant code in it."""
+    """Create a folder, and say whether it is safe to load code from: only this user may be able to write to it."""
     try:
         os.makedirs(path, mode=0o700, exist_ok=True)
         status = os.stat(path)
@@ -123,11 +123,13 @@ def keep_file(data: bytes) -> str | None:
 
 
 def encode(key: bytes, record: Any, payload: bytes) -> bytes:
+    """Return an entry as it is stored on disk."""
     packed = zlib.compress(json.dumps(record).encode(), 1)
     return _PREFIX.pack(_MAGIC, _VERSION, len(packed), _checksum(key, packed + payload)) + packed + payload
 
 
 def decode(key: bytes, data: bytes) -> Entry | None:
+    """Read what `encode` wrote for this key. Return None if it is damaged or of another format."""
     try:
         magic, version, size, checksum = _PREFIX.unpack_from(data)
         body = data[_PREFIX.size :]

@@ -10,16 +10,19 @@ import time
 from collections.abc import Iterable, Sequence
 
 MAX_FILE_BYTES = 64 << 20
-# A file this fresh can change again without its timestamps moving.
+# File times are coarse, so a file that changed within this time could change again and keep the same times.
 _SETTLED_NS = 2_000_000_000
 
-# A path, its size, times and inode (empty if they prove nothing), and what must be there: a file with this digest,
-# a FOLDER, nothing (None), or the SAME_AS another path.
+# A dependency has three parts:
+# - The path.
+# - A stamp: the file's size, times and inode. A file with the same stamp need not be read again. It is empty if the
+#   file was too fresh for that to be safe.
+# - What must be at the path: a file with this digest, a FOLDER, nothing (None), or the SAME_AS another path.
 Dependency = tuple[str, Sequence[int], str | None]
 FOLDER = "/"
 SAME_AS = "="
 
-_verified: set[tuple[str, str | None]] = set()
+_verified: set[tuple[str, str | None]] = set()  # The paths and digests that `toolkit_unchanged` has checked.
 
 
 def read(path: str) -> tuple[Dependency, bytes] | None:
@@ -37,7 +40,10 @@ def read(path: str) -> tuple[Dependency, bytes] | None:
 
 
 def unchanged(dependencies: Iterable[Dependency]) -> bool:
-    """Whether each path leads to what it did. Two files must not have become one, which `#pragma once` would notice."""
+    """Whether each path still leads to what it did.
+
+    Two paths that led to separate files must still do so, because `#pragma once` would skip the second otherwise.
+    """
     files: set[tuple[int, int]] = set()
     try:
         for path, stamp, digest in dependencies:
@@ -60,7 +66,7 @@ def unchanged(dependencies: Iterable[Dependency]) -> bool:
 
 
 def toolkit_unchanged(dependencies: Iterable[Dependency]) -> bool:
-    """Like `unchanged`, but look at each of the toolkit's many headers once in a process, and on its own."""
+    """Like `unchanged`, but check each header only once in a process. The toolkit has many, and they rarely change."""
     new = [dependency for dependency in dependencies if (dependency[0], dependency[2]) not in _verified]
     if not all(unchanged([dependency]) for dependency in new):
         return False

@@ -96,7 +96,7 @@ class ProgramCacheResource(abc.ABC):
             return default
 
     def update(self, items: Mapping[Key, Value] | Iterable[tuple[Key, Value]], /) -> None:
-        """Store the items one by one."""
+        """Store each item of a mapping, or each pair of a key and a value."""
         for key, value in items.items() if isinstance(items, Mapping) else items:
             self[key] = value
 
@@ -240,11 +240,13 @@ class FileStreamProgramCache(ProgramCacheResource):
         return _walk(self._entries)
 
     def _drop_abandoned_writes(self) -> None:
+        """Remove the temporary files of writers that were killed."""
         for path, status in _walk(self._staging):
             if time.time() - status.st_mtime > _ABANDONED_AFTER_S:
                 _remove(path)
 
     def _evict(self, written: int, replaced: int = 0) -> None:
+        """Account for a write, and remove the least recently used entries until the folder is within its limit."""
         # Listing the folder at every write would make filling it quadratic, so one listing serves many writes.
         self._size += written - replaced
         self._written_since_listing += written

@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _signatures(code: ObjectCode) -> dict[str, str]:
-    """Spell each kernel without loading it, which `Kernel.signature` would do."""
+    """Return each kernel's declaration by its symbol. `Kernel.signature` would load it, which needs a GPU."""
     parameters = {symbol: spellings(code._kernel_facts(), symbol) for symbol in code._kernel_symbols()}
     return {
         symbol: demangle(symbol).full_name + ("" if types is None else f"({', '.join(types)})")

@@ -7,7 +7,10 @@ from cuda.core._code.mangling import Type
 
 
 class Element(NamedTuple):
-    """A type of `lanes` numbers. `kind` is its kind as a parameter; a pointer to it asks an array for `dtype`."""
+    """A type that consists of `lanes` numbers of the dtype `scalar`.
+
+    `kind` is its kind as a parameter. An array that is passed for a pointer to it must have `dtype`.
+    """
 
     kind: str
     size: int

@@ -65,17 +65,17 @@ def is_executable(image: bytes) -> bool:
 
 
 def kernel_symbols(image: bytes) -> list[str] | None:
-    """List the kernels of a prepared cubin or PTX. Only the driver can choose among a fatbin's images."""
+    """List the kernels of a prepared cubin or PTX. Return None for a fatbin, whose image only the driver can choose."""
     if not image.startswith(_ELF):
         return list(ptx.parameter_kinds(image)) if ptx.version(image[:65536]) and image[:4] != _FATBIN else None
-    sections, symbols, spelt = _sections(image), [], 0
+    sections, symbols, name_bytes = _sections(image), [], 0
     for table in (section for section in sections if section.kind == _SYMTAB):
-        for name, info, other, home in _symbols(image, table):
-            if info & 0xF == _FUNCTION and other & _CUDA_ENTRY and home:
+        for name, info, other, section_index in _symbols(image, table):
+            if info & 0xF == _FUNCTION and other & _CUDA_ENTRY and section_index:
                 start = sections[table.link].offset + name
                 symbols.append(source_text.from_c_string(image[start : image.index(0, start)]))
-                # Names may share their bytes, so a small file could spell an enormous list.
-                if (spelt := spelt + len(symbols[-1])) > len(image):
+                # Names may share their bytes, so a small file could yield an enormous list.
+                if (name_bytes := name_bytes + len(symbols[-1])) > len(image):
                     raise ValueError("it is corrupt: its kernels' names are longer than the file")
     return symbols
 
@@ -148,12 +148,14 @@ def _names_index(cubin: bytes, sections: list[_Section]) -> int:
 
 
 def _need(data: bytes, offset: int, size: int, what: str) -> bytes:
+    """Return `data`, or raise `ValueError` if it ends before `what` does."""
     if offset + size > len(data):
         raise ValueError(f"it is truncated or corrupt: {what} ends at byte {offset + size}, but there are {len(data)}")
     return data
 
 
 def _sections(data: bytes) -> list[_Section]:
+    """Return the sections of an ELF file, after checking that everything it points to lies inside it."""
     bits, order, segments_at, sections_at, segment_size, segments, section_size, count, names = _ELF_HEADER.unpack_from(
         _need(data, 0, _ELF_HEADER.size, "the ELF header")
     )

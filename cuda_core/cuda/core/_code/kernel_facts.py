@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from cuda.core._code import images, ptx, type_record
 from cuda.core._code.mangling import demangle, stable
 from cuda.core._code.signature import Signature, describe
-from cuda.core._code.type_record import Facts, Known
+from cuda.core._code.type_record import Facts, KernelFacts
 
 
 def read(image: bytes, record: str = "") -> Facts:
@@ -19,28 +19,33 @@ def read(image: bytes, record: str = "") -> Facts:
 
 
 def of_ptx(image: bytes) -> Facts:
-    return {symbol: Known(tuple(kinds)) for symbol, kinds in ptx.parameter_kinds(image).items()}
+    """Return the facts that the declarations in PTX give."""
+    return {symbol: KernelFacts(tuple(kinds)) for symbol, kinds in ptx.parameter_kinds(image).items()}
 
 
 def _declared(image: bytes) -> Facts:
-    return dict.fromkeys(images.kernel_symbols(image) or (), Known()) if images.is_cubin(image) else of_ptx(image)
+    """Return the facts that a cubin or PTX gives without a record. A cubin gives only its kernels' symbols."""
+    return dict.fromkeys(images.kernel_symbols(image) or (), KernelFacts()) if images.is_cubin(image) else of_ptx(image)
 
 
 def merge(parts: Iterable[Facts]) -> Facts:
-    """Join the facts of a link's inputs or a fatbin's images. Where they differ, nothing says which kernel is used."""
-    versions: defaultdict[str, set[Known]] = defaultdict(set)
+    """Join the facts of a link's inputs or of a fatbin's images.
+
+    If two kernels of one name disagree, their facts are dropped, because nothing says which of them will be used.
+    """
+    versions: defaultdict[str, set[KernelFacts]] = defaultdict(set)
     for part in parts:
         for symbol, known in part.items():
             versions[symbol].add(known)
     merged = {}
     for symbol, choices in versions.items():
         if symbol.startswith("_Z"):
-            # A mangled name fixes the types, so these may just know more or less about one kernel.
+            # A mangled name fixes the types, so these describe one kernel, and each can fill the others' gaps.
             kinds, answers = ({field for field in fields if field is not None} for fields in zip(*choices, strict=True))
-            choices = {Known(next(iter(kinds), None), next(iter(answers), None))}
+            choices = {KernelFacts(next(iter(kinds), None), next(iter(answers), None))}
             if len(kinds) > 1 or len(answers) > 1:
                 choices.clear()
-        merged[symbol] = choices.pop() if len(choices) == 1 else Known()
+        merged[symbol] = choices.pop() if len(choices) == 1 else KernelFacts()
     return merged
 
 
@@ -50,18 +55,18 @@ def attach(code: bytes, code_type: str, facts: Facts) -> tuple[bytes, str]:
         return code, type_record.encode(facts).decode()
     if not facts:
         return code, ""
-    # The kernels of LTO code were listed in a run of their own.
+    # The kernels of LTO code were listed by a separate compile, which may have named unnamed namespaces differently.
     renamed = merge({stable(symbol): known} for symbol, known in facts.items())
     kernels = {}
     for symbol, own in _declared(code).items():
         known = facts.get(symbol) or renamed.get(stable(symbol), own)
-        kernels[symbol] = Known(own.kinds or known.kinds, known.answer)
+        kernels[symbol] = KernelFacts(own.kinds or known.kinds, known.answer)
     return type_record.embed(code, kernels), ""
 
 
 def signature(facts: Facts, symbol: str, sizes: Sequence[int]) -> Signature | None:
     """Describe a kernel whose parameters, according to the driver, have these sizes."""
-    function, (kinds, answer) = demangle(symbol), facts.get(symbol, Known())
+    function, (kinds, answer) = demangle(symbol), facts.get(symbol, KernelFacts())
     if answer and len(answer.sizes) == len(sizes) and all(n in (0, sizes[i]) for i, n in enumerate(answer.sizes)):
         known = kinds if kinds and len(kinds) == len(sizes) else ["unknown"] * len(sizes)
         pairs = zip(answer.parameters, known, strict=True)
@@ -71,7 +76,7 @@ def signature(facts: Facts, symbol: str, sizes: Sequence[int]) -> Signature | No
 
 
 def spellings(facts: Facts, symbol: str) -> list[str] | None:
-    """Spell a kernel's parameter types, which needs no driver."""
-    answer = facts.get(symbol, Known()).answer
+    """Return the names of a kernel's parameter types, without asking the driver. None if they are not known."""
+    answer = facts.get(symbol, KernelFacts()).answer
     types = answer.parameters if answer else demangle(symbol).parameters
     return None if types is None else [each.spelling for each in types]

@@ -9,7 +9,8 @@ from cuda_h cimport driver
 
 from cuda.core._code.kernel cimport kernel_symbol, wrap_kernel
 from cuda.core._lifetime.handles cimport (
-    AFTER_WORK, ContextRef, ContextScope, MemoryBox, MemoryRef, Ref, RelaxedCapture, Resource,
+    AFTER_WORK, ContextRef, ContextScope, MemoryBox, MemoryRef, Ref, RelaxedCapture,
+    Resource,  # no-cython-lint
 )
 from cuda.core._driver.runtime cimport binding, check, driver_error, skip_driver_log
 from cuda.core._execution.context cimport any_context

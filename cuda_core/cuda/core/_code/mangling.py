@@ -9,7 +9,7 @@ MAX_SYMBOL = 16_384
 MAX_NESTING = 48
 MAX_REPEATS = 1 << 48  # No array that large fits in memory.
 MAX_SPELLING = 16_384
-MAX_SPELLING_IN_ALL = 1 << 20  # Of every part of every type, since a back reference can stand for thousands.
+MAX_SPELLING_IN_ALL = 1 << 20  # The total over all types, since one back reference can stand for thousands.
 
 # fmt: off
 _BUILTINS = {
@@ -33,6 +33,8 @@ _VERSION_SCOPE = re.compile(r"__\d+$|THRUST_\d+_\w*NS$|_V_\d+_SM\w*$")
 
 
 class Type(NamedTuple):
+    """A C++ type or template argument. `spelling` is how it is written in source."""
+
     spelling: str
     bare: str = ""  # Without qualifiers and array bounds.
     is_const: bool = False
@@ -40,7 +42,7 @@ class Type(NamedTuple):
     repeats: int = 1  # The product of an array's bounds, or 0 if one is left open.
     is_local: bool = False  # It is in an unnamed namespace, which its spelling leaves out.
     parameters: "list[Type] | None" = None  # Of a function type.
-    pack: "list[Type] | None" = None
+    pack: "list[Type] | None" = None  # The members of a variadic template's pack.
     arguments: "list[Type] | None" = None  # Of a template instance.
     is_generic: bool = False  # A template parameter, or a member of something that may depend on one.
     is_opaque: bool = False  # Such a member: it may be an alias of any type.
@@ -69,7 +71,7 @@ def demangle(symbol: str, as_source: bool = False) -> Function:
 
 
 def stable(symbol: str) -> str:
-    """Leave out the names of unnamed namespaces, which some compilers choose anew in each run."""
+    """Return a symbol without the names of its unnamed namespaces, which some compilers choose anew in each run."""
     while found := re.search(rf"(\d{{1,5}})(?={_UNNAMED_SCOPE.pattern})", symbol):
         symbol = symbol[: found.start()] + symbol[found.end() + int(found[1]) :]
     return symbol
@@ -93,6 +95,7 @@ def _listed(types: list[Type]) -> str:
 
 
 def _each(wrap: Callable[[Type], Type], inner: Type) -> Type:
+    """Apply `wrap` to a type, or to each member of a pack."""
     return wrap(inner) if inner.pack is None else inner._replace(pack=[wrap(item) for item in inner.pack])
 
 
@@ -113,6 +116,12 @@ def _const(inner: Type) -> Type:
 
 
 class _Parser:
+    """A recursive-descent parser. It raises `ValueError` or `IndexError` at whatever it cannot read.
+
+    A symbol refers back to earlier names and types by their position in `substitutions`, so each method must add to
+    that list exactly where the ABI says.
+    """
+
     def __init__(self, symbol: str, as_source: bool) -> None:
         self.text, self.position, self.as_source = symbol, 2, as_source
         self.function_name = self.full_name = ""
@@ -132,6 +141,7 @@ class _Parser:
         return Function(self.function_name, name.spelling, self.template_arguments, known)
 
     def take(self, text: str) -> bool:
+        """Move past `text` if it comes next, and say whether it did."""
         found = self.text.startswith(text, self.position)
         self.position += found * len(text)
         return found
@@ -148,6 +158,7 @@ class _Parser:
         return items
 
     def nested(self, read: Callable[[], Type]) -> Type:
+        """Call `read` one level deeper, within limits that keep a symbol from using up the stack or memory."""
         self.depth += 1
         if self.depth > MAX_NESTING:
             raise ValueError
@@ -193,6 +204,7 @@ class _Parser:
         return current
 
     def member(self, scope: Type | None) -> Type:
+        """Read one identifier, and join it to its scope."""
         if not (found := self.match(_LENGTH)) or self.position + int(found[1]) > len(self.text):
             raise ValueError
         self.position += int(found[1])

@@ -19,7 +19,7 @@ def to_image(text: str) -> bytes:
 def parameter_kinds(image: bytes) -> dict[str, list[str]]:
     """Map each kernel to the kinds of its parameters."""
     text = image.decode("latin-1")
-    # Other producers declare floats as unsigned too.
+    # Other compilers declare float parameters as unsigned integers too, so only NVIDIA's integers can be believed.
     trust_integers = "NVIDIA NVVM Compiler" in text[:256]
     return {
         symbol: [_kind(parameter, trust_integers) for parameter in parameters.split(",") if parameter.strip()]

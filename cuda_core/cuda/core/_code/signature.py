@@ -64,7 +64,11 @@ class Signature(NamedTuple):
 def describe(
     name: str, sizes: Sequence[int], kinds: Sequence[str] | None, types: Sequence[Type] | None
 ) -> Signature | None:
-    """Combine the driver's sizes, PTX's kinds and the C++ types. A source that disagrees is dropped whole."""
+    """Combine the driver's sizes, the kinds from PTX and the C++ types from a mangled name.
+
+    The sizes are always right. If the kinds or the types disagree with them anywhere, they are dropped altogether:
+    some compilers give kernels mangled names that do not describe their parameters.
+    """
     if kinds is not None and not _kinds_fit(kinds, sizes):
         kinds = None
     known = kinds if kinds is not None else ["unknown"] * len(sizes)
@@ -83,11 +87,15 @@ def _kinds_fit(kinds: Sequence[str], sizes: Sequence[int]) -> bool:
 
 
 def from_kind(kind: str, size: int) -> Parameter:
+    """Describe a parameter whose C++ type is not known."""
     return Parameter(_PTX_SPELLINGS.get(kind) or f"<{size}-byte {'value' if kind == 'unknown' else kind}>", kind)
 
 
 def from_type(cpp: Type, element: Element | None, kind: str) -> Parameter:
-    """`element` describes the value or the pointee. Without one, a value is of the given `kind`."""
+    """Describe a parameter from its C++ type.
+
+    `element` describes the value, or what a pointer points to. Without one, a value is of the given `kind`.
+    """
     if target := cpp.target:
         is_const = target.is_const or target.is_opaque or target.parameters is not None
         if target.target:
@@ -103,8 +111,9 @@ def from_type(cpp: Type, element: Element | None, kind: str) -> Parameter:
 
 
 def _checked(cpp: Type, size: int, ptx_kind: str) -> Parameter | None:
+    """Describe a parameter from its C++ type, or return None if that type contradicts its size or its kind in PTX."""
     element = element_of(cpp.target or cpp)
-    # The mangling does not tell a struct from an enum or an alias, so the PTX has the say on other types.
+    # The mangling does not tell a struct from an enum or an alias, so for those the kind comes from PTX.
     parameter = from_type(cpp, element, ptx_kind)
     expected = 8 if cpp.target else element.size if element else size
     agrees = parameter.kind == ptx_kind or parameter.kind in _AGREES.get(ptx_kind, {parameter.kind})

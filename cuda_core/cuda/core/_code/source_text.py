@@ -2,13 +2,15 @@
 
 import re
 
-# The web's encodings include neither UTF-32 nor UTF-16 without a mark. Their first character gives them away.
+# webencodings detects neither UTF-32, nor UTF-16 without a byte-order mark. The zero bytes in their first character
+# identify them.
 _WIDE_STARTS = {
     "utf-32-le": re.compile(rb"(?:\xff\xfe|[^\0]\0)\0\0"),
     "utf-32-be": re.compile(rb"\0\0(?:\xfe\xff|\0[^\0])"),
     "utf-16-le": re.compile(rb"[^\0]\0[^\0]"),
     "utf-16-be": re.compile(rb"\0[^\0]"),
 }
+# Group 1 is a string or character literal, and group 2 is a raw string's delimiter. A comment sets neither.
 COMMENT_OR_LITERAL = re.compile(
     r"""//(?:\\\n|[^\n])*+|/\*.*?(?:\*/|\Z)|(R"([^\s(\\]{0,16})\(.*?(?:\)\2"|\Z)|"(?:\\.|[^"\\\n])*+"?|'\\?.')""",
     re.DOTALL,
@@ -16,7 +18,10 @@ COMMENT_OR_LITERAL = re.compile(
 
 
 def decode(data: bytes, name: str) -> str:
-    """Read UTF-16 and UTF-32 as such. Any other bytes come back from `encode` as they were, even if not UTF-8."""
+    """Return a file's text. UTF-16 and UTF-32 are decoded, and all else is taken for UTF-8.
+
+    Bytes that are not valid UTF-8, as in a Latin-1 file, are kept as surrogates, so `encode` gives them back unchanged.
+    """
     import webencodings
 
     wide = next((encoding for encoding, start in _WIDE_STARTS.items() if start.match(data)), None)

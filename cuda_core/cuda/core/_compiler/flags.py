@@ -27,7 +27,8 @@ def option(flag: str | None, doc: str, *, default: str | None = None, **other_ba
 
 def documented(cls: type[_Options]) -> type[_Options]:
     """Append every option's description to the class's docstring."""
-    rows = (f"    {field.name}\n        {field.metadata['doc']}\n" for field in table(cls))
+    kind: type = cls
+    rows = (f"    {field.name}\n        {field.metadata['doc']}\n" for field in table(kind))
     cls.__doc__ = f"{(cls.__doc__ or '').rstrip()}\n\n    Attributes\n    ----------\n{''.join(rows)}"
     return cls
 
@@ -48,7 +49,7 @@ def given(options: Any) -> list[tuple[dataclasses.Field[Any], Any]]:
     for field in table(kind):
         if (value := getattr(options, field.name)) is None:
             continue
-        if not isinstance(value, str | bytes | int) and _is_many(value) and not _takes_many(field):
+        if not isinstance(value, (str, bytes, int)) and _is_many(value) and not _takes_many(field):
             raise TypeError(
                 f"Option {field.name} takes one value, not {value!r}. Build once for each value that you need."
             )
@@ -61,6 +62,7 @@ def _is_many(value: object) -> bool:
     return isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
 
 
+@functools.cache
 def _takes_many(field: dataclasses.Field[Any]) -> bool:
     return any(get_origin(choice) in (Sequence, Mapping) for choice in get_args(field.type))
 

@@ -56,7 +56,7 @@ def make_program_cache_key(
 
 
 def compile_through(cache: ProgramCacheResource, backend: Backend, target: str, names: Sequence[str]) -> Result:
-    """The work of `compile(cache=...)`. A source that includes files that cannot be tracked is not stored."""
+    """Do the work of `compile(cache=...)`. A source that includes files that cannot be tracked is not stored."""
     if not hasattr(cache, "get"):
         raise TypeError(f"cache must be a ProgramCacheResource, not {cache!r}. To bypass the default one set no_cache.")
     if names:

@@ -20,12 +20,12 @@ class Layout(NamedTuple):
 
 
 def lay_out(sizes: Sequence[Point], edges: Sequence[tuple[int, int]]) -> Layout:
-    """Place nodes of these widths and heights. There must be one, and each edge must lead to a higher index."""
+    """Place nodes of these widths and heights. There must be at least one, and edges lead to higher indices."""
     depth = [0] * len(sizes)
     for source, target in sorted(edges):
         depth[target] = max(depth[target], depth[source] + 1)
 
-    # A node's long edges share one lane, which bounds the slots by the nodes times the rows.
+    # Edges from one node that skip rows run down one shared lane, so there are at most nodes times rows slots.
     above: dict[Slot, dict[Slot, None]] = {(node, row): {} for node, row in enumerate(depth)}
     for source, target in edges:
         for row in range(depth[source] + 1, depth[target] + 1):
@@ -39,6 +39,7 @@ def lay_out(sizes: Sequence[Point], edges: Sequence[tuple[int, int]]) -> Layout:
 
     size = {(node, row): sizes[node] if row == depth[node] else (0.0, 0.0) for node, row in above}
     x = dict.fromkeys(above, 0.0)
+    # Sweep down and up a few times, moving each slot towards the mean of its neighbours in the row before.
     for sweep, neighbours in [(rows, above), (rows[::-1], below)] * 2 + [(rows, above)]:
         for slots in sweep:
             wanted = {slot: fmean([x[other] for other in neighbours[slot]] or [x[slot]]) for slot in slots}

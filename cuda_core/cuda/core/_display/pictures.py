@@ -40,7 +40,7 @@ class _Label(NamedTuple):
 
 
 def graph_picture(source: graph.GraphDefinition | graph.GraphBuilder) -> str | None:
-    """None, which leaves the `repr` to be shown, while there is no finished graph."""
+    """Return a graph as SVG. While there is no finished graph return None, so that a notebook shows the `repr`."""
     try:
         definition = source.graph_definition if isinstance(source, graph.GraphBuilder) else source
     except (RuntimeError, CUDAError):

@@ -26,7 +26,7 @@ def in_bytes(size: int) -> str:
 
 
 def device_rows(device: Device) -> Rows:
-    """Nothing here needs a context, which would take memory on the device."""
+    """Describe a device without making a context, which would take memory on it."""
     limits = device.properties
     _, memory = bindings.cuDeviceTotalMem(device.device_id)
     # The clock is in kHz, the bus is in bits, and data moves twice a cycle.
@@ -65,7 +65,7 @@ def kernel_rows(kernel: Kernel) -> Rows:
 
 
 def view_rows(view: StridedMemoryView) -> Rows:
-    """The values are left out, as reading them would need a stream and would wait for it."""
+    """Describe a view. Its values are left out, as reading them would need a stream and would wait for it."""
     layout = view._layout
     try:
         dtype = "none" if view.dtype is None else str(view.dtype)

@@ -4,7 +4,7 @@ from typing import Any
 
 from cuda.bindings import nvml
 
-from cuda.core.system._nvml import Field, Live, Reading, Record, pair
+from cuda.core.system._nvml import Field, NvmlObject, Reading, Record, pair
 from cuda.core.system.typing import InforomObject
 
 
@@ -59,7 +59,7 @@ class ProcessInfo(Record):
     pid = Field(int, "pid", "Its process id.")
     used_gpu_memory = Field(int, "used_gpu_memory", "Bytes of device memory that it holds.")
 
-    def __init__(self, structure: Any, device: Live) -> None:
+    def __init__(self, structure: Any, device: NvmlObject) -> None:
         super().__init__(structure)
         self._device, self._instances = device, pair((structure.gpu_instance_id, structure.compute_instance_id))
 
@@ -81,7 +81,7 @@ class ProcessInfo(Record):
         return self._instances[which]
 
 
-class InforomInfo(Live):
+class InforomInfo(NvmlObject):
     """A board's non-volatile store of configuration and error counts."""
 
     image_version = Reading(str, "inforom_image_version", "The version of the whole image.")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cuda.core.system._nvml import Field, Live, Record, Records, embedded_items, pair
+from cuda.core.system._nvml import Field, NvmlObject, Record, Records, embedded_items, pair
 from cuda.core.system.typing import ClockId
 
 PSTATES = range(16)
@@ -30,7 +30,7 @@ class ClockOffsets(Record):
     max_offset_mhz = Field(int, "max_clock_offset_m_hz", "The highest offset allowed.")
 
 
-class ClockInfo(Live):
+class ClockInfo(NvmlObject):
     """One clock domain of a device, from `Device.get_clock`."""
 
     def get_current_mhz(self, clock_id: ClockId | str = ClockId.CURRENT) -> int:

@@ -24,7 +24,7 @@ from cuda.core.system._clocks import ClockInfo, GpuDynamicPstatesInfo, known_pst
 from cuda.core.system._events import DeviceEvents, event_mask
 from cuda.core.system._fields import FieldValue, FieldValues, as_requests
 from cuda.core.system._links import NvlinkInfo, PciInfo
-from cuda.core.system._nvml import Live, Reading, Setting, as_number, call, check_index, items, pair, set_bits
+from cuda.core.system._nvml import NvmlObject, Reading, Setting, as_number, call, check_index, items, pair, set_bits
 from cuda.core.system._thermal import CoolerInfo, FanInfo, Temperature
 from cuda.core.system.typing import (
     AddressingMode,
@@ -71,7 +71,7 @@ def find_by_uuid(uuid: str) -> int:
     return int(call("device_get_handle_by_uuid", uuid))
 
 
-class Device(Live):
+class Device(NvmlObject):
     """A GPU or MIG instance, for monitoring and management. It needs no CUDA context, and makes none.
 
     Give exactly one of `index`, `uuid` (with or without its "GPU-" prefix) and `pci_bus_id`. NVML ignores
@@ -145,7 +145,7 @@ class Device(Live):
     @classmethod
     def _from_handle(cls, handle: int) -> Device:
         device = cls.__new__(cls)
-        Live.__init__(device, int(handle))
+        NvmlObject.__init__(device, int(handle))
         return device
 
     def __eq__(self, other: object) -> bool:
@@ -279,7 +279,7 @@ class Device(Live):
         return DeviceEvents(self, event_mask(EventType, events))
 
 
-class MigInfo(Live):
+class MigInfo(NvmlObject):
     """How a GPU is divided into MIG (Multi-Instance GPU) devices."""
 
     pending_mode = Reading(lambda modes: bool(modes[1]), "mig_mode", "What `mode` will be after the next reset.")

@@ -8,7 +8,7 @@ from cuda.bindings import nvml
 from cuda.core.system._nvml import Field, Record, Records
 from cuda.core.system.typing import FieldId
 
-# The member of the union for each value type. cuda-bindings cuts `ul_val` to 32 bits, so read its 64-bit twin.
+# The member of the union for each value type. cuda-bindings cuts `ul_val` to 32 bits, so `ull_val` is read for it.
 UNION_MEMBERS = ("d_val", "ui_val", "ull_val", "ull_val", "sll_val", "si_val", "us_val")
 
 

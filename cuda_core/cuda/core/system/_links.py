@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from cuda.bindings import nvml
 
 from cuda.core._support.values import as_integer
-from cuda.core.system._nvml import Field, Live, Reading, Record, handle_of
+from cuda.core.system._nvml import Field, NvmlObject, Reading, Record, handle_of
 
 if TYPE_CHECKING:
     from cuda.core.system._device import Device
@@ -17,7 +17,7 @@ TRANSMITTED, RECEIVED = 0, 1
 NVLINK_VERSIONS = {1: (1, 0), 2: (2, 0), 3: (2, 2), 4: (3, 0), 5: (3, 1), 6: (4, 0), 7: (5, 0), 8: (6, 0)}
 
 
-class PciInfo(Record, Live):
+class PciInfo(Record, NvmlObject):
     """A device's PCI identity, and the present state of its link."""
 
     bus_id = Field(str, "bus_id", "The address, as domain:bus:device.function.")
@@ -41,7 +41,7 @@ class PciInfo(Record, Live):
 
     def __init__(self, structure: Any, handle: int) -> None:
         Record.__init__(self, structure)
-        Live.__init__(self, handle)
+        NvmlObject.__init__(self, handle)
 
 
 def nvlink_version(code: int) -> tuple[int, int]:
@@ -58,7 +58,7 @@ class NvlinkInfoType(type):
         return int(nvml.NVLINK_MAX_LINKS)
 
 
-class NvlinkInfo(Live, metaclass=NvlinkInfoType):
+class NvlinkInfo(NvmlObject, metaclass=NvlinkInfoType):
     """One NVLink of a device."""
 
     state = Reading(bool, "nvlink_state", "Whether the link is up.")

@@ -53,7 +53,13 @@ def get_topology_common_ancestor(device1: Device, device2: Device) -> GpuTopolog
 
 
 def get_p2p_status(device1: Device, device2: Device, index: GpuP2PCapsIndex | str) -> GpuP2PStatus:
-    """Whether the kind of peer access that `index` names works between two GPUs."""
+    """Whether a kind of peer access works between two GPUs.
+
+    Args:
+        device1: The GPU that would make the access.
+        device2: Its peer.
+        index: The kind of access, such as "read" or "nvlink".
+    """
     status = call("device_get_p2p_status", handle_of(device1), handle_of(device2), GpuP2PCapsIndex._encode(index))
     return GpuP2PStatus._decode(status)
 

@@ -47,7 +47,7 @@ def check_index(kind: str, index: int, count: int) -> None:
 
 
 def as_number(name: str, value: Any) -> Any:
-    """Refuse what would change a GPU's setting by accident: the string "off" is true."""
+    """Check a value for a GPU's setting. A string such as "off" would count as true, and turn the setting on."""
     if not hasattr(value, "__int__") or value % 1:
         raise TypeError(f"{name} takes a whole number or a bool, not {value!r}.")
     return value
@@ -59,7 +59,7 @@ def set_bits(words: Iterable[int]) -> list[int]:
 
 
 class Choice(StrEnum):
-    """An enum of strings whose members know their number in nvml.h, where cuda-bindings' names for them vary."""
+    """An enum of strings whose members carry their number in nvml.h, since cuda-bindings' names differ by release."""
 
     _code: int
 
@@ -74,6 +74,7 @@ class Choice(StrEnum):
 
     @classmethod
     def _encode(cls, value: str) -> int:
+        """Return NVML's number for a member or its string."""
         return cls(value)._code
 
     @classmethod
@@ -82,6 +83,7 @@ class Choice(StrEnum):
 
     @classmethod
     def _decode(cls, code: int) -> Self:
+        """Return the member for one of NVML's numbers, or UNKNOWN if the enum has that."""
         member = cls._find(code) or cls.__members__.get("UNKNOWN")
         if member is None:
             raise RuntimeError(f"NVML reported {cls.__name__} {code}, which this release does not know.")
@@ -89,11 +91,12 @@ class Choice(StrEnum):
 
     @classmethod
     def _unpack(cls, mask: int) -> list[Self]:
+        """Return the members whose bits are set in `mask`."""
         return [member for member in cls if member._code & mask]
 
 
 class Row(Generic[T]):
-    """A read-only attribute, whose type is that of `convert`'s result."""
+    """A read-only attribute that is declared in one line. Its value and type come from `convert`."""
 
     def __init__(self, convert: Callable[[Any], T], source: str, doc: str) -> None:
         self._convert, self._source, self.__doc__ = convert, source, doc
@@ -115,8 +118,8 @@ class Row(Generic[T]):
         raise NotImplementedError
 
 
-class Live:
-    """A device or a part of one, named by the leading arguments of the NVML calls about it."""
+class NvmlObject:
+    """A device or a part of one, such as a fan. `key` holds the leading arguments of every NVML call about it."""
 
     def __init__(self, *key: int) -> None:
         self._key = key
@@ -126,26 +129,26 @@ class Live:
 
 
 def handle_of(device: object) -> int:
-    if not isinstance(device, Live):
+    if not isinstance(device, NvmlObject):
         raise TypeError(f"Expected a cuda.core.system.Device, not {device!r}. A CUDA device has to_system_device().")
     return device._key[0]
 
 
 class Reading(Row[T]):
-    """An attribute of a `Live` object that calls NVML's `device_get_<source>` each time it is read."""
+    """An attribute of a `NvmlObject` object that calls NVML's `device_get_<source>` each time it is read."""
 
     def __init__(self, convert: Callable[[Any], T], source: str, doc: str, *arguments: int) -> None:
         super().__init__(convert, source, doc)
         self._arguments = arguments
 
-    def _read(self, instance: Live) -> Any:
+    def _read(self, instance: NvmlObject) -> Any:
         return instance._call(f"get_{self._source}", *self._arguments)
 
 
 class Setting(Reading[T]):
     """A `Reading` that is assigned through `device_set_<source>`."""
 
-    def __set__(self, instance: Live, value: T) -> None:
+    def __set__(self, instance: NvmlObject, value: T) -> None:
         instance._call(f"set_{self._source}", self._convert(as_number(self._name, value)))
 
 

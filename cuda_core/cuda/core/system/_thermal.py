@@ -2,7 +2,7 @@
 
 import warnings
 
-from cuda.core.system._nvml import Field, Live, Reading, Record, Records, Setting, call, embedded_items, pair
+from cuda.core.system._nvml import Field, NvmlObject, Reading, Record, Records, Setting, call, embedded_items, pair
 from cuda.core.system.typing import (
     CoolerControl,
     CoolerTarget,
@@ -17,7 +17,7 @@ GPU_DIE_SENSOR = 0
 MAX_SENSORS = 3
 
 
-class FanInfo(Live):
+class FanInfo(NvmlObject):
     """One fan of a device, from `Device.get_fan`. Speeds are those asked of the fan: a blocked one reads the same."""
 
     speed = Setting(int, "fan_speed_v2", "Percent of full speed. Setting it needs root and ends automatic control.")
@@ -56,7 +56,7 @@ class ThermalSettings(Records[ThermalSensor]):
     """The sensors that `Temperature.get_thermal_settings` found."""
 
 
-class Temperature(Live):
+class Temperature(NvmlObject):
     """A device's temperatures, in degrees Celsius."""
 
     margin = Reading(int, "margin_temperature", "How far the GPU is below the nearest slowdown threshold.")

@@ -36,14 +36,19 @@ _TOOLKIT_HEADER = re.compile(
     r"(?:cuda|cub|thrust|nv|crt|cooperative_groups)/.*"
     r"|(?:cuda_(?:fp\d+|bf16|runtime\w*|pipeline\w*|awbarrier\w*)|cooperative_groups|mma|cuComplex|vector_\w+)\.h"
 )
-# An unknown first parameter makes a kernel read as a variable, and then only the quoted line has the name.
+# This finds the names that may lack a header. If the type of a kernel's first parameter is unknown, NVRTC reads the
+# kernel as a variable, and the type's name is then only in the line of source that the log quotes.
 _SUSPECTS = re.compile(
     r'"(\w+)" is undefined|(?:does not apply here|incomplete type|or namespace name|"std" has no member).*\n(.*)'
 )
 
 
 def hints(log: str, source: str, included: Container[str], folders: Sequence[str], major: int) -> Iterator[str]:
-    """`included` holds the names of the headers that the source reaches, and `folders` is where they are looked for."""
+    """Yield advice for a failed compile.
+
+    `included` holds the names of the headers that the source reaches, `folders` is where they are looked for, and
+    `major` is NVRTC's major version.
+    """
     if "invalid value for --gpu-architecture" in log:
         yield f'arch is written like "sm_90" or "compute_90", and must be one that NVRTC {major} knows.'
     if found := _MISSING.search(log):

@@ -40,9 +40,10 @@ def start(options: LinkerOptions) -> "NvJitLink | DriverLink":
 
 
 class NvJitLink:
-    """Each link has a thread of its own, because nvJitLink leaves dead pointers in a thread's state.
+    """A link in nvJitLink.
 
-    It would crash in a later link on a thread whose link was finished elsewhere, or on a duplicate symbol after LTO.
+    Each link runs on a thread of its own, because nvJitLink leaves dangling pointers in thread-local state. On a shared
+    thread it would crash after an earlier link was finished elsewhere, or on a duplicate symbol after LTO.
     """
 
     def __init__(self, options: LinkerOptions) -> None:
@@ -75,6 +76,7 @@ class NvJitLink:
             raise with_log(self._api.nvJitLinkError(status), self.log("error"))
 
     def refusal(self, reason: str) -> Exception:
+        """Return the error for an input that failed our own checks, of the type that this linker raises."""
         return with_log(self._api.nvJitLinkError(self._api.Result.ERROR_INVALID_INPUT), reason)
 
     def finish(self, target: str) -> bytes:
@@ -99,6 +101,8 @@ class NvJitLink:
 
 
 class DriverLink:
+    """A link in the driver, which needs a GPU and has no link-time optimization."""
+
     def __init__(self, options: LinkerOptions) -> None:
         from cuda.bindings import driver
 

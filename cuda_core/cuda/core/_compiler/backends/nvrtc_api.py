@@ -38,6 +38,7 @@ class Run:
         return bytes(data)
 
     def lowered(self, expression: str) -> str:
+        """Return the symbol of a name expression."""
         return os.fsdecode(_check(self._api.nvrtcGetLoweredName(self._program.value, source_text.encode(expression))))
 
     def pch_status(self) -> PCHStatusType:

@@ -44,7 +44,9 @@ class Session:
         self.flags += [f"--include-path={folder}" for folder in folders]
 
     def create(self, source: str) -> OwnedHandle:
-        return nvrtc_api.create(self.job.name, self._copies.respell(source), self._copies.headers | std_headers.PRELUDE)
+        return nvrtc_api.create(
+            self.job.name, self._copies.rewrite_includes(source), self._copies.headers | std_headers.PRELUDE
+        )
 
     def run(self, expressions: Sequence[str], appendix: str = "", handle: OwnedHandle | None = None) -> nvrtc_api.Run:
         """Compile the source followed by `appendix`, or else `handle`, which `create` gave.
@@ -72,7 +74,7 @@ class Session:
             run = pch.compile_with(None, self.job.source, attempt)
             # The user's own precompiled header may not have fitted into NVRTC's heap at the first attempt.
             return attempt(self.job.source, ()) if self.job.has(MAKES_PCH) and run.grow_pch_heap() else run
-        return pch.compile_with(pch_prefix.Context(self.job.name, flags, self.scan), self.job.source, attempt)
+        return pch.compile_with(pch_prefix.Environment(self.job.name, flags, self.scan), self.job.source, attempt)
 
     def result(self, run: nvrtc_api.Run, code: bytes, lowered: dict[str, str], types: str) -> Result:
         headers = self.scan.dependencies(toolkit=False) if self.scan.is_trackable else None

@@ -1,7 +1,8 @@
 """Give NVRTC copies in memory of the headers that it cannot read from disk, such as those with a byte-order mark.
 
-NVRTC finds a header in memory by the exact name in an #include, before any file. So a name leads to a copy only if it
-means that file everywhere. Otherwise the directive is respelt, which makes its own file a copy too.
+NVRTC finds a header in memory by the exact name in an #include, before any file. If a name means the same file wherever
+it is used, a header of that name can simply include the copy. Otherwise each #include of it is rewritten to name the
+copy, and the file that holds the #include must then become a copy too.
 """
 
 import os
@@ -18,17 +19,17 @@ _ONCE = re.compile(r'^[ \t]*+(?:#[ \t]*+pragma[ \t]++once\b|_Pragma[ \t]*+\([ \t
 
 
 class Copies:
-    """`headers` is all that NVRTC is given in memory, and `respell` adapts the main source to it."""
+    """`headers` is all that NVRTC is given in memory, and `rewrite_includes` adapts the source to it."""
 
     def __init__(self, scan: Scan) -> None:
         self.headers = dict(scan.given)
-        self._names: dict[str, dict[str, str]] = defaultdict(dict)  # By includer, the directives to respell.
+        self._names: dict[str, dict[str, str]] = defaultdict(dict)  # By includer, the new name for each #include.
         pending, copied = list(scan.unreadable), set()
         while pending:
             if (path := pending.pop()) in copied or path not in scan.first_route:
                 continue
             copied.add(path)
-            # Every route to a file leads to a copy, so that they can share a guard.
+            # Every path to this file gets a copy too, so that one include guard can stand for its `#pragma once`.
             pending += [route for route, first in scan.first_route.items() if first == scan.first_route[path]]
             for includer, name in scan.includers[path]:
                 if len(scan.found[name[1:-1]]) == 1 and name[1:-1] not in scan.missed:
@@ -37,14 +38,14 @@ class Copies:
                     self._names[includer][name] = f'"{_name_of_copy(path)}"'
                     pending.append(includer)
         for name, text in scan.given.items():
-            self.headers[name] = self.respell(text, name)
+            self.headers[name] = self.rewrite_includes(text, name)
         guards = {first: f"__cuda_core_once_{number}" for number, first in enumerate(scan.first_route.values())}
         for path in sorted(copied):
             if found := dependencies.read(path):
-                text = self.respell(source_text.decode(found[1], path), path)
+                text = self.rewrite_includes(source_text.decode(found[1], path), path)
                 self.headers[_name_of_copy(path)] = _guarded(text, path, guards[scan.first_route[path]])
 
-    def respell(self, text: str, includer: str = MAIN) -> str:
+    def rewrite_includes(self, text: str, includer: str = MAIN) -> str:
         names = self._names.get(includer)
         return _rename(lambda name: names.get(name, name), text) if names else text
 
@@ -53,7 +54,10 @@ class Copies:
 
 
 def with_neighbours(headers: Mapping[str, str]) -> dict[str, str]:
-    """Spell out the neighbours that the user's headers in memory include: NVRTC looks beside them only on disk."""
+    """Rewrite each #include of a neighbour, among the user's headers in memory, to its full name.
+
+    NVRTC looks beside the including header only when that header is on disk.
+    """
 
     def spell_out(text: str, folder: str) -> str:
         def full_name(name: str) -> str:

@@ -16,13 +16,14 @@ from cuda.core._code import source_text
 MAX_LOOKUPS = 100_000
 MAX_NAME = 512
 _MOST_PARSED = 20_000
-# The includers that are not headers. No path has a NUL.
+# These stand for the two includers that are not headers. No real path can equal them, because of the NUL.
 MAIN, PRE_INCLUDES = "\0main", "\0pre-includes"
 
 _NAME = rf'(?:<[^<>\n]{{1,{MAX_NAME}}}+>|"[^"\n]{{1,{MAX_NAME}}}+")'
-# The name is not consumed: what looks like one in a comment could swallow a directive.
+# The name is matched by a look-ahead. Otherwise a quote in a comment could swallow a real directive after it.
 _INCLUDE = re.compile(rf"include(_next)?[ \t]*+(?:\([ \t]*+)?(?=({_NAME}))")
-# Clocks, the main file's name (a precompiled header would freeze it), trigraphs, and headers named by a macro.
+# A source cannot be cached if it names a header by a macro, reads the clock, uses trigraphs (which can hide a
+# directive), or uses the main file's name (which a precompiled header would freeze).
 # These are separate patterns because a search for one that starts with plain text is many times faster.
 _COMPUTED = rf"[ \t]*+(?!{_NAME})"
 _UNTRACKABLE = [
@@ -48,15 +49,15 @@ class _Header(NamedTuple):
     is_readable: bool  # Whether NVRTC can read the file as it is.
 
 
-_parsed: dict[str, _Header] = {}
+_parsed: dict[str, _Header] = {}  # The headers that earlier scans read, by path.
 
 
 class Scan:
     """The headers reachable from a source, each by the path that the compiler would open."""
 
     def __init__(self, headers: Mapping[str, str], user_dirs: Sequence[str], toolkit_dirs: Sequence[str]) -> None:
-        self.given = headers
-        self.is_trackable = True
+        self.given = headers  # The user's headers in memory, by name.
+        self.is_trackable = True  # Whether the dependencies are sure to cover all that the result depends on.
         self.found: dict[str, set[str]] = {}  # The paths that each name led to.
         self.missed: set[str] = set()  # The names that led nowhere from some file.
         self.includers: dict[str, list[tuple[str, str]]] = defaultdict(list)  # By path, who includes it and as what.
@@ -65,15 +66,16 @@ class Scan:
         self.user_dirs, self._toolkit_dirs = user_dirs, toolkit_dirs
         self._toolkit_prefixes = tuple(f"{folder}/" for folder in toolkit_dirs)
         self._dependencies: dict[str, Dependency] = {}
-        self._files: dict[str, _Header | None] = {}
-        self._folders: dict[str, bool] = {}
-        self._first_folders: dict[str, str] = {}
+        self._files: dict[str, _Header | None] = {}  # What each path that was tried held.
+        self._folders: dict[str, bool] = {}  # Whether each folder that was tried exists.
+        self._first_folders: dict[str, str] = {}  # Like `first_route`, for folders.
         self._inodes: dict[tuple[int, int, bool], str] = {}
         self._resolved: dict[tuple[str, str | None, str], list[str]] = {}
         self._included: dict[str, list[tuple[str, str]]] = defaultdict(list)
         self._pending: list[tuple[str, str, list[_Include]]] = []  # An includer, its folder and its includes.
 
     def follow(self, name: str, source: str, pre_includes: Iterable[str], *, beside_includer: bool) -> None:
+        """Find all that the source and the pre-includes reach. `beside_includer` is off under --no-source-include."""
         self._add_text(MAIN, os.path.dirname(name), source)
         self._pending.append((PRE_INCLUDES, "", [("", f'"{header}"') for header in pre_includes]))
         while self._pending:
@@ -88,6 +90,7 @@ class Scan:
                     self._included[includer].append((quoted, path))
 
     def dependencies(self, *, toolkit: bool) -> list[Dependency]:
+        """Return the records of the toolkit's paths, or of all the others."""
         return [item for path, item in self._dependencies.items() if self.is_toolkit(path) == toolkit]
 
     def is_toolkit(self, path: str) -> bool:
@@ -111,6 +114,7 @@ class Scan:
         self._pending.append((includer, folder, includes))
 
     def _resolve(self, is_next: str, beside: str | None, spelling: str) -> list[str]:
+        """Return the path that an #include leads to, or every candidate for an #include_next."""
         paths = []
         if spelling in self.given:
             paths.append(spelling)
@@ -129,6 +133,7 @@ class Scan:
         return paths
 
     def _visit(self, path: str) -> bool:
+        """Say whether there is a header at `path`. On the first visit, record it and queue its own includes."""
         if path not in self._files:
             if len(self._files) >= MAX_LOOKUPS or path.count("/") > MAX_NAME // 2:
                 self.is_trackable = False
@@ -153,14 +158,14 @@ class Scan:
         except OSError:
             self.is_trackable = False
             return path
-        # The toolkit's records are checked less often, so none of the user's may lean on them.
+        # The toolkit's files are checked only once in a process, so a user's path is never recorded as the same as one.
         first = self._inodes.setdefault((status.st_dev, status.st_ino, self.is_toolkit(f"{path}/")), path)
         if first != path:
             self._dependencies[path] = (path, (), dependencies.SAME_AS + first)
         return first
 
     def _has_folder(self, folder: str) -> bool:
-        """Record only the outermost missing folder, which stands for every header below it."""
+        """Say whether a folder exists. Only the outermost missing one is recorded, as that covers all below it."""
         if folder not in self._folders:
             parent = os.path.dirname(folder)
             reachable = parent in ("", folder) or self._has_folder(parent)
@@ -203,6 +208,7 @@ def _read_header(path: str, *, is_toolkit: bool) -> _Header | None:
 
 
 def _parse(text: str) -> tuple[list[_Include], bool]:
+    """Return the includes in a text, and whether it can be tracked."""
     code = text.replace("\\\n", "").replace("\f", " ").replace("\v", " ")
     includes = _INCLUDE.findall(code)
     # Removing comments is slow, and only needed where one could hide a directive or pass for one.

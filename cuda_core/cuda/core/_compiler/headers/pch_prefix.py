@@ -20,7 +20,7 @@ _ONCE = re.compile(r"^[ \t]*+#[ \t]*+pragma[ \t]++once\b", re.MULTILINE)
 _LOCATION = re.compile(r"^(\S.*?)\((\d+)\): ", re.MULTILINE)
 
 
-class Context(NamedTuple):
+class Environment(NamedTuple):
     """All that a source's headers depend on, besides the source."""
 
     name: str
@@ -45,27 +45,29 @@ class Prefix(NamedTuple):
         )
 
 
-def find(context: Context, source: str) -> Prefix | None:
+def find(environment: Environment, source: str) -> Prefix | None:
     """Return the longest safe part that ends with an unconditional #include, if it reaches the toolkit at all."""
-    code, scan = source_text.without_comments(source), context.scan
+    code, scan = source_text.without_comments(source), environment.scan
     reached = scan.reached_by("")
     # The user may name an installation of CUDA in `include_path`, which need not be the compiler's own.
     installations = tuple(os.path.join(folder, "") for folder in scan.user_dirs if _is_installation(folder))
 
-    def is_cudas(path: str) -> bool:
+    def belongs_to_cuda(path: str) -> bool:
         return path not in scan.given and (scan.is_toolkit(path) or path.startswith(installations))
 
     def are_safe(paths: set[str]) -> bool:
-        return all(path not in scan.unreadable and (is_cudas(path) or _only_sets_macros(scan, path)) for path in paths)
+        return all(
+            path not in scan.unreadable and (belongs_to_cuda(path) or _only_sets_macros(scan, path)) for path in paths
+        )
 
-    if _HIDDEN_STATE.search(" ".join(context.flags)) or not are_safe(reached):
+    if _HIDDEN_STATE.search(" ".join(environment.flags)) or not are_safe(reached):
         return None
     position = end = depth = 0
     directives: list[tuple[int | str, ...]] = []
     while (directive := _DIRECTIVE.match(code, position)) and _is_plain(directive):
         depth += directive[1].startswith("if") - (directive[1] == "endif")
-        # A warning can cite the file and line of a macro, so only an #include is free to move.
-        place = () if directive[1] == "include" else (context.name, source.count("\n", 0, directive.end()))
+        # A warning can cite the file and line of a macro, so the key holds the place of every directive but #include.
+        place = () if directive[1] == "include" else (environment.name, source.count("\n", 0, directive.end()))
         directives.append((directive[0].strip(), *place))
         position = directive.end()
         if depth == 0 and directive[1] == "include":
@@ -73,13 +75,15 @@ def find(context: Context, source: str) -> Prefix | None:
             if not are_safe(more):
                 break
             end, kept, reached = position, list(directives), reached | more
-    if not end or not any(map(is_cudas, reached)):
+    if not end or not any(map(belongs_to_cuda, reached)):
         return None
     digests = {path: digest for path, _, digest in scan.dependencies(toolkit=False)}
     headers = {path: (scan.given.get(path), digests.get(scan.first_route.get(path, ""))) for path in reached}
     routes = {path: scan.first_route.get(path) for path in reached}
-    key = default_cache.make_key(context.flags, kept, headers, routes, os.path.dirname(context.name), os.getcwd())
-    return Prefix(end, source.count("\n", 0, end), key, context.name, set(map(os.path.basename, reached)))
+    key = default_cache.make_key(
+        environment.flags, kept, headers, routes, os.path.dirname(environment.name), os.getcwd()
+    )
+    return Prefix(end, source.count("\n", 0, end), key, environment.name, set(map(os.path.basename, reached)))
 
 
 def _is_installation(folder: str) -> bool:

@@ -49,6 +49,7 @@ def find(library: str, version: tuple[int, ...], api: Any) -> tuple[str, ...]:
 
 
 def _choose(folders: list[str], samples: Sequence[str] = _SAMPLES) -> list[str | None]:
+    """Return, for each sample header, the first folder that has it."""
     return [next((f for f in folders if os.path.isfile(f"{f}/{name}")), None) for name in samples]
 
 
@@ -76,6 +77,8 @@ def _unpack_bundled(api: Any, library: str, version: tuple[int, ...]) -> list[st
 
 
 def _unpack(api: Any, folder: str) -> list[str]:
+    """Unpack NVRTC's headers into `folder`, unless the fingerprint beside it shows that they are there unchanged."""
+
     def fingerprint() -> bytes:
         statuses = {str(path): path.stat() for path in Path(folder).rglob("*")}
         return default_cache.make_key({path: (each.st_size, each.st_mtime_ns) for path, each in statuses.items()})

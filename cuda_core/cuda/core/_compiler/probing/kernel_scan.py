@@ -18,7 +18,8 @@ _ATTRIBUTE = re.compile(rf"\b__\w+__\s*{_PARENTHESES}")
 _KERNEL = re.compile(r"\b__global__\b[\w\s]{0,256}?\b([A-Za-z_]\w*+)\s*+\(")
 _NAMESPACE = re.compile(r"\s*+((?:inline\s++)?namespace\s++)(\w++(?:\s*+::\s*+\w++)*+)\s*+\{")
 _C_BLOCK = re.compile(r'\s*+extern\s*+"C"\s*+\{')
-# Any other word could be a macro for `static`. To name a static kernel silences the warning that it is unused.
+# Static kernels are not guessed, because naming one would silence the warning that it is unused. Any word but these
+# could be a macro for `static`.
 _PLAIN_WORDS = frozenset({"extern", "C", "__global__", "void"})
 
 
@@ -47,7 +48,7 @@ def guess_kernels(source: str) -> Guesses:
         return Guesses([], True)
     code = source_text.COMMENT_OR_LITERAL.sub(lambda found: found[0] if found[0] == '"C"' else "0", text)
     blocks: list[tuple[str, str] | str] = []  # Each is a namespace, "C" or "other".
-    declared: list[tuple[Guess, bool]] = []  # With whether it is one more overload.
+    declared: list[tuple[Guess, bool]] = []  # Each guess, and whether it is a definition that could be an overload.
     templates, refused = [], set()
     for statement in re.split(r"(?<=[;{}])", _ATTRIBUTE.sub(" ", _DIRECTIVE.sub("", code))):
         if kernel := _KERNEL.search(statement):

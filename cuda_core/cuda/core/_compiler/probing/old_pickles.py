@@ -11,7 +11,7 @@ from cuda.core._code import type_record
 from cuda.core._code.elements import element_of
 from cuda.core._code.mangling import demangle
 from cuda.core._code.signature import from_type
-from cuda.core._code.type_record import Answer, Facts, Known
+from cuda.core._code.type_record import Answer, Facts, KernelFacts
 from cuda.core._compiler.backends.nvrtc_job import Job
 from cuda.core._compiler.backends.nvrtc_session import Session
 from cuda.core._compiler.probing import type_learning
@@ -23,10 +23,10 @@ def upgrade(state: tuple[Any, ...]) -> tuple[Any, ...]:
     *fields, old = state[1:]
     facts: Facts = {}
     if old:
-        facts = {symbol: Known(tuple(kinds)) for symbol, kinds in old["kinds"].items()}
+        facts = {symbol: KernelFacts(tuple(kinds)) for symbol, kinds in old["kinds"].items()}
         for symbol, mangled in old["types"].items():
-            kinds = facts.get(symbol, Known()).kinds
-            facts[symbol] = Known(kinds, _read_answer(mangled, kinds))
+            kinds = facts.get(symbol, KernelFacts()).kinds
+            facts[symbol] = KernelFacts(kinds, _read_answer(mangled, kinds))
         for source in old["sources"]:
             # Without NVRTC, the kinds from the PTX are all that is left.
             with contextlib.suppress(RuntimeError):
@@ -50,4 +50,4 @@ def _compile_for_types(source: dict[str, Any], facts: Facts) -> None:
         session = Session(Job(source["name"], source["source"], source["flags"], source["headers"]))
         symbols = source["symbols"] or type_learning.list_kernels(session, source["lowered"])
         for symbol, answer in type_learning.ask(session, symbols, source["lowered"]).items():
-            facts[symbol] = facts.get(symbol, Known())._replace(answer=answer)
+            facts[symbol] = facts.get(symbol, KernelFacts())._replace(answer=answer)

@@ -1,4 +1,9 @@
-"""Learn the parameter types of every kernel: in the compile itself if possible, and otherwise right after it."""
+"""Learn the parameter types of every kernel: in the compile itself if possible, and otherwise right after it.
+
+A `Probe` is text that is appended to the source and makes the compiler describe some kernels. The first probe asks
+about the kernels that can be guessed from the source, as part of the real compile. Kernels that it missed cost another
+run, which only parses.
+"""
 
 import re
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -7,7 +12,7 @@ from cuda.core._cache import dependencies
 from cuda.core._code import kernel_facts
 from cuda.core._code.elements import element_of
 from cuda.core._code.mangling import demangle, stable
-from cuda.core._code.type_record import Answer, Facts, Known
+from cuda.core._code.type_record import Answer, Facts, KernelFacts
 from cuda.core._compiler.backends.nvrtc_api import Run
 from cuda.core._compiler.backends.nvrtc_job import USES_FILES
 from cuda.core._compiler.backends.nvrtc_session import Session
@@ -25,7 +30,10 @@ _IDENTIFIER = re.compile(r"(?!_Z)[\w$]+")
 
 
 def run_with_probe(session: Session, names: Sequence[str]) -> tuple[Run, dict[str, Answer] | None]:
-    """Compile, and ask about the name expressions and the plainly declared kernels. None if that was not possible."""
+    """Compile, and ask about the name expressions and the plainly declared kernels.
+
+    Return the run, and the answers by symbol. They are None if the probe could not be used.
+    """
     guesses = kernel_scan.guess_kernels(session.job.source).kernels
     if not names and not guesses:
         return session.run(names), {}
@@ -49,7 +57,7 @@ def complete(session: Session, run: Run, lowered: Mapping[str, str], answers: di
     if (ptx := run.output("PTX")).strip(b"\0"):
         facts = kernel_facts.of_ptx(ptx)
     elif answers is not None and _has_only_plain_kernels(session):
-        facts = dict.fromkeys(answers, Known())
+        facts = dict.fromkeys(answers, KernelFacts())
     else:
         facts = list_kernels(session, lowered)
     answers = answers or {}
@@ -65,8 +73,8 @@ def list_kernels(session: Session, names: Iterable[str]) -> Facts:
 
 
 def ask(session: Session, symbols: Iterable[str], lowered: Mapping[str, str]) -> dict[str, Answer]:
-    """Parse the source again, for the kernels whose symbols do not say all. One run usually answers for all of them."""
-    symbols = [symbol for symbol in symbols if not _says_all(symbol)]
+    """Parse the source again, to learn the types that the kernels' symbols do not give. One run is usually enough."""
+    symbols = [symbol for symbol in symbols if not _symbol_gives_types(symbol)]
     if not symbols:
         return {}
     expressions = {symbol: expression for expression, symbol in lowered.items()}
@@ -78,7 +86,7 @@ def ask(session: Session, symbols: Iterable[str], lowered: Mapping[str, str]) ->
     return answers if dependencies.unchanged(session.scan.dependencies(toolkit=False)) else {}
 
 
-def _says_all(symbol: str) -> bool:
+def _symbol_gives_types(symbol: str) -> bool:
     types = demangle(symbol).parameters
     return types is not None and all(element_of(item := t.target or t) or item.bare == "void" for t in types)
 
@@ -95,6 +103,7 @@ def _subjects(symbol: str, expression: str | None) -> list[str]:
 
 
 def _ask(session: Session, subjects: Mapping[str, Sequence[str]]) -> dict[str, Answer]:
+    """Ask about each symbol through its `subjects`, in rounds, until each has an answer or nothing is left to try."""
     answers: dict[str, Answer] = {}
     nameless: set[str] = set()
     attempts = {symbol: _attempts(each, nameless) for symbol, each in subjects.items() if each}
@@ -121,7 +130,10 @@ def _ask(session: Session, subjects: Mapping[str, Sequence[str]]) -> dict[str, A
 
 
 def _attempts(subjects: Sequence[str], nameless: set[str]) -> Generator[Question, Answer | None, None]:
-    """Yield the next question about one kernel, given the answer to the last."""
+    """Yield the questions about one kernel, from the fullest to the safest. The caller sends in each answer.
+
+    `nameless` holds the subjects that have turned out to name nothing.
+    """
     for subject in subjects:
         if (yield Question(subject)):
             return
@@ -148,6 +160,7 @@ def _quiet_flags(session: Session) -> list[str]:
 
 
 def _parse(session: Session, appendix: str, expressions: Sequence[str]) -> Run:
+    """Run only the front end, on the source followed by `appendix`."""
     # The probe is C++11, which reads a C++03 declaration the same way.
     flags = [flag.replace("03", "11") if _OLD_DIALECT.match(flag) else flag for flag in _quiet_flags(session)]
     flags += ["--disable-warnings"]

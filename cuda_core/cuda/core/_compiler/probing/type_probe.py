@@ -19,7 +19,8 @@ EVERY_PARAMETER = (1 << 64) - 1
 
 _SCOPE = "__cuda_core_probe"
 _PREFIX = "__cc_"
-_FIRST_LINE = 70_000_000  # Of the questions. No source is that long, so the log's line numbers tell which one failed.
+# The questions are numbered from this line. No source is that long, so a line in the log tells which question failed.
+_FIRST_LINE = 70_000_000
 # What an enum or a struct may consist of, with the macro that says that it exists.
 _SCALARS = {
     **dict.fromkeys(("float", "double", "int", "unsigned int", "long", "unsigned long", "long long"), ""),
@@ -31,7 +32,7 @@ _SCALARS = {
     "__nv_bfloat16": "__CUDA_BF16_TYPES_EXIST__",
     **dict.fromkeys(("__nv_fp8_e4m3", "__nv_fp8_e5m2"), "__CUDA_FP8_TYPES_EXIST__"),
 }
-# Sources do say `#define float double` and `#define int long long`.
+# Some sources `#define float double` or `#define int long long`, so the probe avoids those keywords.
 _SPELLINGS = {"float": "decltype(0.f)", "double": "decltype(0.)", "int": "signed", "unsigned int": "unsigned"}
 _CLASS, _ENUM, _POINTER, _CONST = 1, 2, 4, 8
 _MIXED = len(_SCALARS) + 2  # In place of a scalar, for a struct with members of several types.
@@ -239,6 +240,7 @@ class Probe:
 
 
 def is_mentioned(log: str) -> bool:
+    """Whether a log has a diagnostic that the probe caused."""
     return _SCOPE in log or "__nv_name_map" in log
 
 
@@ -255,7 +257,10 @@ def qualified_names(log: str) -> dict[str, str]:
 
 
 def _decoy(guess: Guess, number: int) -> str:
-    """A qualified name falls back on a decoy only if the source declares no such name, as behind a false #if."""
+    """Declare a stand-in for a guessed kernel, so that a wrong guess does not fail the compile.
+
+    The qualified name finds the stand-in only if the source has no such kernel, as when it is behind a false #if.
+    """
     space = f"{_SCOPE}{number}"
     using = f"using namespace ::{space};"
     for opening, name in reversed(guess.scopes):
@@ -264,6 +269,7 @@ def _decoy(guess: Guess, number: int) -> str:
 
 
 def _read(symbol: str, rows_symbol: str, function_symbol: str) -> Answer:
+    """Decode the two mangled names that answer a question: one holds the measures, and one the kernel's type."""
     numbers = [int(number) for number in re.findall(r"Lm(\d+)E", rows_symbol)]
     count = len(numbers) // len(_Row._fields)
     rows = [_Row(*numbers[index::count]) for index in range(count)]
@@ -279,6 +285,7 @@ def _read(symbol: str, rows_symbol: str, function_symbol: str) -> Answer:
 
 
 def _unspelt(row: _Row) -> Type:
+    """Make up a type from its measures, for a parameter whose type has no name that can be written."""
     name = list(_SCALARS)[row.scalar - 1] if row.scalar and not row.flags & (_CLASS | _ENUM) else ""
     item = Type(name, name, bool(row.flags & _CONST), repeats=row.item and row.whole // row.item)
     if row.flags & _POINTER:
