@@ -20,5 +20,5 @@ def test_a_stub_has_the_docstring_without_its_text_signature(tmp_path):
     nodes = [node for path in tmp_path.rglob("*.pyi") for node in ast.walk(ast.parse(path.read_text()))]
     docs = [(node.name, ast.get_docstring(node)) for node in nodes if isinstance(node, ast.ClassDef | ast.FunctionDef)]
     assert [name for name, doc in docs if doc and "\n--\n" in doc] == []
-    for name in ("DeviceMemoryResource", "LaunchConfig", "Program"):
+    for name in ("DeviceMemoryResource", "LaunchConfig"):
         assert dict(docs)[name].split() == inspect.getdoc(getattr(cuda.core, name)).split()

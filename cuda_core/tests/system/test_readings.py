@@ -138,6 +138,7 @@ def test_function_that_the_driver_lacks_asks_for_a_newer_one(stand_in):
 @pytest.mark.extension
 def test_pickled_device_is_found_again_by_uuid(stand_in):
     assert UUIDS[GPU1] in stand_in.value("pickle.dumps(device)")
+    assert stand_in.value("b'cuda.core.system' in pickle.dumps(device) and b'._device' not in pickle.dumps(device)")
     assert stand_in.value("pickle.loads(pickle.dumps(device)) == device")
 
 

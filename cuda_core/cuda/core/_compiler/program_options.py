@@ -132,8 +132,9 @@ class ProgramOptions:
 
 
 def nvrtc_flags(options: ProgramOptions) -> list[str]:
+    chosen = given(options)
     flags = render("arch", "-arch={value}", options.arch)
-    for field, value in given(options):
+    for field, value in chosen:
         if field.name == "define_macro":
             value = _macros(value)
         elif field.name == "use_bundled_headers":
