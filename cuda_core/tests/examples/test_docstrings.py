@@ -36,7 +36,7 @@ def examples():
     """Map each docstring with an example to a name for it. `doctest`'s own finder passes over Cython's members."""
     names = {}
     for name, value in documented_objects():
-        members = vars(value) if inspect.isclass(value) else {}
+        members = [key for key in vars(value) if key[0] != "_" or key[1] == "_"] if inspect.isclass(value) else []
         for label, each in [(name, value), *((f"{name}.{key}", getattr(value, key, None)) for key in members)]:
             text = getattr(each, "__doc__", None)
             # A constant has only the docstring of its type, such as `int`.
