@@ -96,7 +96,7 @@ def test_records_of_types(capped):
         assert list(type_record.decode(record(b'{"k":[["word"],null]' + b" " * (15 << 20) + b"}"))) == ["k"]
         assert type_record.decode(record(b'{"k":[["word"],null]' + b" " * (17 << 20) + b"}")) == {}
         assert type_record.decode(record(b'{"k":' + b"[" * 10**6 + b"}")) == {}
-        assert type_record.embed(cubin, {"k" * (17 << 20): type_record.Known(("word",))}) == cubin
+        assert type_record.embed(cubin, {"k" * (17 << 20): type_record.KernelFacts(("word",))}) == cubin
     """)
 
 
@@ -114,8 +114,7 @@ def test_cache_entries(capped):
         for folder, _, names in os.walk("cache/programs/entries"):
             for name in names:
                 os.truncate(f"{folder}/{name}", 1 << 30)
-        default_cache.memo.clear()
-        default_cache._stores.cache_clear()
+        default_cache._open_levels.cache_clear()
         assert program(SCALE).compile().code == cubin
     """)
 

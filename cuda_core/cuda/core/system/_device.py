@@ -10,7 +10,7 @@ from functools import partial
 
 from cuda.bindings import nvml
 
-import cuda.core
+from cuda.core._execution.device import Device as CudaDevice
 from cuda.core.system._board import (
     BAR1MemoryInfo,
     DeviceAttributes,
@@ -24,7 +24,7 @@ from cuda.core.system._clocks import ClockInfo, GpuDynamicPstatesInfo, known_pst
 from cuda.core.system._events import DeviceEvents, event_mask
 from cuda.core.system._fields import FieldValue, FieldValues, as_requests
 from cuda.core.system._links import NvlinkInfo, PciInfo
-from cuda.core.system._nvml import Live, Reading, Setting, as_number, call, check_index, items, pair, set_bits
+from cuda.core.system._nvml import NvmlObject, Reading, Setting, as_number, call, check_index, items, pair, set_bits
 from cuda.core.system._thermal import CoolerInfo, FanInfo, Temperature
 from cuda.core.system.typing import (
     AddressingMode,
@@ -71,13 +71,15 @@ def find_by_uuid(uuid: str) -> int:
     return int(call("device_get_handle_by_uuid", uuid))
 
 
-class Device(Live):
+class Device(NvmlObject):
     """A GPU or MIG instance, for monitoring and management. It needs no CUDA context, and makes none.
 
     Give exactly one of `index`, `uuid` (with or without its "GPU-" prefix) and `pci_bus_id`. NVML ignores
     CUDA_VISIBLE_DEVICES and has its own order, so `index` need not be CUDA's device id. Attributes are read afresh
     each time; one that the hardware lacks raises `NotSupportedError`.
     """
+
+    __module__ = "cuda.core.system"  # Pickles name the class by this, so they survive a move of this file.
 
     name = Reading(str, "name", "The product name.")
     brand = Reading(brand_name, "brand", 'The product line, or "Unknown".')
@@ -143,7 +145,7 @@ class Device(Live):
     @classmethod
     def _from_handle(cls, handle: int) -> Device:
         device = cls.__new__(cls)
-        Live.__init__(device, int(handle))
+        NvmlObject.__init__(device, int(handle))
         return device
 
     def __eq__(self, other: object) -> bool:
@@ -175,10 +177,10 @@ class Device(Live):
         """The GPUs that are joined to this one at `level`."""
         return map(self._from_handle, self._call("get_topology_nearest_gpus", GpuTopologyLevel._encode(level)))
 
-    def to_cuda_device(self) -> cuda.core.Device:
+    def to_cuda_device(self) -> CudaDevice:
         """The `cuda.core.Device` with this UUID. Raises `RuntimeError` if CUDA sees none."""
         uuid = self.uuid_without_prefix
-        for device in cuda.core.Device.get_all_devices():
+        for device in CudaDevice.get_all_devices():
             if device.uuid == uuid:
                 return device
         raise RuntimeError(f"CUDA has no device {self.uuid}: CUDA_VISIBLE_DEVICES hides it, or MIG has divided it.")
@@ -277,7 +279,7 @@ class Device(Live):
         return DeviceEvents(self, event_mask(EventType, events))
 
 
-class MigInfo(Live):
+class MigInfo(NvmlObject):
     """How a GPU is divided into MIG (Multi-Instance GPU) devices."""
 
     pending_mode = Reading(lambda modes: bool(modes[1]), "mig_mode", "What `mode` will be after the next reset.")
