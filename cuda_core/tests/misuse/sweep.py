@@ -27,7 +27,10 @@ UNCHECKED = r"((handle|ptr|dptr|dst|src|stream_ptr|stream)|deallocate of \w+ siz
 # What raises whatever it is given, as it should.
 REFUSALS = "not constructed directly|comes from|does not implement|abstract|immutable|NumPy cannot read"
 # Where a fraction does no harm. Elsewhere Cython's conversion to a C integer would drop it without a word.
-FRACTIONS = r"\b(timeout_ms|max_size_bytes|backfill|others|array|mipmap_level_bias|m.._mipmap_level_clamp)="
+FRACTIONS = (
+    r"\b(timeout_ms|max_size_bytes|backfill|others|array|mipmap_level_bias|m.._mipmap_level_clamp"
+    r"|DeviceArray\.fill value)="
+)
 TYPES_FOR_A_MEMBER = 3  # Of those that inherit it. The others get only the right arguments, in every state.
 
 
@@ -120,7 +123,7 @@ class Sweep:
                 if (
                     "1.5" in text
                     and text.replace("1.5", "'nonsense'") not in accepted
-                    and not re.search(FRACTIONS, text)
+                    and not re.search(FRACTIONS, f"{member} {text}")
                 ):
                     self.case = f"{member} {text}"
                     self.report("is taken for an integer")
