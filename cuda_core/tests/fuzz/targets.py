@@ -194,7 +194,7 @@ def ipc_descriptors(rng):
     pool, whole, kind = shared().pool, shared().buffer, rng.choice(["buffer", "buffer", "event", "fabric"])
     rebuild, fields = {
         "buffer": whole[64:128].ipc_descriptor,
-        "event": event._describe(bytes(64), False),
+        "event": event.Event._describe(bytes(64), False),
         "fabric": VirtualMemoryFabricBufferDescriptor.from_handles([bytes(64)] * 2, [4096, 8192], size=5000),
     }[kind].__reduce__()
     try:

@@ -261,7 +261,7 @@ def test_closing_a_builder_under_a_call_that_waits_for_a_graph_raises_there():
         from cuda.core import Device
         from cuda.core.graph import GraphDefinition
         builder, child = Device().create_graph_builder().begin_building(), GraphDefinition()
-        with ThreadPoolExecutor(1) as pool, child._store.lock:
+        with ThreadPoolExecutor(1) as pool, child._state.lock:
             call = pool.submit(builder.embed, child)
             time.sleep(0.2)
             builder.close()

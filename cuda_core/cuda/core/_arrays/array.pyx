@@ -52,7 +52,7 @@ cdef class Array:
 
 
 cdef class CapturedArray:
-    """Another library's array in a graph, as the graph sees it. `loans` fills this in, and is loaded only with one."""
+    """Another library's array in a graph. `loans` implements this, so that a graph without arrays need not load it."""
 
     cdef object key(self):
         """Equal for two uses of which a launch needs to join only one."""

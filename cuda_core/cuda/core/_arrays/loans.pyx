@@ -22,11 +22,11 @@ cdef Adapter NO_LIBRARY = Adapter()
 
 @cython.final
 cdef class Loan:
-    """Another library's memory in our hands. All the views that derive from one array share its loan."""
+    """Memory that we use but another library owns. All the views that derive from one array share its loan."""
 
     def __del__(self) -> None:
-        # The collector cannot see into a box. Had the tracker held the storage all along, an object with a view of
-        # itself would never be freed.
+        # Queued work may still use the memory, so the tracker takes over the storage. It cannot do so any earlier: the
+        # garbage collector cannot see into C++, so an object that holds a view of itself would never be freed.
         if self.tracker.get() != NULL:
             self.tracker.get().owner.reset(new PythonBox(self.storage))
             self.tracker.reset()

@@ -3,9 +3,9 @@
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport Submission, run_callback
 from cuda.core._driver.runtime cimport as_address, check
 from cuda.core._execution.stream cimport StreamHolder, begin_on
+from cuda.core._lifetime.handles cimport Submission, run_callback
 
 import sys
 
@@ -56,6 +56,13 @@ def host_launch(
         stream: Where to queue it. A capturing stream records it in its graph.
         fn: A callable without arguments, or a `ctypes.CFUNCTYPE(None, ctypes.c_void_p)`, which runs without the GIL.
         user_data: The C function's argument: an address, or bytes that are copied and kept for it.
+
+    Example:
+        >>> calls = []
+        >>> host_launch(stream, lambda: calls.append("ran"))
+        >>> stream.sync()
+        >>> calls
+        ['ran']
     """
     if isinstance(stream, StreamHolder):
         stream.callback(fn, user_data=user_data)

@@ -1,5 +1,5 @@
-from cuda.core._lifetime.handles cimport ContextBox, ContextRef, Slot
 from cuda.core._execution.handle cimport Handle
+from cuda.core._lifetime.handles cimport ContextBox, ContextRef, Slot
 
 
 cdef class Context(Handle):

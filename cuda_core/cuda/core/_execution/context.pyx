@@ -2,12 +2,12 @@
 
 from cuda_h cimport driver
 
+from cuda.core._driver.runtime cimport binding, check
 from cuda.core._lifetime.handles cimport (
     ContextScope, current_context, device_context, drain, may_call_driver, primary_context,
 )
-from cuda.core._driver.runtime cimport binding, check
 
-from cuda.core._support.lazy import upward
+from cuda.core._support import upward
 
 
 cdef class Context(Handle):
@@ -35,14 +35,11 @@ cdef class Context(Handle):
     @property
     def resources(self) -> DeviceResources:
         """The multiprocessors and work queues that this context may use."""
-        return upward("_execution.green.context_resources")(self)
+        return upward.green.context_resources(self)
 
     def create_stream(self, options: StreamOptions | dict[str, Any] | None = None) -> Stream:
         """Create a stream whose work runs in this green context."""
-        self.pin()
-        if not self.is_green:
-            raise RuntimeError("Context.create_stream is for green contexts: use Device.create_stream().")
-        return upward("_execution.stream.create_stream_in")(self, options)
+        return upward.green.create_stream(self, options)
 
     def close(self) -> None:
         """Let go of the context. A green context is destroyed once its streams and events are gone too."""

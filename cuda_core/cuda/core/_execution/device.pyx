@@ -3,30 +3,22 @@
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport (
-    ContextRef,
-    EventRef,
-    RelaxedScope,
-    any_capture,
-    choose_context,
-    create_event,
-    current_context,
-    drain_all,
-    may_call_driver,
-    primary_context,
-    release_if_idle,
-)
 from cuda.core._driver.runtime cimport check
-from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._execution.context cimport Context, context_on, wrap_context
 from cuda.core._execution.event cimport new_event
 from cuda.core._execution.stream cimport adopt_stream, default_stream_of, new_stream
+from cuda.core._lifetime.handles cimport (
+    ContextRef, EventRef, RelaxedScope, any_capture, choose_context, create_event, current_context, drain_all,
+    may_call_driver, primary_context, release_if_idle,
+)
+from cuda.core._lifetime.waiting cimport wait_for
 
 from _thread import _local
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._driver.runtime import driver_version
-from cuda.core._support.lazy import LazyModule, upward
+from cuda.core._support import upward
+from cuda.core._support.lazy import LazyModule, publish
 
 _properties = LazyModule("cuda.core._execution.properties")
 cdef object this_thread = _local()
@@ -51,6 +43,16 @@ class Device:
 
     `Device(i)` is the same object each time on one thread. `Device()` is the device of the current context, or
     device 0. Its methods need no `set_current()`. `with device:` makes it current until the end of the block.
+
+    Raises:
+        ValueError: There is no device with that ordinal.
+
+    Example:
+        >>> Device(0) is Device(0)
+        True
+        >>> with Device(0):
+        ...     Device().device_id
+        0
     """
 
     __slots__ = ("__weakref__", "_id", "_memory_resource", "_properties")
@@ -172,7 +174,11 @@ class Device:
             check(driver.cuCtxPopCurrent(&popped), "with Device")
 
     def sync(self) -> None:
-        """Block until all work in the device's context is done. Ctrl-C interrupts the wait, from CUDA 12.5 on."""
+        """Block until all work in the device's context is done. Ctrl-C interrupts the wait, from CUDA 12.5 on.
+
+        Raises:
+            CUDAError: A stream of this device is capturing a graph, or earlier work has failed.
+        """
         cdef ContextRef context = context_on(self._id, "Device.sync")
         cdef RelaxedScope scope
         cdef EventRef event
@@ -202,7 +208,20 @@ class Device:
     def create_stream(
         self, obj: IsStreamType | None = None, options: StreamOptions | dict[str, Any] | None = None
     ) -> Stream:
-        """Create a stream, or wrap `obj`, another library's stream, which the wrapper keeps alive."""
+        """Create a stream, or wrap another library's.
+
+        Args:
+            obj: A torch or CuPy stream, or anything with `__cuda_stream__`. The wrapper keeps it alive.
+            options: For a new stream. By default it is non-blocking, and has the lowest priority.
+
+        Raises:
+            ValueError: Both `obj` and `options` are given, or the priority is outside the device's range.
+
+        Example:
+            >>> with device.create_stream(options=StreamOptions(nonblocking=False)) as blocking:
+            ...     blocking.is_nonblocking
+            False
+        """
         if obj is None:
             return new_stream(context_on(self._id, "Device.create_stream"), options)
         if options is not None:
@@ -218,17 +237,31 @@ class Device:
     def memory_resource(self) -> MemoryResource:
         """Where `allocate` takes memory from: the device's pool, unless another resource has been assigned."""
         if self._memory_resource is None:
-            self._memory_resource = upward("_memory.resources.pool.default_resource")(self)
+            self._memory_resource = upward.pool.default_resource(self)
         return self._memory_resource
 
     @memory_resource.setter
     def memory_resource(self, mr: MemoryResource) -> None:
-        if not isinstance(mr, upward("_memory.resource.MemoryResource")):
-            raise TypeError(f"memory_resource must be a MemoryResource, not {type(mr).__name__}")
-        self._memory_resource = mr
+        self._memory_resource = upward.pool.checked_resource(mr)
 
     def allocate(self, size: int, *, stream: IsStreamType) -> Buffer:
-        """Allocate `size` bytes, ready for work queued on `stream` from now on."""
+        """Allocate uninitialised memory from `memory_resource`.
+
+        Args:
+            size: In bytes.
+            stream: The memory is ready for the work that is queued here from now on.
+
+        Returns:
+            A buffer, which frees its memory when it is closed or dropped.
+
+        Raises:
+            CUDAOutOfMemoryError: There is no room, even after all unused memory has been released.
+
+        Example:
+            >>> with device.allocate(1024, stream=stream) as buffer:
+            ...     buffer.size
+            1024
+        """
         resource = self._memory_resource
         return (self.memory_resource if resource is None else resource).allocate(size, stream=stream)
 
@@ -243,7 +276,7 @@ class Device:
         Returns:
             A new array, which frees its memory when it is dropped.
         """
-        return upward("_views.creation.empty")(self, shape, dtype, stream)
+        return upward.creation.empty(self, shape, dtype, stream)
 
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike, *, stream: IsStreamType) -> DeviceArray:
         """As `empty`, and set every byte to zero on `stream`.
@@ -252,7 +285,7 @@ class Device:
             >>> device.zeros(3, "i4", stream=stream).to_numpy()
             array([0, 0, 0], dtype=int32)
         """
-        return upward("_views.creation.zeros")(self, shape, dtype, stream)
+        return upward.creation.zeros(self, shape, dtype, stream)
 
     def to_device(self, array: object, *, stream: IsStreamType) -> DeviceArray:
         """Copy an array to this device.
@@ -268,42 +301,50 @@ class Device:
             >>> device.to_device([0.5, 1.5], stream=stream).to_numpy()
             array([0.5, 1.5])
         """
-        return upward("_views.creation.to_device")(self, array, stream)
+        return upward.creation.to_device(self, array, stream)
 
     def create_graph_builder(self) -> GraphBuilder:
         """A builder that captures work as a graph, on a stream of its own."""
-        return upward("graph._builder.builder_on")(self.create_stream())
+        return upward._builder.builder_on(self.create_stream())
 
     @property
     def resources(self) -> DeviceResources:
         """The device's multiprocessors and work queues, to divide among green contexts."""
-        return upward("_execution.green.device_resources")(self._id)
+        return upward.green.device_resources(self._id)
 
     def create_context(self, options: ContextOptions | dict[str, Any] | None = None) -> Context:
-        """Create a green context from the resources in `options`. It does not become current."""
-        return upward("_execution.green.create_context")(self._id, options)
+        """Create a green context from the resources in `options`. It does not become current.
+
+        Raises:
+            ValueError: There are no resources, or one is empty, repeated, from a dry run or of another device.
+        """
+        return upward.green.create_context(self._id, options)
 
     def create_opaque_array(self, options: OpaqueArrayOptions | dict[str, Any]) -> OpaqueArray:
         """Allocate an array in the layout that textures and surfaces use."""
-        return upward("texture._array.create_opaque_array")(self._id, options)
+        return upward._array.create_opaque_array(self._id, options)
 
     def create_mipmapped_array(self, options: MipmappedArrayOptions | dict[str, Any]) -> MipmappedArray:
         """Allocate a chain of opaque arrays, each half the size of the one before."""
-        return upward("texture._array.create_mipmapped_array")(self._id, options)
+        return upward._array.create_mipmapped_array(self._id, options)
 
     def create_texture_object(
         self, *, resource: ResourceDescriptor, options: TextureObjectOptions | dict[str, Any] | None = None
     ) -> TextureObject:
         """Create a texture, through which kernels sample `resource`."""
-        return upward("texture._objects.create_texture_object")(self._id, resource, options)
+        return upward._objects.create_texture_object(self._id, resource, options)
 
     def create_surface_object(self, *, resource: ResourceDescriptor) -> SurfaceObject:
-        """Create a surface, through which kernels read and write an opaque array."""
-        return upward("texture._objects.create_surface_object")(self._id, resource)
+        """Create a surface, through which kernels read and write an opaque array.
+
+        Raises:
+            ValueError: `resource` is not an opaque array that was created with `is_surface_load_store`.
+        """
+        return upward._objects.create_surface_object(self._id, resource)
 
     def to_system_device(self) -> SystemDevice:
         """The same GPU as NVML sees it."""
-        return upward("system.Device")(uuid=self.uuid)
+        return upward._device.Device(uuid=self.uuid)
 
     def __int__(self) -> int:
         return self._id
@@ -318,7 +359,10 @@ class Device:
         return Device, (self._id,)
 
     def _repr_html_(self) -> str:
-        return upward("_display.tables.device_table")(self)
+        return upward.tables.device_table(self)
 
     def __repr__(self) -> str:
         return f"<Device {self._id} ({self.name})>"
+
+
+publish(Device)

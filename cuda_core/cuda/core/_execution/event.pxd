@@ -1,5 +1,5 @@
-from cuda.core._lifetime.handles cimport ContextRef, EventBox, EventRef, Slot
 from cuda.core._execution.handle cimport Handle
+from cuda.core._lifetime.handles cimport ContextRef, EventBox, EventRef, Slot
 
 
 cdef class Event(Handle):

@@ -5,15 +5,18 @@ from libc.string cimport memcpy
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport ContextScope, RelaxedScope, any_capture, create_event, drain, drain_all
 from cuda.core._driver.runtime cimport binding, check
-from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._execution.context cimport any_context, wrap_context
+from cuda.core._lifetime.handles cimport ContextScope, RelaxedScope, any_capture, create_event, drain, drain_all
+from cuda.core._lifetime.waiting cimport wait_for
+from cuda.core._support.publishing cimport publish_type
 
 from cuda.core._driver.errors import CUDAError
-from cuda.core._support.lazy import LazyModule, upward
+from cuda.core._support import upward
+from cuda.core._support.lazy import LazyModule
 from cuda.core._support.options import as_options
 
+_awaiting = LazyModule("cuda.core._execution.awaiting")
 _options = LazyModule("cuda.core._execution.options")
 
 
@@ -32,7 +35,7 @@ cdef class Event(Handle):
         return box
 
     cdef EventRef pin_to_query(self, str operation) except *:
-        """Asking about a captured event would invalidate the capture, and in a conditional's body leak the graph."""
+        """`pin`, but refusing a captured event: a query would invalidate the capture, and can leak its graph."""
         if self.is_captured and not self.closed and any_capture():
             raise CUDAError(
                 f"{operation}: the event was recorded in a capture, where nothing runs (CUDA_ERROR_CAPTURED_EVENT). "
@@ -66,7 +69,7 @@ cdef class Event(Handle):
         return True
 
     def __await__(self) -> Generator[Any, None, None]:
-        return upward("_execution.awaiting.until_done")(self).__await__()
+        return _awaiting.until_done(self).__await__()
 
     def __sub__(self, other: Event) -> float:
         if not isinstance(other, Event):
@@ -101,7 +104,7 @@ cdef class Event(Handle):
     @property
     def device(self) -> Device:
         """The device on which the event was created."""
-        return upward("_execution.device.Device")(self.pin().get().context.get().device)
+        return upward.device.Device(self.pin().get().context.get().device)
 
     @property
     def is_timing_enabled(self) -> bool:
@@ -128,11 +131,11 @@ cdef class Event(Handle):
             raise RuntimeError("This event cannot be shared: create it with ipc_enabled=True.")
         check(scope.enter(event.get().context), "Event.ipc_descriptor")
         check(driver.cuIpcGetEventHandle(&name, event.get().handle), "Event.ipc_descriptor")
-        return _describe((<char*>&name)[:sizeof(name)], self.is_blocking_sync)
+        return Event._describe((<char*>&name)[:sizeof(name)], self.is_blocking_sync)
 
     @classmethod
     def from_ipc_descriptor(cls, ipc_descriptor: IPCEventDescriptor) -> Event:
-        """Open an event that another process has shared."""
+        """Open, in the current context, the event whose `ipc_descriptor` another process has sent."""
         if not isinstance(ipc_descriptor, IPCEventDescriptor):
             raise TypeError(f"Expected an IPCEventDescriptor, not {type(ipc_descriptor).__name__}")
         cdef IPCEventDescriptor descriptor = ipc_descriptor
@@ -145,6 +148,16 @@ cdef class Event(Handle):
         if descriptor.is_blocking_sync:
             flags |= cu.CU_EVENT_BLOCKING_SYNC
         return wrap_event(new EventBox(handle, context, flags))
+
+    @classmethod
+    def _describe(cls, bytes name not None, bint is_blocking_sync) -> IPCEventDescriptor:
+        cdef IPCEventDescriptor descriptor = IPCEventDescriptor.__new__(IPCEventDescriptor)
+        cdef size_t size = sizeof(descriptor.name)
+        if len(name) != size:
+            raise ValueError(f"An event's IPC descriptor has {size} bytes, but this has {len(name)}.")
+        memcpy(&descriptor.name, <const char*>name, size)
+        descriptor.is_blocking_sync = is_blocking_sync
+        return descriptor
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.is_ipc_enabled:
@@ -162,22 +175,13 @@ cdef class IPCEventDescriptor:
         raise RuntimeError("IPCEventDescriptor objects are not constructed directly: use Event.ipc_descriptor.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _describe, ((<char*>&self.name)[:sizeof(self.name)], self.is_blocking_sync)
+        return Event._describe, ((<char*>&self.name)[:sizeof(self.name)], self.is_blocking_sync)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, IPCEventDescriptor) and self.__reduce__() == other.__reduce__()
 
     def __hash__(self) -> int:
         return hash(self.__reduce__()[1])
-
-
-def _describe(bytes name not None, bint is_blocking_sync) -> IPCEventDescriptor:
-    cdef IPCEventDescriptor descriptor = IPCEventDescriptor.__new__(IPCEventDescriptor)
-    if len(name) != sizeof(descriptor.name):
-        raise ValueError(f"An event's IPC descriptor has {sizeof(descriptor.name)} bytes, but this has {len(name)}.")
-    memcpy(&descriptor.name, <const char*>name, len(name))
-    descriptor.is_blocking_sync = is_blocking_sync
-    return descriptor
 
 
 cdef Event wrap_event(EventBox* box):
@@ -203,3 +207,6 @@ cdef Event new_event(const ContextRef& context, object options):
     cdef unsigned flags = <unsigned>cu.CU_EVENT_DISABLE_TIMING if options is None else event_flags(options)
     check(create_event(context, flags, box), "Creating an event")
     return wrap_event(box.get())
+
+
+publish_type(Event, "cuda.core.Event")

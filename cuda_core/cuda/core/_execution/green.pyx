@@ -5,9 +5,10 @@ from libcpp.vector cimport vector
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport ContextBox, ContextRef, RelaxedCapture, primary_context
 from cuda.core._driver.runtime cimport check, driver_error, require_driver
 from cuda.core._execution.context cimport Context, wrap_context
+from cuda.core._execution.stream cimport new_stream
+from cuda.core._lifetime.handles cimport ContextBox, ContextRef, RelaxedCapture, primary_context
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,12 +21,12 @@ from cuda.core._execution.green_options import ContextOptions, SMResourceOptions
 from cuda.core._support.enums import WorkqueueSharingScopeType
 from cuda.core._support.options import as_options
 
-cdef list SCOPES = list(WorkqueueSharingScopeType)  # By CUdevWorkqueueConfigScope.
-cdef cu.CUdevResource BLANK  # All zeros, as any global is.
+cdef list SCOPES = list(WorkqueueSharingScopeType)  # In the order of CUdevWorkqueueConfigScope.
+cdef cu.CUdevResource BLANK  # C sets a global to zeros.
 
 
-cdef class Share:
-    """Some of a device."""
+cdef class DevicePart:
+    """A part of a device that can be given to a green context."""
 
     cdef vector[cu.CUdevResource] parts
     cdef int device_id
@@ -40,7 +41,7 @@ cdef class Share:
         return <size_t>self.parts.data()
 
 
-cdef class SMResource(Share):
+cdef class SMResource(DevicePart):
     """A set of streaming multiprocessors (SMs)."""
 
     cdef readonly unsigned int sm_count
@@ -58,6 +59,12 @@ cdef class SMResource(Share):
         """Divide the SMs into groups that do not overlap, and a remainder.
 
         With `dry_run` the results tell their sizes, but cannot make a context.
+
+        Returns:
+            A list with a resource for each group, and a resource with the SMs that are left.
+
+        Raises:
+            CUDAError: The groups do not fit, or break the device's rules for their sizes.
         """
         groups = groups_of(as_options(SMResourceOptions, options))
         if self.parts.size() != 1:
@@ -78,7 +85,7 @@ cdef class SMResource(Share):
             wanted[index].smCount, wanted[index].coscheduledSmCount = group.size, group.coscheduled
             wanted[index].preferredCoscheduledSmCount = group.preferred
             wanted[index].flags = cu.CU_DEV_SM_RESOURCE_GROUP_BACKFILL if group.backfill else 0
-        # Only a split without results may discover that a group would be empty.
+        # The driver allows an empty group only if it is given nowhere to write the results, as in a dry run.
         cdef cu.CUdevResource* results = <cu.CUdevResource*>NULL if dry_run else made.data()
         cdef cu.CUresult status = driver.cuDevSmResourceSplit(
             results, count, self.parts.data(), &made[count], 0, wanted.data())
@@ -148,7 +155,7 @@ cdef SMResource sm_resource(cu.CUdevResource* parts, size_t count, int device_id
     cdef SMResource resource = SMResource.__new__(SMResource)
     resource.parts.assign(parts, parts + count)
     resource.device_id, resource.sm_count = device_id, parts.sm.smCount * count
-    # Drivers before 13.0 leave these two to their documentation, and so does an even split.
+    # Drivers before 13.0 report 0 for these two, as does an even split, so we fall back on the documented values.
     major = Device(device_id).compute_capability[0]
     resource.min_partition_size = parts.sm.minSmPartitionSize or (8 if major >= 9 else 4 if major == 8 else 2)
     resource.coscheduled_alignment = parts.sm.smCoscheduledAlignment or (8 if major >= 9 else 2)
@@ -156,7 +163,7 @@ cdef SMResource sm_resource(cu.CUdevResource* parts, size_t count, int device_id
     return resource
 
 
-cdef class WorkqueueResource(Share):
+cdef class WorkqueueResource(DevicePart):
     """How a green context's streams are spread over the device's hardware queues."""
 
     def __cinit__(self):
@@ -235,9 +242,15 @@ def context_resources(Context context not None) -> DeviceResources:
     return resources
 
 
+def create_stream(Context context not None, options: object) -> Stream:
+    if context.pin().get().green == NULL:
+        raise RuntimeError("Context.create_stream is for green contexts: use Device.create_stream().")
+    return new_stream(context.pin(), options)
+
+
 def create_context(int device_id, options: object) -> Context:
     cdef vector[cu.CUdevResource] parts
-    cdef Share share
+    cdef DevicePart share
     resources = None if options is None else as_options(ContextOptions, options).resources
     if not resources:
         raise ValueError("A green context needs resources: pass ContextOptions([...]) with some of Device.resources.")
@@ -245,7 +258,7 @@ def create_context(int device_id, options: object) -> Context:
     if len(set(map(id, resources))) != len(resources):  # The driver would count its SMs twice.
         raise ValueError("The same resource is given more than once.")
     for resource in resources:
-        if not isinstance(resource, Share):
+        if not isinstance(resource, DevicePart):
             raise TypeError(f"resources must be SMResource or WorkqueueResource objects, not {type(resource).__name__}")
         share = resource
         if share.parts.empty():

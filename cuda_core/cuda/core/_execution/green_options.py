@@ -1,12 +1,11 @@
 """Options for green contexts and their resources."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cuda.core._support.enums import WorkqueueSharingScopeType
+from cuda.core._support.lazy import publish
 from cuda.core._support.values import as_integer, as_member
 
 if TYPE_CHECKING:
@@ -21,7 +20,7 @@ class ContextOptions:
         resources: Its multiprocessors, from one call of `SMResource.split`, and optionally a `WorkqueueResource`.
     """
 
-    resources: DeviceResourcesType
+    resources: "DeviceResourcesType"
 
 
 @dataclass
@@ -47,7 +46,7 @@ class WorkqueueResourceOptions:
     """What to change in a `WorkqueueResource`. None leaves a setting as it is.
 
     Args:
-        sharing_scope: Share the device's queues, or where possible avoid those of other balanced green contexts.
+        sharing_scope: DevicePart the device's queues, or where possible avoid those of other balanced green contexts.
         concurrency_limit: How many streams are expected to have work at once.
     """
 
@@ -88,3 +87,6 @@ def groups_of(options: SMResourceOptions) -> list[Group]:
 
     counts = numbers("count"), numbers("coscheduled_sm_count"), numbers("preferred_coscheduled_sm_count")
     return list(map(Group, *counts, map(bool, column("backfill"))))
+
+
+publish(ContextOptions, SMResourceOptions, WorkqueueResourceOptions)

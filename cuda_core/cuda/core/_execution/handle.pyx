@@ -6,7 +6,9 @@ from cuda.core._lifetime.handles cimport drain
 cdef class Handle:
     """Compares and hashes by its handle, takes weak references, and closes at the end of a `with` block.
 
-    A subclass names its factories in `_made_by`, keeps its box in a `Slot`, and extends `close` to empty the slot.
+    The handle is owned by a box, which is a reference-counted C++ object of `_lifetime`. A subclass keeps its box in a
+    `Slot`, and extends `close` to empty the slot. Its `pin()` gives a reference that keeps the handle valid during a
+    call, even if another thread closes the object. `_made_by` names the public functions that create one.
     """
 
     def __init__(self, *args: object, **kwargs: object) -> None:

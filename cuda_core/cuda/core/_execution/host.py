@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+from cuda.core._support.lazy import publish
+
 
 class Host:
     """The CPU as a location for managed memory: anywhere, one NUMA node, or the node of the calling thread.
@@ -46,3 +48,6 @@ class Host:
         if self.is_numa_current:
             return "Host.numa_current()"
         return "Host()" if self.numa_id is None else f"Host(numa_id={self.numa_id})"
+
+
+publish(Host)

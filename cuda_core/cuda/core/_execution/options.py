@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from cuda.core._support.lazy import publish
+
 
 @dataclass
 class StreamOptions:
@@ -29,3 +31,6 @@ class EventOptions:
     timing_enabled: bool | None = False
     blocking_sync: bool | None = False
     ipc_enabled: bool | None = False
+
+
+publish(EventOptions, StreamOptions)

@@ -2,14 +2,14 @@ from libcpp.utility cimport move
 
 cimport cuda_h as cu
 
-from cuda.core._lifetime.handles cimport ContextRef, Resource, Slot, StreamBox, StreamRef, Submission
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.handle cimport Handle
+from cuda.core._lifetime.handles cimport ContextRef, Resource, Slot, StreamBox, StreamRef, Submission
 
 
 cdef class Stream(Handle):
     cdef Slot[StreamBox] slot
-    cdef Slot[Resource] lease
+    cdef Slot[Resource] held_while_open  # Our stream's cache of free memory, or another library's stream object.
 
     cdef StreamRef pin(self) except *
 

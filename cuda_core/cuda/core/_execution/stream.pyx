@@ -5,35 +5,23 @@ from cpython.object cimport PyObject
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport (
-    ContextScope,
-    EventRef,
-    OpenStream,
-    PythonBox,
-    RelaxedCapture,
-    any_capture,
-    bind,
-    borrow_stream,
-    create_stream,
-    current_context,
-    default_stream,
-    drain,
-    drain_all,
-    primary_context,
-    unbound_stream,
-)
 from cuda.core._driver.runtime cimport as_address, binding, check
-from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._execution.context cimport Context, checked_priority, wrap_context
 from cuda.core._execution.event cimport Event, new_event
+from cuda.core._lifetime.handles cimport (
+    ContextScope, EventRef, OpenStream, PythonBox, RelaxedCapture, any_capture, bind, borrow_stream, create_stream,
+    current_context, default_stream, drain, drain_all, primary_context, unbound_stream,
+)
+from cuda.core._lifetime.waiting cimport wait_for
 
 import os
 
 from cuda.core._driver.errors import CUDAError
-from cuda.core._execution.foreign_streams import address_of
-from cuda.core._support.lazy import LazyModule, upward
+from cuda.core._support import upward
+from cuda.core._support.lazy import LazyModule
 from cuda.core._support.options import as_options
 
+_foreign_streams = LazyModule("cuda.core._execution.foreign_streams")
 _options = LazyModule("cuda.core._execution.options")
 
 cdef enum:
@@ -57,11 +45,15 @@ cdef class Stream(Handle):
         if self.address > PER_THREAD:
             self.closed = True
             self.slot.reset()
-            self.lease.reset()  # Last, as other threads run while it frees blocks.
+            self.held_while_open.reset()  # This comes last, as other threads run while it frees cached memory.
         drain()
 
     def sync(self) -> None:
-        """Block until the queued work is done. Ctrl-C interrupts the wait."""
+        """Block until the queued work is done. Ctrl-C interrupts the wait.
+
+        Raises:
+            CUDAError: The stream is capturing a graph, or earlier work has failed.
+        """
         sync_stream(self, "Stream.sync")
 
     @property
@@ -84,7 +76,21 @@ cdef class Stream(Handle):
         return self.record().__await__()
 
     def record(self, event: Event | None = None, options: EventOptions | dict[str, Any] | None = None) -> Event:
-        """Mark the work queued so far with `event`, or with a new event made from `options`, and return it."""
+        """Mark the work queued so far with an event.
+
+        Args:
+            event: An event to record again. By default a new one is created.
+            options: For the new event. They are ignored if `event` is given.
+
+        Returns:
+            The event, which is done once that work is.
+
+        Example:
+            >>> event = stream.record()
+            >>> event.sync()
+            >>> event.is_done
+            True
+        """
         cdef StreamRef stream = self.pin()
         cdef ContextScope scope
         check(bind(stream), "Stream.record")
@@ -93,7 +99,7 @@ cdef class Stream(Handle):
         elif not isinstance(event, Event):
             raise TypeError(f"event must be an Event or None, not {type(event).__name__}")
         cdef EventRef box = (<Event>event).pin()
-        if stream.get().is_default():  # Any other stream carries its context.
+        if stream.get().is_default():  # The driver knows the context of any other stream.
             check(scope.enter(stream.get().context), "Stream.record")
         check(stream.get().record(box.get()[0]), "Stream.record")
         (<Event>event).is_captured = any_capture() and stream.get().is_capturing()
@@ -115,7 +121,7 @@ cdef class Stream(Handle):
     def create_graph_builder(self) -> GraphBuilder:
         """A builder that captures this stream's work as a graph."""
         self.pin()
-        return upward("graph._builder.builder_on")(self)
+        return upward._builder.builder_on(self)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         self.pin()
@@ -148,7 +154,7 @@ cdef class Stream(Handle):
     @property
     def device(self) -> Device:
         """The stream's device. For a default stream, that is the current one."""
-        return upward("_execution.device.Device")(self.context.device_id)
+        return upward.device.Device(self.context.device_id)
 
     @property
     def resources(self) -> DeviceResources:
@@ -191,7 +197,7 @@ cdef class StreamHolder:
 
 
 cdef int begin_outside_capture(Submission& work, object stream, const char* operation) except -1:
-    """Begin what cannot be captured. The driver would invalidate the capture, and in a conditional's body crash."""
+    """Begin work that cannot be captured. The driver's own refusal would invalidate the capture, or even crash."""
     begin_on(work, stream, operation)
     if work.is_capturing:
         raise CUDAError(
@@ -228,12 +234,8 @@ cdef Stream new_stream(ContextRef context, object options):
         raise ValueError("A green context has only non-blocking streams: leave nonblocking=True.")
     check(create_stream(context, cu.CU_STREAM_NON_BLOCKING if is_nonblocking else 0, priority, box), "create_stream")
     cdef Stream stream = wrap_stream(box)
-    stream.lease.reset(new OpenStream(box))
+    stream.held_while_open.reset(new OpenStream(box))
     return stream
-
-
-def create_stream_in(Context context, options: object) -> Stream:
-    return new_stream(context.pin(), options)
 
 
 cdef StreamRef as_stream(object stream) except *:
@@ -259,13 +261,13 @@ cdef StreamRef default_stream_on(cu.CUstream handle, int device) except *:
 
 
 cdef bint is_stream(object value) except -1:
-    return hasattr(value, "__cuda_stream__") or address_of(value) is not None
+    return hasattr(value, "__cuda_stream__") or _foreign_streams.address_of(value) is not None
 
 
 cdef size_t protocol_address(object stream) except? 1:
     protocol = getattr(stream, "__cuda_stream__", None)
     if protocol is None:
-        if (address := address_of(stream)) is not None:
+        if (address := _foreign_streams.address_of(stream)) is not None:
             return address
         raise TypeError(
             f"stream must be a Stream, a GraphBuilder, a torch or CuPy stream or have __cuda_stream__, not "
@@ -284,7 +286,7 @@ cdef Stream adopt_stream(object stream):
     if wrapper.address == LEGACY:  # It may have been given as 0, and torch takes the legacy stream only so.
         wrapper.address = protocol_address(stream)
     if not isinstance(stream, (Stream, StreamHolder)):
-        wrapper.lease.reset(new PythonBox(stream))
+        wrapper.held_while_open.reset(new PythonBox(stream))
     return wrapper
 
 

@@ -1,8 +1,8 @@
 from cpython.object cimport PyObject
 
 from cuda.core._code.kernel cimport Kernel
-from cuda.core._lifetime.handles cimport Submission
 from cuda.core._launch.packer cimport Packer
+from cuda.core._lifetime.handles cimport Submission
 
 
 cdef extern from "_launch/launch.hpp" namespace "cuda_core" nogil:

@@ -1,15 +1,18 @@
-"""Packing a kernel's arguments, with one look-up by type for each."""
+"""Packing a kernel's arguments, with one look-up by type for each.
+
+To add a type of argument, subclass `Packer` beside that type and call `register_packer`, as `texture/_objects` does.
+"""
 
 from libcpp.utility cimport move
 
-from cuda.core._lifetime.handles cimport MemoryRef
 from cuda.core._driver.runtime cimport check
 from cuda.core._launch.packer cimport Argument, check_alignment, pack_address, role_of
 from cuda.core._launch.scalars cimport pack_float, pack_int
 from cuda.core._launch.values cimport value_packer
+from cuda.core._lifetime.handles cimport MemoryRef
 from cuda.core._memory.buffer cimport Buffer, why_unreachable
 
-from cuda.core._support.lazy import upward
+from cuda.core._support import upward
 
 cdef enum:
     MAX_CACHED_TYPES = 1024  # The cache keeps its types alive, and programs can make new ones without end.
@@ -29,7 +32,7 @@ cdef Packer find_packer(object value):
     known = [registered[base] for base in cls.__mro__ if base in registered]
     packer = known[0] if known else value_packer(cls)
     if packer is None:
-        packer = upward("_views.arguments.array_packer")(value)
+        packer = upward.arguments.array_packer(value)
     if packer is None:
         return Packer()  # Not cached: an instance may have an array interface that its type does not show.
     if len(cache) >= MAX_CACHED_TYPES:

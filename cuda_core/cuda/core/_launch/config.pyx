@@ -3,10 +3,11 @@
 cimport cython
 from libc.stdint cimport UINT32_MAX
 
-from cuda.core._lifetime.handles cimport ContextRef, current_context
 from cuda.core._driver.runtime cimport require_driver
 from cuda.core._execution.context cimport checked_priority
+from cuda.core._lifetime.handles cimport ContextRef, current_context
 from cuda.core._memory.buffer cimport Buffer
+from cuda.core._support.publishing cimport publish_type
 
 cdef tuple POLICIES = (None, "DEFAULT", "SPREAD", "LOAD_BALANCING")
 cdef tuple DOMAINS = (None, "default", "remote")
@@ -74,6 +75,11 @@ cdef class LaunchConfig:
         shared_memory_carveout: The percentage of L1 to use as shared memory.
         l2_window: A buffer whose data should persist in L2, or a pair of it and the fraction that should.
         sync_domain: The memory synchronisation domain, "default" or "remote".
+
+    Example:
+        >>> config = LaunchConfig(grid=(4, 2), block=256)
+        >>> config.grid, config.block
+        ((4, 2, 1), (256, 1, 1))
     """
 
     def __init__(
@@ -270,3 +276,6 @@ cdef class LaunchConfig:
 cdef dict values_of(LaunchConfig config):
     extras = tuple([name for name in EXTRA_FIELDS if getattr(config, name) is not None])
     return {name: getattr(config, name) for name in FIELDS + extras}
+
+
+publish_type(LaunchConfig, "cuda.core.LaunchConfig")

@@ -1,8 +1,8 @@
 from cpython.object cimport PyObject
 
-from cuda.core._lifetime.handles cimport Submission
 from cuda.core._launch.arguments cimport ArgumentBuffer
 from cuda.core._launch.config cimport NativeConfig
+from cuda.core._lifetime.handles cimport Submission
 
 
 cdef int prepare(

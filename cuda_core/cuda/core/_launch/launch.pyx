@@ -90,9 +90,7 @@ cdef inline int submit(object stream, object config, object kernel, PyObject** v
     return check(work.finish(), "launch")
 
 
-def launch(
-    stream: IsStreamType, config: LaunchConfig, kernel: Kernel, *kernel_args: object
-) -> None:
+def launch(stream: IsStreamType, config: LaunchConfig, kernel: Kernel, *kernel_args: object) -> None:
     """Queue `kernel` on `stream`, and return without waiting for it.
 
     The arguments are checked against the kernel's parameters. Numbers, and tuples of them for vector types, are
@@ -104,11 +102,19 @@ def launch(
         OverflowError: A number does not fit its parameter.
         ValueError: An array is not contiguous, not aligned, or out of the device's reach.
         CUDAError: The launch exceeds a limit of the device or of the kernel, which the message names.
+
+    Example:
+        >>> source = 'extern "C" __global__ void scale(float* x, float by) { x[threadIdx.x] *= by; }'
+        >>> kernel = Program(source, "c++").compile("cubin").get_kernel("scale")
+        >>> x = device.to_device(np.ones(32, np.float32), stream=stream)
+        >>> launch(stream, LaunchConfig(grid=1, block=32), kernel, x, 2.0)
+        >>> stream.sync()
     """
     submit(stream, config, kernel, PySequence_Fast_ITEMS(kernel_args), len(kernel_args))
 
 
-# A `def` with *args builds two tuples on each call, so the public function is this vectorcall twin of the one above.
+# A Cython `def` with *args builds two tuples on each call. The public `launch` is therefore the C function below, which
+# reads its arguments in place. It hands calls with keywords or too few arguments to the `def` above.
 cdef object plain_launch = launch
 
 

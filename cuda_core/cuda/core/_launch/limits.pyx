@@ -4,10 +4,10 @@ cimport cuda_h as cu
 from cuda_h cimport driver
 
 from cuda.core._code.kernel cimport Kernel
-from cuda.core._lifetime.handles cimport RelaxedCapture, Submission
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.stream cimport begin_on
 from cuda.core._launch.config cimport LaunchConfig, NativeConfig
+from cuda.core._lifetime.handles cimport RelaxedCapture, Submission
 
 from math import prod
 

@@ -5,7 +5,7 @@ from libc.string cimport memcpy
 
 from cuda.core._arrays.dlpack cimport CODE_UINT, same_but_for_sign, unpack_element
 from cuda.core._code.kernel cimport (
-    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGER, POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Kind
+    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGER, POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Kind,
 )
 from cuda.core._launch.packer cimport Argument, mismatch, pack_address, pack_bytes
 from cuda.core._launch.scalars cimport pack_number, pack_parts

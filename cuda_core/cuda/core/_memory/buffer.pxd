@@ -1,22 +1,22 @@
 cimport cuda_h as cu
 
-from cuda.core._lifetime.handles cimport MemoryBox, MemoryRef, Slot, Submission
 from cuda.core._execution.handle cimport Handle
+from cuda.core._lifetime.handles cimport MemoryBox, MemoryRef, Slot, Submission
 
 
 cdef class Buffer(Handle):
     cdef Slot[MemoryBox] slot  # A slice shares its parent's box, so `address` and `nbytes` are the buffer's own.
     cdef size_t nbytes
-    cdef object resource, keeper  # close() clears these, so read them through their properties.
+    cdef object resource, owner_object  # close() clears these, so read them through their properties.
 
     cdef MemoryRef pin(self) except *
 
 
 cdef Buffer wrap_buffer(type cls, MemoryBox* box, object resource)
-cdef size_t as_size(object size) except? 1
+cpdef size_t as_size(object size) except? 1
 cdef str why_unreachable(Buffer buffer, MemoryBox* box, int device, bint is_capturing)
 
-cdef struct Span:
+cdef struct Span:  # The bytes at one end of a copy.
     cu.CUdeviceptr address
     size_t size
     bint is_pageable  # The caller may touch it as soon as the copy returns.

@@ -2,37 +2,29 @@
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
-from libc.stdint cimport uint8_t, uint16_t, uint32_t
-from libc.string cimport memcpy
+from libc.stdint cimport uint32_t
 from libcpp.utility cimport move
 
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport (
-    AFTER_WORK,
-    Placement,
-    PythonBox,
-    PythonMemory,
-    StreamRef,
-    drain,
-    is_reachable,
-    locate,
-    release_if_idle,
-)
 from cuda.core._driver.runtime cimport as_address, check
-from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._execution.stream cimport begin_on, bound_stream, default_stream_of, wrap_stream
+from cuda.core._lifetime.handles cimport (
+    AFTER_WORK, Placement, PythonBox, PythonMemory, StreamRef, drain, is_reachable, locate, release_if_idle,
+)
+from cuda.core._memory.blocking cimport check_can_block, finish_copy
+from cuda.core._memory.fill_pattern cimport queue_fill, read_pattern
 from cuda.core._memory.host_span cimport HostSpan, host_span
 from cuda.core._memory.resource cimport MemoryResource
+from cuda.core._support.publishing cimport publish_type
 
 import warnings
 
 from cuda.core._driver.errors import CUDAWarning
+from cuda.core._support import upward
 from cuda.core._support.lazy import LazyModule
 
 _copies = LazyModule("cuda.core._memory.copies")
-_exchange = LazyModule("cuda.core._memory.exchange")
-_ipc = LazyModule("cuda.core._memory.ipc.registry")
 
 
 cdef class Buffer(Handle):
@@ -64,6 +56,8 @@ cdef class Buffer(Handle):
         """Wrap `size` bytes at `ptr`.
 
         Args:
+            ptr: The address, as an int or a `CUdeviceptr`.
+            size: In bytes.
             mr: The resource whose `deallocate` frees the memory.
             owner: Instead of `mr`, an object that is kept alive for as long as the memory is in use.
             stream: With `mr`, the stream to free on. The default is the default stream.
@@ -86,7 +80,7 @@ cdef class Buffer(Handle):
                 free_stream = bound_stream(default_stream_of(0) if stream is None else stream, "Buffer.from_handle")
             box.reset(new PythonMemory(address, nbytes, free_stream, mr, call_deallocate))
         cdef Buffer buffer = wrap_buffer(cls, box.get(), mr)
-        buffer.keeper = owner
+        buffer.owner_object = owner
         return buffer
 
     @classmethod
@@ -97,7 +91,7 @@ cdef class Buffer(Handle):
 
         `mr` is this process's mapping of the buffer's pool, or a `VirtualMemoryResource` for virtual memory.
         """
-        return _ipc.import_buffer(mr, ipc_descriptor, stream)
+        return upward.registry.import_buffer(mr, ipc_descriptor, stream)
 
     def close(self, stream: IsStreamType | None = None) -> None:
         """Give up the memory. It is freed in stream order, on `stream` if given and else where it was allocated."""
@@ -106,7 +100,7 @@ cdef class Buffer(Handle):
         self.closed = True
         self.slot.reset()
         with cython.critical_section(self):
-            self.resource = self.keeper = None
+            self.resource = self.owner_object = None
         drain()
         release_if_idle()
 
@@ -122,9 +116,9 @@ cdef class Buffer(Handle):
         options: CopyOptions | None = None,
         blocking: bool | None = None,
     ) -> None:
-        """Copy a buffer, or a contiguous host or device array, of the same size in bytes into this buffer.
+        """Copy `src` into this buffer. The other arguments and the errors are those of `copy_to`.
 
-        A copy from pageable host memory has finished when the call returns, unless `blocking` is False.
+        `src` is a buffer, or a contiguous host or device array, of the same size in bytes.
         """
         copy(self, src, stream, options, blocking, "Buffer.copy_from")
 
@@ -136,10 +130,27 @@ cdef class Buffer(Handle):
         options: CopyOptions | None = None,
         blocking: bool | None = None,
     ) -> Any:
-        """Copy this buffer into `dst` and return it: a buffer, or a contiguous host or device array, of the same size.
+        """Copy this buffer's bytes to another buffer or to an array.
 
-        Without `dst`, a new buffer comes from this one's memory resource. A copy to pageable host memory has finished
-        when the call returns, unless `blocking` is False.
+        Args:
+            dst: A buffer, or a contiguous host or device array, of the same size in bytes. By default a new buffer is
+                allocated from this one's memory resource.
+            stream: The copy is queued here.
+            options: Hints for the driver.
+            blocking: Whether to wait for the copy. By default the call waits only if one side is pageable host memory.
+
+        Returns:
+            `dst`, or the new buffer.
+
+        Raises:
+            ValueError: The sizes differ, an array is not C-contiguous, or the destination is read-only.
+            RuntimeError: `blocking` is True, but the stream is capturing a graph.
+
+        Example:
+            >>> buffer = device.allocate(4, stream=stream)
+            >>> buffer.fill(7, stream=stream)
+            >>> buffer.copy_to(np.empty(4, np.uint8), stream=stream)
+            array([7, 7, 7, 7], dtype=uint8)
         """
         if dst is None:
             resource = self.memory_resource
@@ -151,36 +162,22 @@ cdef class Buffer(Handle):
         return dst
 
     def fill(self, value: int | BufferLike, *, stream: IsStreamType) -> None:
-        """Fill the buffer with a byte given as an int, or with a pattern of 1, 2 or 4 bytes such as `np.float32(1)`."""
-        cdef uint32_t pattern = 0
-        cdef size_t width = 1
+        """Fill the buffer with a byte given as an int, or with a pattern of 1, 2 or 4 bytes such as `np.float32(1)`.
+
+        Raises:
+            OverflowError: An int is not from 0 to 255.
+            ValueError: The pattern has another width, or its width does not divide the buffer's size and address.
+        """
         cdef Submission work
-        cdef cu.CUresult status = cu.CUDA_SUCCESS
-        if isinstance(value, int):
-            if not 0 <= value < 256:
-                raise OverflowError(f"An int fills bytes, so it must be from 0 to 255, not {value}. Try np.int32.")
-            pattern = value
-        else:
-            span = host_span(value, False)
-            if span is None:
-                raise TypeError(f"value must be an int, a NumPy scalar or bytes, not {type(value).__name__}")
-            width = span.view.len
-            if width not in (1, 2, 4):
-                raise ValueError(f"The fill pattern must have 1, 2 or 4 bytes, not {width}.")
-            if self.nbytes % width or self.address % width:
-                raise ValueError(
-                    f"A pattern of {width} bytes must divide both the buffer's size, {self.nbytes}, and its address."
-                )
-            memcpy(&pattern, span.view.buf, width)
+        cdef uint32_t bits
+        cdef size_t width = read_pattern(value, &bits)
+        if self.nbytes % width or self.address % width:
+            raise ValueError(
+                f"A pattern of {width} bytes must divide both the buffer's size, {self.nbytes}, and its address."
+            )
         begin_on(work, stream, "Buffer.fill")
         work.use(self.pin())
-        if self.nbytes and width == 1:
-            status = driver.cuMemsetD8Async(self.address, <uint8_t>pattern, self.nbytes, work.handle)
-        elif self.nbytes and width == 2:
-            status = driver.cuMemsetD16Async(self.address, <uint16_t>pattern, self.nbytes // 2, work.handle)
-        elif self.nbytes:
-            status = driver.cuMemsetD32Async(self.address, pattern, self.nbytes // 4, work.handle)
-        check(status, "Buffer.fill")
+        check(queue_fill(self.address, self.nbytes, bits, width, work.handle), "Buffer.fill")
         check(work.finish(), "Buffer.fill")
 
     def __getitem__(self, key: slice) -> Self:
@@ -189,10 +186,10 @@ cdef class Buffer(Handle):
         start, stop, step = key.indices(self.nbytes)
         if step != 1:
             raise ValueError(f"A Buffer is contiguous, so its slices cannot have step {step}.")
-        resource, keeper = self.memory_resource, self.owner
+        resource, owner = self.memory_resource, self.owner
         cdef MemoryRef box = self.pin()
         cdef Buffer part = wrap_buffer(type(self), box.get(), resource)
-        part.address, part.nbytes, part.keeper = self.address + <size_t>start, max(stop - start, 0), keeper
+        part.address, part.nbytes, part.owner_object = self.address + <size_t>start, max(stop - start, 0), owner
         return part
 
     def __dlpack__(
@@ -204,11 +201,11 @@ cdef class Buffer(Handle):
         copy: bool | None = None,
     ) -> object:
         """Share or copy the bytes as int8. `stream` waits for the work on them, unless it is -1; None means 1."""
-        return _exchange.dlpack(self, stream, max_version, dl_device, copy)
+        return upward.exchange.dlpack(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """DLPack's number for the kind of memory, and the device's."""
-        return _exchange.dlpack_device(self)
+        return upward.exchange.dlpack_device(self)
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         cdef MemoryRef box = self.pin()
@@ -241,7 +238,7 @@ cdef class Buffer(Handle):
     def owner(self) -> object:
         """The object given to `from_handle` to keep the memory alive, if there was one."""
         with cython.critical_section(self):
-            return self.keeper
+            return self.owner_object
 
     @property
     def device_id(self) -> int:
@@ -280,10 +277,23 @@ cdef class Buffer(Handle):
     def ipc_descriptor(self) -> IPCBufferDescriptor:
         """A picklable name for a buffer of a shared pool, for `Buffer.from_ipc_descriptor` in another process."""
         self.pin()
-        return _ipc.describe_buffer(self)
+        return upward.registry.describe_buffer(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _ipc.receive_buffer, (self.memory_resource, self.ipc_descriptor)
+        return Buffer._unpickle, (self.memory_resource, self.ipc_descriptor)
+
+    # Descriptors are unpickled through this class too, as they have no public name of their own for a pickle to give.
+    @classmethod
+    def _unpickle(cls, *fields: Any) -> Buffer:
+        return upward.registry.receive_buffer(*fields)
+
+    @classmethod
+    def _unpickle_descriptor(cls, *fields: Any) -> IPCBufferDescriptor:
+        return upward.registry.describe(*fields)
+
+    @classmethod
+    def _unpickle_fabric_descriptor(cls, *fields: Any) -> IPCBufferDescriptor:
+        return upward.registry.receive_fabric_descriptor(*fields)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Buffer):
@@ -306,7 +316,7 @@ cdef Buffer wrap_buffer(type cls, MemoryBox* box, object resource):
     return buffer
 
 
-cdef size_t as_size(object size) except? 1:
+cpdef size_t as_size(object size) except? 1:
     if isinstance(size, float) and size.is_integer():  # Programs write 1e9.
         size = int(size)
     elif type(size) is not int:
@@ -344,7 +354,7 @@ cdef str why_unreachable(Buffer buffer, MemoryBox* box, int device, bint is_capt
         return None  # A graph's own allocations have no memory behind them until it runs.
     if is_reachable(buffer.address, placement, device):
         if placement.is_known and (placement.is_host or placement.is_managed or placement.device == device):
-            box.reachable_from.store(device)  # Not for peer access, which can be revoked.
+            box.reachable_from.store(device)  # Peer access is not remembered, as it can be revoked.
         return None
     if not placement.is_known:
         return "a Buffer of pageable host memory, which the GPU cannot reach. Copy it to the device."
@@ -357,14 +367,14 @@ cdef str why_unreachable(Buffer buffer, MemoryBox* box, int device, bint is_capt
 
 
 cdef class SpanReader:
-    """The way to other libraries' arrays, whose readers are loaded only when one is met."""
+    """Finds the bytes of another library's array. `exchange` implements it, and is imported only for such an array."""
 
     cdef Span read(self, object array, Submission* work, bint is_written) except *:
         raise TypeError(f"Expected a Buffer or an array, not {type(array).__name__}")
 
 
 cdef int read_span(object end, Submission& work, bint is_written, Span* span) except -1:
-    """One end of a copy, which `work` then keeps alive."""
+    """Fill in `span` for the source or the destination of a copy, which `work` then keeps alive."""
     if not isinstance(end, Buffer):
         return read_array_span(end, work, is_written, span)
     cdef MemoryRef box = (<Buffer>end).slot.pin()
@@ -379,7 +389,7 @@ cdef int read_span(object end, Submission& work, bint is_written, Span* span) ex
 cdef int read_array_span(object array, Submission& work, bint is_written, Span* span) except -1:
     cdef HostSpan host = host_span(array, is_written)
     if host is None:
-        span[0] = (<SpanReader>_exchange.ARRAY_SPANS).read(array, &work, is_written)
+        span[0] = (<SpanReader>upward.exchange.ARRAY_SPANS).read(array, &work, is_written)
     else:
         work.keep(new PythonBox(host), <cu.CUdeviceptr>host.view.buf, host.view.len)
         span[0] = Span(<cu.CUdeviceptr>host.view.buf, host.view.len, True)
@@ -397,15 +407,14 @@ cdef int copy(object dst, object src, object stream, object options, object bloc
             f"{operation.decode()}: the source has {source.size} bytes, but the destination has {target.size}. "
             "Slice the larger one to copy a part."
         )
-    if blocking and work.is_capturing:
-        raise RuntimeError(f"{operation.decode()}: a captured copy runs with its graph, so it cannot be blocking.")
+    check_can_block(work, blocking, operation)
     if options is not None:
         ends = target.address, source.address, source.size
         if _copies.copy_one(*ends, options, <size_t>work.handle, work.is_capturing):
             blocking = True
     elif source.size:
         check(driver.cuMemcpyAsync(target.address, source.address, source.size, work.handle), operation)
-    check(work.finish(), operation)
-    if blocking or (blocking is None and (target.is_pageable or source.is_pageable) and not work.is_capturing):
-        wait_for(work.stream.get(), operation)
-    return 0
+    return finish_copy(work, blocking, target.is_pageable or source.is_pageable, operation)
+
+
+publish_type(Buffer, "cuda.core.Buffer")

@@ -1,66 +1,16 @@
-"""Copies in batches, and copies with options."""
+"""The driver's batched copy, which is also the only copy that takes options."""
 
 from libc.string cimport memset
-from libcpp.vector cimport vector
 
-cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport Submission
 from cuda.core._driver.runtime cimport check
-from cuda.core._lifetime.waiting cimport wait_for
-from cuda.core._execution.stream cimport begin_on
-from cuda.core._memory.buffer cimport Span, read_span
-from cuda.core._memory.location cimport as_location
+from cuda.core._memory.location_struct cimport location_struct
 
 from cuda.core._driver.runtime import driver_version
-from cuda.core._memory.batches import batch_of, one_for_each
+from cuda.core._memory.locations import driver_location
 from cuda.core._memory.options import CopyOptions
-from cuda.core._memory.places import place_of
 from cuda.core._support.options import as_options
-
-
-cdef cppclass Batch:
-    vector[cu.CUdeviceptr] targets, sources
-    vector[size_t] sizes
-    vector[cu.CUmemcpyAttributes] attributes
-    vector[size_t] starts  # For each entry of `attributes`, the first copy that it applies to.
-
-
-def copy_batch(
-    stream: IsStreamType,
-    srcs: Sequence[Buffer],
-    dsts: Sequence[Buffer],
-    *,
-    options: CopyOptions | Sequence[CopyOptions] | None = None,
-) -> None:
-    """Copy each source to its destination, with one set of options or one for each.
-
-    The copies run in any order, so none may write what another reads or writes. Host arrays can stand for buffers, and
-    the call then returns when the batch has finished.
-    """
-    cdef Submission work
-    cdef Batch batch
-    cdef Span source, target
-    cdef bint is_pageable = False
-    sources, targets = batch_of(srcs, "srcs"), batch_of(dsts, "dsts")
-    if len(sources) != len(targets):
-        raise ValueError(f"copy_batch: srcs has {len(sources)} buffers, but dsts has {len(targets)}.")
-    begin_on(work, stream, "copy_batch")
-    previous = None
-    for i, chosen in enumerate(one_for_each(options, sources, "options")):
-        read_span(sources[i], work, False, &source)
-        read_span(targets[i], work, True, &target)
-        if source.size != target.size:
-            raise ValueError(f"copy_batch: srcs[{i}] has {source.size} bytes, but dsts[{i}] has {target.size}.")
-        if source.size:
-            add(batch, target.address, source.address, source.size, chosen, chosen is not previous)
-            is_pageable |= source.is_pageable or target.is_pageable
-            previous = chosen
-    cdef bint must_wait = submit(batch, work.handle, work.is_capturing, "copy_batch")
-    check(work.finish(), "copy_batch")
-    if must_wait or (is_pageable and not work.is_capturing):
-        wait_for(work.stream.get(), "copy_batch")
 
 
 def copy_one(target: int, source: int, size: int, options: object, size_t stream, is_capturing: bool) -> bool:
@@ -93,9 +43,9 @@ cdef cu.CUmemcpyAttributes attributes_of(object options) except *:
     elif options.src_access_order == "any":
         attributes.srcAccessOrder = cu.CU_MEMCPY_SRC_ACCESS_ORDER_ANY
     if options.src_location_hint is not None:
-        attributes.srcLocHint = as_location(place_of(options.src_location_hint, "src_location_hint"))
+        attributes.srcLocHint = location_struct(driver_location(options.src_location_hint, "src_location_hint"))
     if options.dst_location_hint is not None:
-        attributes.dstLocHint = as_location(place_of(options.dst_location_hint, "dst_location_hint"))
+        attributes.dstLocHint = location_struct(driver_location(options.dst_location_hint, "dst_location_hint"))
     if options.overlap_mode != "default":
         attributes.flags = cu.CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE
     return attributes

@@ -7,7 +7,7 @@ from cuda.core._arrays.readers cimport is_array
 from cuda.core._memory.buffer cimport Span, SpanReader
 
 from cuda.core._arrays.dtypes import ELEMENTS
-from cuda.core._support.lazy import upward
+from cuda.core._support import upward
 
 
 cdef int read_buffer(TrackedArray array, Buffer buffer) except -1:
@@ -60,7 +60,7 @@ def dlpack(
     cdef TrackedArray array = TrackedArray.__new__(TrackedArray)
     read_buffer(array, buffer)
     if wants_copy(array, dl_device, copy):
-        return to_capsule(upward("_views.creation.copy_to_export")(buffer, dl_device), stream, max_version, True)
+        return to_capsule(upward.creation.copy_to_export(buffer, dl_device), stream, max_version, True)
     return to_capsule(array, stream, max_version, False)
 
 

@@ -6,18 +6,18 @@ from libcpp.vector cimport vector
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport MemoryRef, Placement, RelaxedScope, Submission, locate
 from cuda.core._driver.runtime cimport check, require_driver
 from cuda.core._execution.context cimport any_context
 from cuda.core._execution.stream cimport begin_outside_capture
+from cuda.core._lifetime.handles cimport MemoryRef, Placement, RelaxedScope, Submission, locate
 from cuda.core._memory.buffer cimport Buffer
-from cuda.core._memory.location cimport as_location
+from cuda.core._memory.location_struct cimport location_struct
 
 from cuda.core._driver.runtime import driver_version
 from cuda.core._execution.device import Device
 from cuda.core._execution.host import Host
 from cuda.core._memory.batches import batch_of, one_for_each
-from cuda.core._memory.places import DEVICE, HOST, location_at, place_of
+from cuda.core._memory.locations import DEVICE, HOST, driver_location, location_at
 from cuda.core._memory.resources.pool_settings import LiveSet
 
 
@@ -26,7 +26,7 @@ cdef class ManagedBuffer(Buffer):
 
     def prefetch(self, location: Device | Host, *, stream: IsStreamType) -> None:
         """Move the pages to `location`, in stream order."""
-        migrate(stream, [self], [place_of(location)], False, "ManagedBuffer.prefetch")
+        migrate(stream, [self], [driver_location(location)], False, "ManagedBuffer.prefetch")
 
     def discard(self, *, stream: IsStreamType) -> None:
         """Give up the contents, so that they need not be moved. It needs CUDA 13."""
@@ -34,7 +34,7 @@ cdef class ManagedBuffer(Buffer):
 
     def discard_prefetch(self, location: Device | Host, *, stream: IsStreamType) -> None:
         """Give up the contents, and make the pages ready at `location`. It needs CUDA 13."""
-        migrate(stream, [self], [place_of(location)], True, "ManagedBuffer.discard_prefetch")
+        migrate(stream, [self], [driver_location(location)], True, "ManagedBuffer.discard_prefetch")
 
     @property
     def read_mostly(self) -> bool:
@@ -110,7 +110,7 @@ def prefetch_batch(
 ) -> None:
     """Move managed buffers to one location, or each to its own."""
     batch = batch_of(buffers, "buffers")
-    migrate(stream, batch, places_for(locations, batch), False, "prefetch_batch")
+    migrate(stream, batch, destinations_for(locations, batch), False, "prefetch_batch")
 
 
 def discard_batch(stream: IsStreamType, buffers: Sequence[Buffer]) -> None:
@@ -123,15 +123,15 @@ def discard_prefetch_batch(
 ) -> None:
     """Give up the contents of managed buffers, and make their pages ready at `locations`. It needs CUDA 13."""
     batch = batch_of(buffers, "buffers")
-    migrate(stream, batch, places_for(locations, batch), True, "discard_prefetch_batch")
+    migrate(stream, batch, destinations_for(locations, batch), True, "discard_prefetch_batch")
 
 
-cdef list places_for(object locations, list batch):
-    return [place_of(location) for location in one_for_each(locations, batch, "locations")]
+cdef list destinations_for(object locations, list batch):
+    return [driver_location(location) for location in one_for_each(locations, batch, "locations")]
 
 
 cdef object accessor(object location):
-    if place_of(location)[0] not in (DEVICE, HOST):
+    if driver_location(location)[0] not in (DEVICE, HOST):
         raise ValueError(f"accessed_by holds devices and Host(), not a NUMA node such as {location}.")
     return location
 
@@ -149,7 +149,7 @@ cdef MemoryRef pin_managed(object buffer) except *:
 
 cdef int advise(Buffer buffer, cu.CUmem_advise advice, object location) except -1:
     cdef MemoryRef _pinned = pin_managed(buffer)
-    cdef cu.CUmemLocation target = as_location(place_of(location))
+    cdef cu.CUmemLocation target = location_struct(driver_location(location))
     cdef RelaxedScope scope
     check(scope.enter(any_context("Advising on managed memory")), "Advising on managed memory")
     if buffer.nbytes:
@@ -163,7 +163,7 @@ cdef list query(Buffer buffer, cu.CUmem_range_attribute attribute, size_t count)
     cdef vector[int] values
     cdef RelaxedScope scope
     cdef const char* operation = "Reading managed memory's advice"
-    # Cython would pass this expression itself as a reference to a dead temporary.
+    # This needs a variable: given the expression, Cython would pass `assign` a reference to a dead temporary.
     cdef int none = -2 if attribute == cu.CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY else 0
     values.assign(count, none)
     check(scope.enter(any_context(operation)), operation)
@@ -176,8 +176,8 @@ cdef object query_location(Buffer buffer, cu.CUmem_range_attribute kind, cu.CUme
     return location_at(query(buffer, kind, 1)[0], query(buffer, number, 1)[0])
 
 
-cdef int migrate(object stream, list buffers, list places, bint discards, const char* operation) except -1:
-    """Discard the buffers, prefetch them to `places`, or both."""
+cdef int migrate(object stream, list buffers, list destinations, bint discards, const char* operation) except -1:
+    """Discard the buffers, prefetch them to `destinations`, or both."""
     cdef vector[cu.CUdeviceptr] addresses
     cdef vector[size_t] sizes, indices
     cdef vector[cu.CUmemLocation] targets
@@ -193,14 +193,15 @@ cdef int migrate(object stream, list buffers, list places, bint discards, const 
             indices.push_back(sizes.size())
             addresses.push_back((<Buffer>buffer).address)
             sizes.push_back((<Buffer>buffer).nbytes)
-            if places:
-                targets.push_back(as_location(places[i]))
+            if destinations:
+                targets.push_back(location_struct(destinations[i]))
     cdef size_t count = sizes.size()
-    # The driver's batches refuse the legacy stream. As a discard only gives leave to lose data, it can be left out.
+    # The driver's batched calls refuse the legacy stream, so there we prefetch one by one. A discard only allows the
+    # driver to lose the data, so it is correct to skip it.
     if not count or <size_t>work.handle == 1 or driver_version() < 13000 or (count == 1 and not discards):
         for i in range(targets.size()):
             check(driver.cuMemPrefetchAsync(addresses[i], sizes[i], targets[i], 0, work.handle), operation)
-    elif not places:
+    elif not destinations:
         status = driver.cuMemDiscardBatchAsync(addresses.data(), sizes.data(), count, 0, work.handle)
     elif discards:
         status = driver.cuMemDiscardAndPrefetchBatchAsync(

@@ -1,11 +1,10 @@
 """The options of memory resources and copies."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from cuda.core._execution.device import Device
+from cuda.core._execution.host import Host
 from cuda.core._support.enums import (
     ManagedMemoryLocationType,
     MemcpyOverlapMode,
@@ -16,10 +15,7 @@ from cuda.core._support.enums import (
     VirtualMemoryHandleType,
     VirtualMemoryLocationType,
 )
-
-if TYPE_CHECKING:
-    from cuda.core._execution.device import Device
-    from cuda.core._execution.host import Host
+from cuda.core._support.lazy import publish
 
 
 @dataclass
@@ -118,3 +114,8 @@ class CopyOptions:
     def __post_init__(self) -> None:
         object.__setattr__(self, "src_access_order", MemcpySrcAccessOrder(self.src_access_order))
         object.__setattr__(self, "overlap_mode", MemcpyOverlapMode(self.overlap_mode))
+
+
+publish(DeviceMemoryResourceOptions, ManagedMemoryResourceOptions, PinnedMemoryResourceOptions)
+publish(VirtualMemoryResourceOptions)
+publish(CopyOptions, package="cuda.core.utils")

@@ -2,6 +2,8 @@
 
 from enum import IntEnum, StrEnum
 
+from cuda.core._support.lazy import publish
+
 
 class MemcpyOverlapMode(StrEnum):
     """Whether a copy should try to run beside kernels."""
@@ -215,3 +217,7 @@ class TensorMapIm2ColWideMode(IntEnum):
 
     W = 0
     W128 = 1
+
+
+publish(*[cls for cls in globals().values() if getattr(cls, "__module__", "") == __name__], package="cuda.core.typing")
+publish(MemcpyOverlapMode, MemcpySrcAccessOrder, package="cuda.core.utils")

@@ -1,4 +1,4 @@
-"""Imports that wait for their first use, to keep `import cuda.core` fast and the layers one-way."""
+"""Imports that wait for their first use, to keep `import cuda.core` fast, and the public names that they give."""
 
 from __future__ import annotations
 
@@ -40,6 +40,12 @@ def upward(path: str) -> Any:
         module, _, name = path.rpartition(".")
         _found[path] = getattr(import_module(f"cuda.core.{module}"), name)
     return _found[path]
+
+
+def publish(*classes: type, package: str = "cuda.core") -> None:
+    """Make pickles name these classes by the public package that exports them, so that their modules can move."""
+    for cls in classes:
+        cls.__module__ = package
 
 
 def lazy_exports(

@@ -1,6 +1,6 @@
 """Arrays that own their device memory."""
 
-from __future__ import annotations
+from typing import Any, cast
 
 from cuda.core._arrays.dtypes import as_dtype
 from cuda.core._arrays.layout import StridedLayout
@@ -11,10 +11,6 @@ from cuda.core._support.lazy import numpy
 from cuda.core._views import driver_copies, transfer
 from cuda.core._views.device_array import DeviceArray
 from cuda.core._views.view import StridedMemoryView
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 _HOST_RESOURCES = {3: LegacyPinnedMemoryResource, 13: ManagedMemoryResource}
@@ -45,7 +41,7 @@ def to_device(device: Device, array: Any, stream: Any) -> DeviceArray:
     # A field of a packed record has strides that no layout can count in elements.
     if type(array).__module__ == "numpy" and any(stride % (array.itemsize or 1) for stride in array.strides):
         array = array.copy()
-    return transfer.copy(device, array, stream, None, None, b"Device.to_device")
+    return cast(DeviceArray, transfer.copy(device, array, stream, None, None, b"Device.to_device"))
 
 
 def copy_to_export(array: Any, dl_device: tuple[int, int] | None) -> StridedMemoryView:

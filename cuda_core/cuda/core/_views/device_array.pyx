@@ -1,6 +1,6 @@
 """DeviceArray."""
 
-from cuda.core._support.lazy import upward
+from cuda.core._support import upward
 
 
 cdef class DeviceArray(StridedMemoryView):
@@ -41,7 +41,7 @@ cdef class DeviceArray(StridedMemoryView):
             TypeError: The value is of the wrong kind, such as a float for integers.
             OverflowError: The value does not fit.
         """
-        upward("_views.filling.fill")(self, value, stream)
+        upward.filling.fill(self, value, stream)
 
     @property
     def T(self) -> DeviceArray:

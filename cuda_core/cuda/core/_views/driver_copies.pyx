@@ -1,6 +1,6 @@
 """The driver's part in copying and filling arrays."""
 
-from libc.stdint cimport uint8_t, uint16_t, uint32_t
+from libc.stdint cimport uint32_t
 from libc.string cimport memset as clear
 
 cimport cuda_h as cu
@@ -8,9 +8,9 @@ from cuda_h cimport driver
 
 from cuda.core._arrays.dlpack cimport DEVICE_CPU
 from cuda.core._driver.runtime cimport check
-from cuda.core._execution.stream cimport begin_on, bound_stream
-from cuda.core._lifetime.handles cimport StreamRef, Submission
-from cuda.core._lifetime.waiting cimport wait_for
+from cuda.core._execution.stream cimport begin_on, bound_stream, sync_stream
+from cuda.core._lifetime.handles cimport Submission
+from cuda.core._memory.fill_pattern cimport queue_fill, read_pattern
 from cuda.core._views.view cimport StridedMemoryView
 
 
@@ -48,23 +48,17 @@ def copy_box(
 
 def wait(stream: object) -> None:
     """Wait for any kind of stream argument."""
-    cdef StreamRef box = bound_stream(stream, "Copying an array")
-    wait_for(box.get(), "Copying an array")
+    sync_stream(stream, "Copying an array")
 
 
 def memset(StridedMemoryView dst not None, bytes pattern not None, stream: object) -> None:
     """Fill a contiguous array with a pattern of 1, 2 or 4 bytes."""
     cdef Submission work
-    cdef size_t count = dst.covered().size // len(pattern)
-    cdef uint32_t value = int.from_bytes(pattern, "little")
+    cdef uint32_t bits
+    cdef size_t width = read_pattern(pattern, &bits)
     begin_on(work, stream, "Filling an array")
     dst.join(&work, True)
-    if count and len(pattern) == 1:
-        check(driver.cuMemsetD8Async(dst.address, <uint8_t>value, count, work.handle), "Filling an array")
-    elif count and len(pattern) == 2:
-        check(driver.cuMemsetD16Async(dst.address, <uint16_t>value, count, work.handle), "Filling an array")
-    elif count:
-        check(driver.cuMemsetD32Async(dst.address, value, count, work.handle), "Filling an array")
+    check(queue_fill(dst.address, dst.covered().size, bits, width, work.handle), "Filling an array")
     check(work.finish(), "Filling an array")
 
 

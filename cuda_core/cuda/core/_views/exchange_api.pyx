@@ -14,9 +14,17 @@ from cuda.core._arrays.layout cimport layout_from_c
 from cuda.core._arrays.loans cimport TrackedArray
 from cuda.core._arrays.readers cimport read_managed
 
-from cuda.core._execution.device import Device
 from cuda.core._arrays.dtypes import dtype_of
-from cuda.core._support.lazy import numpy, upward
+from cuda.core._execution.device import Device
+from cuda.core._support.lazy import numpy
+
+cdef object view_type
+
+
+def set_view_type(cls: type) -> None:
+    """Take the class of the views to make. It offers this API as an attribute, so this module cannot import it."""
+    global view_type
+    view_type = cls
 
 
 cdef int current_stream(int32_t device_kind, int32_t device_id, void** out) except -1:
@@ -36,7 +44,6 @@ cdef int to_managed(PyObject* array, DLManagedTensorVersioned** out) except -1:
 
 
 cdef int from_managed(DLManagedTensorVersioned* managed, PyObject** out) except -1:
-    view_type = upward("_views.view.StridedMemoryView")
     view = view_type.__new__(view_type)
     read_managed(managed, view)
     Py_INCREF(view)
@@ -49,7 +56,7 @@ cdef int allocate(DLTensor* like, DLManagedTensorVersioned** out, void* context,
         dtype = dtype_of(pack_element(like.dtype))
         shape = layout_from_c(like.ndim, like.shape, NULL, dtype.itemsize).shape
         if like.device.kind == DEVICE_CPU:
-            view = upward("_views.view.StridedMemoryView").from_array_interface(numpy.empty(shape, dtype))
+            view = view_type.from_array_interface(numpy.empty(shape, dtype))
         elif like.device.kind == DEVICE_CUDA:
             device = Device(like.device.id)
             view = device.empty(shape, dtype, stream=device.default_stream)

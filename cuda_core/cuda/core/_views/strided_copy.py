@@ -118,7 +118,8 @@ class StridedCopy:
         buffer = allocator.allocate(layout.required_size_in_bytes(), stream=self.stream)
         if not buffer.is_device_accessible:
             raise ValueError(f"The allocator must give memory that kernels can use, and {allocator!r} does not.")
-        return like._like(buffer, layout)
+        staged: StridedMemoryView = like._like(buffer, layout)
+        return staged
 
     def _wait(self) -> None:
         self._refuse_capture()

@@ -8,12 +8,12 @@ from libcpp.vector cimport vector
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport ContextScope, Placement, is_reachable, locate
+from cuda.core._arrays.dlpack cimport DEVICE_CPU, DEVICE_CUDA
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport context_on
-from cuda.core._arrays.dlpack cimport DEVICE_CPU, DEVICE_CUDA
 from cuda.core._launch.arguments cimport register_packer
 from cuda.core._launch.packer cimport Argument, Packer, pack_bytes, role_of
+from cuda.core._lifetime.handles cimport ContextScope, Placement, is_reachable, locate
 from cuda.core._memory.buffer cimport Buffer
 from cuda.core._views.view cimport StridedMemoryView
 

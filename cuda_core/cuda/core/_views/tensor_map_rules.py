@@ -1,7 +1,5 @@
 """The options of a tensor map, and the hardware's rules for it, checked in the array's own axis order."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +11,7 @@ from cuda.core._support.enums import (
     TensorMapOOBFill,
     TensorMapSwizzle,
 )
+from cuda.core._support.lazy import publish
 from cuda.core._support.values import as_integer, as_integers, as_member
 
 _CHOICES: dict[str, Any] = {
@@ -150,3 +149,6 @@ def _data_type(given: object, element: str, itemsize: int) -> TensorMapDataType:
     if size != itemsize:
         raise ValueError(f"data_type {given.name} has {size} bytes, but the array's elements have {itemsize}.")
     return given
+
+
+publish(TensorMapDescriptorOptions)

@@ -17,4 +17,4 @@ cdef class StridedMemoryView(TrackedArray):
     cdef StridedMemoryView blank_like(self)
     cdef int share(self, StridedMemoryView other) except -1
     cdef tuple span(self)
-    cdef int relay(self, StridedLayout layout) except -1
+    cdef int set_layout(self, StridedLayout layout) except -1

@@ -20,11 +20,9 @@ from cuda.core._memory.exchange cimport read_buffer
 import warnings
 
 from cuda.core._arrays.dtypes import as_dtype
-from cuda.core._support.lazy import LazyModule, numpy, upward
-from cuda.core._views.exchange_api import CAPSULE
-
-_transfer = LazyModule("cuda.core._views.transfer")
-_tensor_map = LazyModule("cuda.core._views.tensor_map")
+from cuda.core._support import upward
+from cuda.core._support.lazy import numpy
+from cuda.core._views.exchange_api import CAPSULE, set_view_type
 
 cdef tuple SHARED_WITH_HOST = (DEVICE_CUDA_HOST, DEVICE_CUDA_MANAGED)
 
@@ -59,7 +57,21 @@ cdef class StridedMemoryView(TrackedArray):
 
     @classmethod
     def from_any_interface(cls, obj: object, stream_ptr: int | None = None) -> StridedMemoryView:
-        """A view through DLPack if possible, else `__cuda_array_interface__`, else `__array_interface__`."""
+        """A view through DLPack if possible, else `__cuda_array_interface__`, else `__array_interface__`.
+
+        Args:
+            obj: A Buffer, a view, or another library's array. Nothing is copied.
+            stream_ptr: The stream on which you will use the view, or -1 for no ordering.
+
+        Raises:
+            BufferError: `obj` has none of these interfaces, or `stream_ptr` is needed and missing.
+
+        Example:
+            >>> from cuda.core.utils import StridedMemoryView
+            >>> view = StridedMemoryView.from_any_interface(np.zeros((2, 3), np.float32).T, -1)
+            >>> view.shape, view.strides, view.is_device_accessible
+            ((3, 2), (1, 3), False)
+        """
         cdef StridedMemoryView view = blank(cls)
         view.read_any(obj, consumer_of(stream_ptr, obj), False)
         return view
@@ -105,10 +117,13 @@ cdef class StridedMemoryView(TrackedArray):
         itemsize: int | None = None,
         dtype: numpy.dtype | None = None,
         is_readonly: bool = False,
-    ) -> StridedMemoryView:
+    ) -> Self:
         """A view of a buffer's memory, which then outlives `buffer.close()`. No streams are ordered.
 
         `strides` counts elements. Give `dtype`, or `itemsize` for elements without a type.
+
+        Raises:
+            ValueError: The shape and strides reach outside the buffer, or the size of an element is not known.
         """
         if dtype is None and itemsize is None:
             raise ValueError("from_buffer needs dtype or itemsize, to know how large an element is.")
@@ -116,7 +131,7 @@ cdef class StridedMemoryView(TrackedArray):
         cdef StridedMemoryView view = of_buffer(blank(cls), buffer)
         view.set_dtype(dtype)
         view.read_only = is_readonly
-        view.relay(StridedLayout(shape, strides, dtype.itemsize if itemsize is None else itemsize))
+        view.set_layout(StridedLayout(shape, strides, dtype.itemsize if itemsize is None else itemsize))
         return check_itemsize(view, None if dtype is None else dtype.itemsize)
 
     cdef int read_any(self, obj, intptr_t stream, bint only_dlpack) except -1:
@@ -155,7 +170,7 @@ cdef class StridedMemoryView(TrackedArray):
         size = <object>self.layout.itemsize
         return base + self.layout.min_offset * size, base + (self.layout.max_offset * size + size)
 
-    cdef int relay(self, StridedLayout layout) except -1:
+    cdef int set_layout(self, StridedLayout layout) except -1:
         """Put another layout over the same memory, on a view that nobody has seen yet."""
         # Unsigned arithmetic wraps, so the bounds are checked on Python's integers.
         base = <object>self.address - self.layout.slice_offset * self.layout.itemsize
@@ -175,7 +190,7 @@ cdef class StridedMemoryView(TrackedArray):
         cdef StridedMemoryView view = self.blank_like()
         view.share(self)
         if layout is not None:
-            view.relay(layout)
+            view.set_layout(layout)
         if dtype is not None:
             view.set_dtype(as_dtype(dtype))
             return check_itemsize(view, view.numpy_dtype.itemsize)
@@ -192,7 +207,7 @@ cdef class StridedMemoryView(TrackedArray):
         else:
             view.share(memory)
         view.element, view.numpy_dtype = self.element, self.numpy_dtype
-        view.relay(layout)
+        view.set_layout(layout)
         return view
 
     def copy_from(
@@ -207,11 +222,16 @@ cdef class StridedMemoryView(TrackedArray):
         The two may have any strides, may be on the host or a device, and may overlap.
 
         Args:
+            other: The source.
             stream: With None, the copy runs on the arrays' device, after all the work that we have queued on them.
             allocator: Where to get device memory if the copy needs a temporary.
-            blocking: Whether to wait for the copy. The default is to wait if one side is host memory, or with no stream.
+            blocking: Whether to wait for the copy. By default it waits if one side is host memory, or with no stream.
+
+        Raises:
+            TypeError: The dtypes differ.
+            ValueError: The shapes do not broadcast, or this view is read-only or has elements that overlap.
         """
-        _transfer.copy(self, other, stream, allocator, blocking, b"StridedMemoryView.copy_from")
+        upward.transfer.copy(self, other, stream, allocator, blocking, b"StridedMemoryView.copy_from")
 
     def copy_to(
         self,
@@ -221,14 +241,14 @@ cdef class StridedMemoryView(TrackedArray):
         blocking: bool | None = None,
     ) -> None:
         """Copy this view into another view or any array. See `copy_from`."""
-        _transfer.copy(other, self, stream, allocator, blocking, b"StridedMemoryView.copy_to")
+        upward.transfer.copy(other, self, stream, allocator, blocking, b"StridedMemoryView.copy_to")
 
     def to_numpy(self, *, stream: IsStreamType | None = None) -> numpy.ndarray:
         """Wait for a C-order NumPy copy, made on `stream`, or by default after all our work on this memory."""
         if self.get_dtype() is None:
             raise TypeError("This view has no dtype. Give it one with view(dtype=...).")
         result = numpy.empty(self.layout.shape, self.get_dtype())
-        _transfer.copy(result, self, stream, None, True, b"StridedMemoryView.to_numpy")
+        upward.transfer.copy(result, self, stream, None, True, b"StridedMemoryView.to_numpy")
         return result
 
     def as_tensor_map(
@@ -244,7 +264,7 @@ cdef class StridedMemoryView(TrackedArray):
         oob_fill: object = None,
     ) -> TensorMapDescriptor:
         """A descriptor for tiled TMA copies of this array. Give `options`, or `box_dim` and the other keywords."""
-        return _tensor_map.TensorMapDescriptor.from_tiled(
+        return upward.tensor_map.TensorMapDescriptor.from_tiled(
             self, box_dim, options=options, element_strides=element_strides, data_type=data_type,
             interleave=interleave, swizzle=swizzle, l2_promotion=l2_promotion, oob_fill=oob_fill)
 
@@ -261,7 +281,7 @@ cdef class StridedMemoryView(TrackedArray):
         With no stream, pinned or managed memory is taken to be for the CPU, so the call itself waits for that work.
         """
         if wants_copy(self, dl_device, copy):
-            return to_capsule(upward("_views.creation.copy_to_export")(self, dl_device), stream, max_version, True)
+            return to_capsule(upward.creation.copy_to_export(self, dl_device), stream, max_version, True)
         capsule = to_capsule(self, stream, max_version, False)
         if stream is None and self.device.kind in SHARED_WITH_HOST and not any_capture():
             wait_for(stream_on(LEGACY_STREAM, self.device).get(), "StridedMemoryView.__dlpack__")
@@ -340,7 +360,7 @@ cdef class StridedMemoryView(TrackedArray):
         return self.layout
 
     def _repr_html_(self) -> str:
-        return upward("_display.tables.view_table")(self)
+        return upward.tables.view_table(self)
 
     def __repr__(self) -> str:
         try:
@@ -357,6 +377,7 @@ cdef class StridedMemoryView(TrackedArray):
 
 
 cdef StridedLayout EMPTY = StridedLayout((0,), None, 1)
+set_view_type(StridedMemoryView)
 
 
 cdef inline StridedMemoryView blank(cls):

@@ -6,17 +6,18 @@ __getattr__, __dir__, __all__ = _lazy_exports(
     globals(),
     {
         "graph._builder": "GraphBuilder",
-        "graph._definition": "GraphDefinition GraphNode",
+        "graph._definition": "GraphDefinition",
         "graph._executable": "Graph",
         "graph._executable_nodes": """
             ExecutableChildGraphNode ExecutableEventRecordNode ExecutableEventWaitNode ExecutableGraphNode
             ExecutableHostCallbackNode ExecutableKernelNode ExecutableMemcpyNode ExecutableMemsetNode
         """,
+        "graph._node_base": "GraphNode",
         "graph._nodes": """
             AllocNode ChildGraphNode ConditionalNode EmptyNode EventRecordNode EventWaitNode FreeNode HostCallbackNode
             IfElseNode IfNode KernelNode MemcpyNode MemsetNode SwitchNode WhileNode
         """,
         "graph._options": "GraphCompleteOptions GraphDebugPrintOptions",
-        "graph._store": "GraphCondition",
+        "graph._state": "GraphCondition",
     },
 )

@@ -6,19 +6,18 @@ from libcpp.vector cimport vector
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport ContextScope, EventRef, Ref, Slot, StreamRef, drain_all, may_call_driver
 from cuda.core._driver.runtime cimport check, driver_error
 from cuda.core._execution.stream cimport Stream, StreamHolder, bound_stream, new_stream
-from cuda.core.graph._store cimport MAX_BRANCHES, NodeRecord, Operation, Store, root_store
+from cuda.core._lifetime.handles cimport ContextScope, EventRef, Ref, Slot, StreamRef, drain_all, may_call_driver
+from cuda.core.graph._state cimport MAX_BRANCHES, GraphState, NodeRecord, Operation, root_state
 from cuda.core.graph.boxes cimport Capture, CaptureState
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._execution.callbacks import host_launch
-from cuda.core._support.lazy import LazyModule, upward
-from cuda.core.graph._executable import finished_store, instantiate
-
-_definition = LazyModule("cuda.core.graph._definition")
-_operations = LazyModule("cuda.core.graph._operations")
+from cuda.core._support import upward
+from cuda.core.graph import _definition, _operations  # no-cython-lint: the first registers GraphDefinition
+from cuda.core.graph._executable import instantiate
+from cuda.core.graph._state import finished_state
 
 cdef dict MODES = {
     "global": cu.CU_STREAM_CAPTURE_MODE_GLOBAL,
@@ -42,12 +41,20 @@ cdef class GraphBuilder(StreamHolder):
 
     `with builder.begin_building():` ends the capture after the block, and abandons it on an exception. A `with` block
     that starts while the builder is not building closes it afterwards.
+
+    Example:
+        >>> buffer = device.allocate(2, stream=stream)
+        >>> with device.create_graph_builder().begin_building() as builder:
+        ...     buffer.fill(7, stream=builder)
+        >>> builder.complete().launch(stream)
+        >>> list(buffer.copy_to(bytearray(2), stream=stream))
+        [7, 7]
     """
 
     cdef Stream own_stream  # None once closed.
     cdef Role role
     cdef Slot[Capture] capture  # A fork shares its origin's.
-    cdef Store store
+    cdef GraphState state
     cdef list blocks  # For each open `with` block, whether it ends the capture.
     cdef object __weakref__
 
@@ -66,32 +73,32 @@ cdef class GraphBuilder(StreamHolder):
             )
         return stream
 
-    cdef Store held_store(self):
+    cdef GraphState held_state(self):
         """None until a capture begins. Keep the result, as another thread may close the builder."""
         with cython.critical_section(self):
-            store = self.store
+            state = self.state
         self.held_stream()
-        return store
+        return state
 
     cdef Ref[Capture] building(self, str method) except *:
         self.held_stream()
         cdef Ref[Capture] capture = self.capture.pin()
         if capture.get() == NULL or not capture.get().is_open.load():
-            state = "has not begun: call begin_building() first" if capture.get() == NULL else "has ended"
-            raise RuntimeError(f"GraphBuilder.{method} works only while building, which {state}.")
+            why = "has not begun: call begin_building() first" if capture.get() == NULL else "has ended"
+            raise RuntimeError(f"GraphBuilder.{method} works only while building, which {why}.")
         return capture
 
-    cdef Store built(self):
-        store = self.held_store()
+    cdef GraphState built(self):
+        state = self.held_state()
         if self.role == FORK:
             raise RuntimeError("A builder from split() has no graph of its own: use the builder that it came from.")
-        if store is None or self.is_building:
+        if state is None or self.is_building:
             raise RuntimeError(f"This {UNFINISHED}")
-        store.pin()
-        return store
+        state.pin()
+        return state
 
-    def _finished_store(self) -> Store:
-        if self.held_store() is None or self.is_building:
+    def _finished_state(self) -> GraphState:
+        if self.held_state() is None or self.is_building:
             raise ValueError(f"That {UNFINISHED}")
         return self.built()
 
@@ -104,7 +111,7 @@ cdef class GraphBuilder(StreamHolder):
         """
         cdef StreamRef stream = bound_stream(self.held_stream(), "begin_building")
         cdef Ref[Capture] capture
-        store = self.held_store()
+        state = self.held_state()
         if not self.capture.empty():
             raise RuntimeError("This GraphBuilder has begun before. A builder captures once: create another.")
         if mode not in MODES:
@@ -113,15 +120,15 @@ cdef class GraphBuilder(StreamHolder):
             raise RuntimeError("This builder's stream is capturing another graph: end that first.")
         capture.reset(new Capture(stream, MODES[mode]))
         if self.role == BODY:
-            with store.tree.lock:
-                check(capture.get().begin(store.tree.box.get(), store.pin()), "begin_building")
+            with state.tree.lock:
+                check(capture.get().begin(state.tree.box.get(), state.pin()), "begin_building")
         else:
             check(capture.get().begin(NULL, NULL), "begin_building")
-            store = root_store(capture.get().graph.get(), stream.get().context)
-        store.hold(capture.get().uses.get())
+            state = root_state(capture.get().graph.get(), stream.get().context)
+        state.hold(capture.get().uses.get())
         with cython.critical_section(self):
             self.held_stream()
-            self.store = store
+            self.state = state
             self.capture.reset(capture.get())
         return self
 
@@ -140,15 +147,15 @@ cdef class GraphBuilder(StreamHolder):
     cdef int end(self, bint abandon, bint is_checked) except -1:
         cdef Ref[Capture] capture = self.capture.pin()
         with cython.critical_section(self):
-            store = self.store
-        if capture.get() == NULL or store is None or self.role == FORK or not capture.get().is_open.load():
+            state = self.state
+        if capture.get() == NULL or state is None or self.role == FORK or not capture.get().is_open.load():
             return 0
         if not capture.get().can_end_here():
             raise CUDAError(
                 "Only the thread that began this capture can end it (CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD).",
                 <int>cu.CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD,
             )
-        with store.tree.lock:
+        with state.tree.lock:
             status = capture.get().end(abandon)
         drain_all()
         if status == cu.CUDA_SUCCESS or not is_checked:
@@ -164,7 +171,11 @@ cdef class GraphBuilder(StreamHolder):
         raise error
 
     def complete(self, options: GraphCompleteOptions | None = None) -> Graph:
-        """Make an executable graph of what was captured."""
+        """Make an executable graph of what was captured.
+
+        Raises:
+            RuntimeError: The capture has not ended, or the driver finds that the graph cannot be run.
+        """
         return instantiate(self.built(), options)
 
     def close(self) -> None:
@@ -174,7 +185,7 @@ cdef class GraphBuilder(StreamHolder):
                 self.end(False, True)
         finally:
             with cython.critical_section(self):
-                self.own_stream = self.store = None
+                self.own_stream = self.state = None
             self.capture.reset()
 
     def __enter__(self) -> Self:
@@ -199,7 +210,7 @@ cdef class GraphBuilder(StreamHolder):
         builders = [self]
         check(origin.get().record(event), "split")
         for _ in range(count - 1):
-            fork = new_builder(new_stream(origin.get().context, None), FORK, self.held_store())
+            fork = new_builder(new_stream(origin.get().context, None), FORK, self.held_state())
             check(fork.own_stream.pin().get().wait(event.get()[0]), "split")
             fork.capture.reset(capture.get())
             capture.get().add_fork(fork.own_stream.pin())
@@ -235,7 +246,7 @@ cdef class GraphBuilder(StreamHolder):
     def create_condition(self, default_value: int | None = None) -> GraphCondition:
         """A condition for one conditional node. With `default_value`, each launch starts by setting it to that."""
         self.building("create_condition")
-        return self.held_store().create_condition(default_value)
+        return self.held_state().create_condition(default_value)
 
     def if_then(self, condition: GraphCondition) -> GraphBuilder:
         """A builder for work that runs if the condition is not zero."""
@@ -255,30 +266,30 @@ cdef class GraphBuilder(StreamHolder):
 
     cdef tuple branch(self, str method, object condition, str kind, object count):
         self.building(method)
-        record = self.append(_operations.conditional_operation(self.held_store(), condition, kind, count))
+        record = self.append(_operations.conditional_operation(self.held_state(), condition, kind, count))
         return tuple([new_builder(new_stream(record.context, None), BODY, body) for body in record.bodies])
 
     def embed(self, child: GraphBuilder | GraphDefinition) -> None:
         """Add a copy of a finished graph as one step of this one."""
-        cdef Store source = finished_store(child, "child")
+        cdef GraphState source = finished_state(child, "child")
         if not self.is_building:
             raise ValueError("GraphBuilder.embed works only while building: call begin_building() first.")
         with source.tree.lock:
-            self.append(_operations.child_operation(self.held_store(), None, source))
+            self.append(_operations.child_operation(self.held_state(), None, source))
 
     cdef NodeRecord append(self, Operation operation):
         """Add a node as if it had been captured."""
         cdef StreamRef stream = bound_stream(self, "Adding a node")
-        cdef CaptureState state
+        cdef CaptureState capture
         cdef ContextScope scope
         cdef vector[cu.CUgraphNode] after
         cdef unsigned flags = cu.CU_STREAM_SET_CAPTURE_DEPENDENCIES
-        store = self.held_store()
+        state = self.held_state()
         check(scope.enter(stream.get().context), "Adding a node")
-        with store.tree.lock:
-            check(state.read(stream.get()[0]), "Adding a node")
-            after.assign(state.tips, state.tips + state.count)
-            record = store.insert(operation, after.data(), after.size())
+        with state.tree.lock:
+            check(capture.read(stream.get()[0]), "Adding a node")
+            after.assign(capture.tips, capture.tips + capture.count)
+            record = state.insert(operation, after.data(), after.size())
             check(
                 driver.cuStreamUpdateCaptureDependencies(stream.get().handle, &record.node, NULL, 1, flags),
                 "Adding a node",
@@ -288,8 +299,8 @@ cdef class GraphBuilder(StreamHolder):
     def callback(self, fn: Callable[..., object], *, user_data: int | BufferLike | None = None) -> None:
         """Add a host function, as `host_launch` takes it, to run at this point of each launch."""
         self.building("callback")
-        store = self.held_store()
-        if store.graph != store.tree.box.get().handle:  # The driver's refusal could invalidate the capture.
+        state = self.held_state()
+        if state.graph != state.tree.box.get().handle:  # The driver's refusal could invalidate the capture.
             raise RuntimeError("The body of a conditional runs on the device, so it cannot hold a host callback.")
         host_launch(self.held_stream(), fn, user_data=user_data)
 
@@ -298,7 +309,7 @@ cdef class GraphBuilder(StreamHolder):
         self.built().print_dot(path, options)
 
     def _repr_svg_(self) -> str | None:
-        return upward("_display.pictures.graph_picture")(self)
+        return upward.pictures.graph_picture(self)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return self.held_stream().__cuda_stream__()
@@ -311,7 +322,7 @@ cdef class GraphBuilder(StreamHolder):
     @property
     def graph_definition(self) -> GraphDefinition:
         """The graph itself, to inspect or extend. A conditional's body has one before it begins, too."""
-        return _definition.definition_of(self.built())
+        return self.built().definition()
 
     @property
     def is_building(self) -> bool:
@@ -331,9 +342,9 @@ cdef class GraphBuilder(StreamHolder):
         return self.own_stream is None
 
 
-cdef GraphBuilder new_builder(Stream stream, Role role, Store store):
+cdef GraphBuilder new_builder(Stream stream, Role role, GraphState state):
     cdef GraphBuilder builder = GraphBuilder.__new__(GraphBuilder)
-    builder.own_stream, builder.role, builder.store = stream, role, store
+    builder.own_stream, builder.role, builder.state = stream, role, state
     builder.blocks = []
     return builder
 

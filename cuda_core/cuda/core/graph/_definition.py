@@ -1,348 +1,87 @@
 """Building a graph node by node."""
 
-# The driver picks each node's class, so the store cannot name it.
-# mypy: warn-return-any=False
 from __future__ import annotations
 
-import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, MutableSet
-from typing import TYPE_CHECKING, Any, Never
+from typing import TYPE_CHECKING
 
-from cuda.core._support.enums import GraphMemoryType
-from cuda.core._support.lazy import bindings, upward
-from cuda.core.graph import _kernels, _operations
-from cuda.core.graph._executable import finished_store, instantiate
-from cuda.core.graph._store import empty_store
+from cuda.core._support import upward
+from cuda.core.graph._executable import Graph, instantiate
+from cuda.core.graph._node_base import GraphNode, _NodeAdder
+from cuda.core.graph._nodes import EmptyNode
+from cuda.core.graph._options import GraphCompleteOptions, GraphDebugPrintOptions
+from cuda.core.graph._state import GraphCondition, GraphState, empty_state
 
 if TYPE_CHECKING:
-    from cuda.bindings.driver import CUgraph, CUgraphNode, CUgraphNodeType
-
-    from cuda.core._code.kernel import Kernel
-    from cuda.core._execution.device import Device
-    from cuda.core._execution.event import Event
-    from cuda.core._launch.config import LaunchConfig
-    from cuda.core._memory.buffer import Buffer
-    from cuda.core.graph import _nodes
-    from cuda.core.graph._executable import Graph
-    from cuda.core.graph._options import GraphCompleteOptions, GraphDebugPrintOptions
-    from cuda.core.graph._store import GraphCondition, NodeRecord, Operation, Store
+    from cuda.bindings.driver import CUgraph
 
 
-class _Origin:
-    """Where a new node can start: in a definition, with nothing before it, or after a node."""
-
-    __slots__ = ("__weakref__", "_record", "_store")
-    _record: NodeRecord | None
-    _store: Store
-
-    def _add(self, operation: Operation) -> Any:
-        return self._store.add(operation, self._record)
-
-    def launch(self, config: LaunchConfig, kernel: Kernel, *args: object) -> _nodes.KernelNode:
-        """Add a kernel, with the arguments and checks of `cuda.core.launch`."""
-        return self._store.add(_kernels.kernel_operation(self._store, None, config, kernel, args), self._record)
-
-    def join(self, *nodes: GraphNode) -> _nodes.EmptyNode:
-        """Add an empty node that also waits for all of `nodes`."""
-        others = tuple(dict.fromkeys(map(record_of, nodes)))
-        return self._store.add(_operations.empty_operation(self._store), self._record, others)
-
-    def memset(
-        self, dst: Buffer | int, value: object, width: int, height: int = 1, pitch: int = 0, *, dst_owner: object = None
-    ) -> _nodes.MemsetNode:
-        """Add a fill of `height` rows of `width` elements, whose starts are `pitch` bytes apart.
-
-        `value` is a byte as an int, or an element of 1, 2 or 4 bytes such as `np.float32(1)`. The graph keeps a
-        Buffer, and for a raw address it keeps `dst_owner`.
-        """
-        return self._add(_operations.memset_operation(self._store, None, dst, value, width, height, pitch, dst_owner))
-
-    def memcpy(
-        self, dst: Buffer | int, src: Buffer | int, size: int, *, dst_owner: object = None, src_owner: object = None
-    ) -> _nodes.MemcpyNode:
-        """Add a copy of `size` bytes. The graph keeps a Buffer, and for a raw address it keeps the owner given."""
-        return self._add(_operations.memcpy_operation(self._store, None, dst, src, size, dst_owner, src_owner))
-
-    def allocate(
-        self,
-        size: int,
-        *,
-        device: Device | int | None = None,
-        memory_type: GraphMemoryType = GraphMemoryType.DEVICE,
-        peer_access: list[Device | int] | None = None,
-    ) -> _nodes.AllocNode:
-        """Add an allocation of `size` bytes on `device`, or the current one. Later nodes use its `dptr`.
-
-        The devices in `peer_access` can read and write it too. A graph that allocates cannot lose nodes or edges, be
-        embedded, or have two executables at once.
-        """
-        return self._add(_operations.alloc_operation(self._store, size, device, memory_type, peer_access))
-
-    def deallocate(self, dptr: int) -> _nodes.FreeNode:
-        """Add the free of what an allocation node made."""
-        return self._add(_operations.free_operation(self._store, dptr))
-
-    def embed(self, child: GraphDefinition) -> _nodes.ChildGraphNode:
-        """Add a copy of `child` as one node. It cannot hold allocations, frees or conditionals."""
-        source = finished_store(child, "child")
-        with source.lock:
-            return self._add(_operations.child_operation(self._store, None, source))
-
-    def record(self, event: Event) -> _nodes.EventRecordNode:
-        """Add the recording of `event`."""
-        return self._add(_operations.event_operation(self._store, None, event, False))
-
-    def wait(self, event: Event) -> _nodes.EventWaitNode:
-        """Add a wait for `event`."""
-        return self._add(_operations.event_operation(self._store, None, event, True))
-
-    def callback(self, fn: Callable[..., object], *, user_data: object = None) -> _nodes.HostCallbackNode:
-        """Add a host function, as `host_launch` takes it."""
-        return self._add(_operations.callback_operation(self._store, None, fn, user_data))
-
-    def if_then(self, condition: GraphCondition) -> _nodes.IfNode:
-        """Add a node whose `then` graph runs if the condition is not zero."""
-        return self._add(_operations.conditional_operation(self._store, condition, "if", 1))
-
-    def if_else(self, condition: GraphCondition) -> _nodes.IfElseNode:
-        """Add a node that runs `then` if the condition is not zero, and otherwise `else_`. It needs CUDA 12.8."""
-        return self._add(_operations.conditional_operation(self._store, condition, "if", 2))
-
-    def while_loop(self, condition: GraphCondition) -> _nodes.WhileNode:
-        """Add a node whose `body` repeats for as long as the condition is not zero."""
-        return self._add(_operations.conditional_operation(self._store, condition, "while", 1))
-
-    def switch(self, condition: GraphCondition, count: int) -> _nodes.SwitchNode:
-        """Add a node that runs the one of its `count` branches that the condition indexes. It needs CUDA 12.8."""
-        return self._add(_operations.conditional_operation(self._store, condition, "switch", count))
-
-    def __reduce__(self) -> Never:
-        raise TypeError(f"A {type(self).__name__} belongs to its process, and cannot be pickled or copied.")
-
-
-class GraphDefinition(_Origin):
+class GraphDefinition(_NodeAdder):
     """A graph that is built node by node, and then instantiated.
 
     Its methods add nodes that wait for nothing. The same methods of a node add nodes that wait for that one.
+
+    Example:
+        >>> from cuda.core.graph import GraphDefinition
+        >>> buffer = device.allocate(4, stream=stream)
+        >>> definition = GraphDefinition()
+        >>> last = definition.memset(buffer, 1, 4).memset(buffer, 2, 2)
+        >>> definition.instantiate().launch(stream)
+        >>> list(buffer.copy_to(bytearray(4), stream=stream))
+        [2, 2, 1, 1]
     """
 
     __slots__ = ()
 
     def __init__(self) -> None:
-        self._store, self._record = empty_store(), None
-        self._store.wrapper = weakref.ref(self)
+        self._state, self._record = empty_state(), None
+        self._state.wrapper = weakref.ref(self)
 
-    def _finished_store(self) -> Store:
-        return self._store
+    def _finished_state(self) -> GraphState:
+        return self._state
 
-    def empty(self) -> _nodes.EmptyNode:
+    def empty(self) -> EmptyNode:
         """Add a node that does nothing, for others to wait for."""
         return self.join()
 
     def create_condition(self, default_value: int | None = None) -> GraphCondition:
         """A condition for one conditional node. With `default_value`, each launch starts by setting it to that."""
-        return self._store.create_condition(default_value)
+        return self._state.create_condition(default_value)
 
     def instantiate(self, options: GraphCompleteOptions | None = None) -> Graph:
         """Make an executable graph, which later changes to this definition do not affect."""
-        return instantiate(self._store, options)
+        return instantiate(self._state, options)
 
     def nodes(self) -> set[GraphNode]:
         """The nodes, without those inside children and bodies."""
-        return self._store.nodes()
+        return self._state.nodes()
 
     def edges(self) -> set[tuple[GraphNode, GraphNode]]:
         """Each pair of a node and one that waits for it."""
-        with self._store.lock:
+        with self._state.lock:
             return {(node, follower) for node in self.nodes() for follower in node.succ}
 
     def debug_dot_print(self, path: str, options: GraphDebugPrintOptions | None = None) -> None:
         """Write the graph to a Graphviz file."""
-        self._store.print_dot(path, options)
+        self._state.print_dot(path, options)
 
     @property
     def handle(self) -> CUgraph:
         """The driver's handle, which is null once the definition is no longer valid."""
-        return self._store.expose()
+        return self._state.expose()
 
     @property
     def id(self) -> int:
         """The number by which tools and dot files know the graph. It needs CUDA 13.1."""
-        return self._store.graph_id()
+        return self._state.graph_id()
 
     @property
     def is_valid(self) -> bool:
         """False once the node that held this graph is destroyed or replaced, or its capture has failed."""
-        return self._store.is_valid
+        return self._state.is_valid
 
     def _repr_svg_(self) -> str | None:
-        return upward("_display.pictures.graph_picture")(self)
+        return upward.pictures.graph_picture(self)
 
     def __repr__(self) -> str:
-        return f"<GraphDefinition handle={self._store.address:#x}>"
-
-
-class GraphNode(_Origin):
-    """One node of a definition. Its methods add nodes that wait for it."""
-
-    _record: NodeRecord
-    _final: dict[str, Any] | None = None
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        raise RuntimeError(f"{type(self).__name__} objects are not constructed directly: add one to a GraphDefinition.")
-
-    def destroy(self) -> None:
-        """Remove the node and its edges from the graph. Doing so again does nothing."""
-        with self._store.lock:
-            if self.is_valid:
-                parameters = self._parameters()
-                self._store.destroy(self._record)
-                self._final = parameters
-
-    @staticmethod
-    def _read(store: Store, record: NodeRecord) -> dict[str, Any]:
-        return {}
-
-    def _parameters(self) -> dict[str, Any]:
-        """What `destroy` saw last stays readable."""
-        return self._final or self._read(self._store, self._record)
-
-    @property
-    def pred(self) -> AdjacencySet:
-        """The nodes that this one waits for, as a set that can be edited or assigned to."""
-        return AdjacencySet(self, is_forward=False)
-
-    @pred.setter
-    def pred(self, nodes: Iterable[GraphNode] | GraphNode) -> None:
-        self.pred._assign(nodes)
-
-    @property
-    def succ(self) -> AdjacencySet:
-        """The nodes that wait for this one, as a set that can be edited or assigned to."""
-        return AdjacencySet(self, is_forward=True)
-
-    @succ.setter
-    def succ(self, nodes: Iterable[GraphNode] | GraphNode) -> None:
-        self.succ._assign(nodes)
-
-    @property
-    def graph(self) -> GraphDefinition:
-        """The definition that holds the node."""
-        return definition_of(self._store)
-
-    @property
-    def type(self) -> CUgraphNodeType | None:
-        """The driver's name for this kind of node, or None once it is destroyed."""
-        return bindings.CUgraphNodeType(self._record.type) if self.is_valid else None
-
-    @property
-    def handle(self) -> CUgraphNode | None:
-        """The driver's handle, or None once the node is destroyed."""
-        try:
-            return bindings.CUgraphNode(self._record.address) if self.is_valid else None
-        except ImportError:
-            if sys.is_finalizing():  # Nothing can be imported any more, and a __del__ may still ask.
-                return self._record.address
-            raise
-
-    @property
-    def is_valid(self) -> bool:
-        """False once the node, or its graph, has been destroyed."""
-        return bool(self._record.address) and self._store.is_valid
-
-    @property
-    def local_id(self) -> int:
-        """The node's number within its graph. It needs CUDA 13.1."""
-        return self._store.node_ids(self._record)[0]
-
-    @property
-    def tools_id(self) -> int:
-        """The number by which profilers know the node. It needs CUDA 13.1."""
-        return self._store.node_ids(self._record)[1]
-
-    def _details(self) -> str:
-        return ""
-
-    def __repr__(self) -> str:
-        details = self._details() if self._final or self.is_valid else ""
-        return f"<{type(self).__name__} handle={self._record.address:#x}{details}>"
-
-
-class AdjacencySet(MutableSet[GraphNode]):
-    """The live edges on one side of a node. Changing the set changes the graph."""
-
-    __slots__ = ("_is_forward", "_record", "_store")
-
-    def __init__(self, node: GraphNode, is_forward: bool) -> None:
-        self._store, self._record, self._is_forward = node._store, node._record, is_forward
-
-    @classmethod
-    def _from_iterable(cls, nodes: Iterable[Any]) -> set[Any]:
-        return set(nodes)
-
-    def _records(self) -> list[NodeRecord]:
-        return self._store.neighbours(self._record, self._is_forward)
-
-    def __contains__(self, x: object) -> bool:
-        return isinstance(x, GraphNode) and x._record in self._records()
-
-    def __iter__(self) -> Iterator[GraphNode]:
-        with self._store.lock:
-            return iter([self._store.wrap(record) for record in self._records()])
-
-    def __len__(self) -> int:
-        return len(self._records())
-
-    def add(self, value: GraphNode) -> None:
-        """Add an edge to or from `value`, unless there is one."""
-        self._store.set_edge(self._record, record_of(value), self._is_forward, True)
-
-    def discard(self, value: object) -> None:
-        """Remove the edge to or from `value`, if there is one."""
-        if isinstance(value, GraphNode) and value._store is self._store and value.is_valid:
-            self._store.set_edge(self._record, value._record, self._is_forward, False)
-
-    def update(self, *others: Iterable[GraphNode] | GraphNode) -> None:
-        """Add an edge for each node in each of `others`."""
-        for node in self._checked(*others):
-            self.add(node)
-
-    def clear(self) -> None:
-        """Remove all the edges."""
-        self._assign(())
-
-    def _checked(self, *groups: Iterable[GraphNode] | GraphNode) -> dict[GraphNode, None]:
-        """All the nodes are checked before any edge changes."""
-        unique = dict.fromkeys(n for group in groups for n in ([group] if isinstance(group, GraphNode) else group))
-        for node in unique:
-            self._store.require(record_of(node))
-        return unique
-
-    def _assign(self, nodes: Iterable[GraphNode] | GraphNode) -> None:
-        with self._store.lock:
-            wanted = self._checked(nodes)
-            for node in self:
-                if node not in wanted:
-                    self.discard(node)
-            self.update(wanted)
-
-    def __repr__(self) -> str:
-        return "{" + ", ".join(map(repr, self)) + "}"
-
-
-def record_of(node: object) -> NodeRecord:
-    if not isinstance(node, GraphNode):
-        raise TypeError(f"Expected a GraphNode, not {type(node).__name__}")
-    return node._record
-
-
-def definition_of(store: Store) -> GraphDefinition:
-    """A graph has one wrapper at a time, so identity serves as equality."""
-    with store.lock:
-        definition: GraphDefinition | None = store.wrapper and store.wrapper()
-        if definition is None:
-            definition = object.__new__(GraphDefinition)
-            definition._store, definition._record = store, None
-            store.wrapper = weakref.ref(definition)
-    return definition
+        return f"<GraphDefinition handle={self._state.address:#x}>"

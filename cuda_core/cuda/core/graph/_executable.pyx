@@ -6,9 +6,6 @@ from libc.string cimport memset
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport (
-    ContextRef, ContextScope, PythonBox, Ref, RelaxedCapture, Slot, Submission, drain, drain_all, join_graph,
-)
 from cuda.core._arrays.array cimport CapturedArray
 from cuda.core._driver.runtime cimport binding, check, driver_error, require_driver
 from cuda.core._execution.context cimport any_context
@@ -16,18 +13,20 @@ from cuda.core._execution.handle cimport Handle
 from cuda.core._execution.stream cimport begin_on
 from cuda.core._launch.arguments cimport register_packer
 from cuda.core._launch.packer cimport Argument, Packer, pack_address
-from cuda.core.graph._store cimport KernelUses, Kept, NodeRecord, Operation, Store
+from cuda.core._lifetime.handles cimport (
+    ContextRef, ContextScope, PythonBox, Ref, RelaxedCapture, Slot, Submission, drain, drain_all, join_graph,
+)
+from cuda.core.graph._state cimport BoxHolder, GraphState, KernelUses, NodeRecord, Operation
 from cuda.core.graph.boxes cimport ExecBox
 
 import threading
 import weakref
 
 from cuda.core._driver.errors import CUDAError
-from cuda.core._support.lazy import LazyModule
 from cuda.core._support.options import as_options
-
-_nodes = LazyModule("cuda.core.graph._executable_nodes")
-_options = LazyModule("cuda.core.graph._options")
+from cuda.core.graph._executable_nodes import executable_node
+from cuda.core.graph._options import GraphCompleteOptions
+from cuda.core.graph._state import finished_state
 
 cdef dict WHY_NOT_INSTANTIATED = {
     cu.CUDA_GRAPH_INSTANTIATE_INVALID_STRUCTURE: "Its edges form a cycle, or a node is where it is not allowed.",
@@ -70,7 +69,7 @@ cdef class Graph(Handle):
     cdef dict arrays  # For each key of `uses` that has any, other libraries' arrays.
     cdef tuple distinct_arrays  # None if `arrays` has changed.
     cdef object replaced  # A weak reference to the latest Replaced.
-    cdef bint is_launched  # Since the last update.
+    cdef bint is_launched  # Whether it has been launched since the last update.
     cdef bint is_exposed  # Whether it can be launched without our knowing.
 
     cdef Ref[ExecBox] pin(self) except *:
@@ -108,7 +107,7 @@ cdef class Graph(Handle):
         if not work.is_capturing:
             self.is_launched = True
             box.use_in(work)
-        if work.is_capturing:  # The driver's refusal would invalidate the capture.
+        if work.is_capturing:  # The driver's own refusal would invalidate the capture.
             raise CUDAError(
                 f"{operation.decode()} cannot be captured (CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED): "
                 "use GraphBuilder.embed to put one graph inside another.",
@@ -120,22 +119,25 @@ cdef class Graph(Handle):
         """Take every node's parameters from `source`, which must have the same nodes and edges.
 
         Queued launches keep the old values. If the update fails, the graph is unchanged.
+
+        Raises:
+            CUDAError: The nodes or edges differ, or a parameter that cannot change does. The message says which.
         """
         cdef Ref[ExecBox] box = self.pin()
         cdef cu.CUgraphExecUpdateResultInfo info
         cdef ContextScope scope
         cdef RelaxedCapture relaxed
-        cdef Store store = finished_store(source, "source")
+        cdef GraphState state = finished_state(source, "source")
         memset(&info, 0, sizeof(info))
         check(scope.enter(box.get().context), "Graph.update")
         relaxed.enter()
-        with self.lock, store.tree.lock:
+        with self.lock, state.tree.lock:
             self.pin()  # A graph that was closed meanwhile must not keep the new values.
-            uses = store.snapshot()
+            uses = state.snapshot()
             for key, new in uses.items():  # The driver would accept a new cluster size, and ignore it.
                 if type(new) is KernelUses and cluster_of(self.uses.get(key, new)) != cluster_of(new):
                     raise CUDAError("Graph.update cannot change a kernel's cluster size: make a new Graph instead.")
-            status = driver.cuGraphExecUpdate(box.get().handle, store.pin_finished(), &info)
+            status = driver.cuGraphExecUpdate(box.get().handle, state.pin_finished(), &info)
             if status == cu.CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE and info.result in WHY_NOT_UPDATED:
                 why = f"CU_GRAPH_EXEC_UPDATE_ERROR_{WHY_NOT_UPDATED[info.result]}"
                 raise explained(CUDAError, status, "Graph.update", f"The reason is {why}. Make a new Graph instead.")
@@ -144,13 +146,13 @@ cdef class Graph(Handle):
             self.uses.clear()
             self.uses.update(uses)
             self.arrays = {}
-            self.survey(box.get(), uses)
-            self.retire(box.get(), old)
+            self.register_uses(box.get(), uses)
+            self.keep_replaced(box.get(), old)
 
     def __getitem__(self, node: GraphNode) -> ExecutableGraphNode:
         """This graph's own copy of `node`, which is from the definition that it was first made from."""
         self.pin()
-        return _nodes.executable_node(self, node)
+        return executable_node(self, node)
 
     def close(self) -> None:
         """Let go of the graph. Queued launches still run, and what they use is released after them."""
@@ -177,12 +179,42 @@ cdef class Graph(Handle):
         check(driver.cuGraphExecGetId(box.get().handle, &number), "Graph.id")
         return number
 
+    def _update_node(self, GraphState state, NodeRecord record, Operation operation) -> None:
+        cdef Ref[ExecBox] box
+        cdef ContextScope scope
+        cdef RelaxedCapture relaxed
+        what = f"Executable{record.kind}.update".encode()
+        check(scope.enter(operation.context), what)
+        relaxed.enter()
+        with self.lock, state.tree.lock:
+            box = self.pin()
+            check(driver.cuGraphExecNodeSetParams(box.get().handle, state.node_of(record), &operation.params), what)
+            old, self.uses[record.key] = self.uses.get(record.key), operation.uses
+            self.register_uses(box.get(), {record.key: operation.uses})
+            self.keep_replaced(box.get(), old)
+
+    def _node_is_enabled(self, GraphState state, NodeRecord record) -> bool:
+        cdef Ref[ExecBox] box = self.pin()
+        cdef unsigned is_enabled
+        with self.lock, state.tree.lock:
+            check(driver.cuGraphNodeGetEnabled(box.get().handle, state.node_of(record), &is_enabled), "is_enabled")
+        return is_enabled != 0
+
+    def _enable_node(self, GraphState state, NodeRecord record, bint is_enabled) -> None:
+        cdef Ref[ExecBox] box = self.pin()
+        with self.lock, state.tree.lock:
+            node = state.node_of(record)
+            check(driver.cuGraphNodeSetEnabled(box.get().handle, node, is_enabled), "Switching a node")
+
+    def _address(self) -> int:
+        return 0 if self.closed else self.address
+
     cdef int expose(self, ExecBox* box) except -1:
         self.is_exposed = True
         box.launches.get().keep_for(box.context)
         return 0
 
-    cdef int survey(self, ExecBox* box, dict uses) except -1:
+    cdef int register_uses(self, ExecBox* box, dict uses) except -1:
         """Tell our memory in `uses` that this graph works on it, and note the other libraries' arrays there."""
         cdef list found = []
         for key, used in uses.items():
@@ -201,8 +233,11 @@ cdef class Graph(Handle):
             self.distinct_arrays = gathered = tuple(distinct.values())
         return gathered
 
-    cdef int retire(self, ExecBox* box, object old) except -1:
-        """Keep `old` for the launches so far. With none since the last update, it can share that update's wait."""
+    cdef int keep_replaced(self, ExecBox* box, object old) except -1:
+        """Keep `old`, which an update has replaced, until the launches queued so far are done.
+
+        If nothing was launched since the previous update, `old` joins what that update replaced.
+        """
         if self.is_launched or self.is_exposed:
             self.is_launched = False
             replaced = Replaced([old])
@@ -219,8 +254,8 @@ cdef int find_held_objects(object used, ExecBox* box, list found) except -1:
     cdef list left = [used]
     while left:
         item = left.pop()
-        if isinstance(item, Kept) and (<Kept>item).box.get() != NULL:
-            join_graph((<Kept>item).box.get(), box.launches, <PyObject*>found)
+        if isinstance(item, BoxHolder) and (<BoxHolder>item).box.get() != NULL:
+            join_graph((<BoxHolder>item).box.get(), box.launches, <PyObject*>found)
         elif type(item) is tuple or type(item) is dict:
             left += item.values() if type(item) is dict else item
     return 0
@@ -246,22 +281,16 @@ cdef object explained(type cls, cu.CUresult status, const char* operation, str w
     return cls(f"{driver_error(status, operation)}\n{why}".strip(), <int>status)
 
 
-def finished_store(source: GraphBuilder | GraphDefinition, role: str) -> Store:
-    if not hasattr(source, "_finished_store"):
-        raise TypeError(f"{role} must be a GraphBuilder or a GraphDefinition, not {type(source).__name__}")
-    return source._finished_store()
-
-
-def instantiate(Store store, options: GraphCompleteOptions | dict[str, Any] | None) -> Graph:
+def instantiate(GraphState state, options: GraphCompleteOptions | dict[str, Any] | None) -> Graph:
     cdef cu.CUDA_GRAPH_INSTANTIATE_PARAMS params
     cdef cu.CUgraphExec handle
     cdef ContextScope scope
     cdef RelaxedCapture relaxed
-    cdef ContextRef context = any_context("Instantiating a graph") if store.context.get() == NULL else store.context
+    cdef ContextRef context = any_context("Instantiating a graph") if state.context.get() == NULL else state.context
     cdef Graph graph = Graph.__new__(Graph)
     memset(&params, 0, sizeof(params))
     if options is not None:
-        options = as_options(_options.GraphCompleteOptions, options)
+        options = as_options(GraphCompleteOptions, options)
         params.flags = (
             (<int>cu.CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH if options.auto_free_on_launch else 0)
             | (<int>cu.CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH if options.device_launch else 0)
@@ -270,48 +299,15 @@ def instantiate(Store store, options: GraphCompleteOptions | dict[str, Any] | No
     drain()  # A graph with allocations can have only one executable, and the last may be waiting for its release.
     check(scope.enter(context), "Instantiating a graph")
     relaxed.enter()
-    with store.tree.lock:
-        status = driver.cuGraphInstantiateWithParams(&handle, store.pin_finished(), &params)
+    with state.tree.lock:
+        status = driver.cuGraphInstantiateWithParams(&handle, state.pin_finished(), &params)
         if status not in (cu.CUDA_SUCCESS, cu.CUDA_ERROR_OUT_OF_MEMORY) and params.result_out:
             why = WHY_NOT_INSTANTIATED.get(params.result_out, "")
             raise explained(InstantiationError, status, "Instantiating a graph", why)
         check(status, "Instantiating a graph")
-        graph.address, graph.uses, graph.arrays, graph.lock = <size_t>handle, store.snapshot(), {}, threading.RLock()
+        graph.address, graph.uses, graph.arrays, graph.lock = <size_t>handle, state.snapshot(), {}, threading.RLock()
         graph.slot.reset(new ExecBox(handle, context, <PyObject*>graph.uses))
-        graph.survey(graph.pin().get(), graph.uses)
+        graph.register_uses(graph.pin().get(), graph.uses)
     if options is not None and options.upload_stream is not None:
         graph.upload(options.upload_stream)
     return graph
-
-
-def address_of(Graph graph) -> int:
-    return 0 if graph.closed else graph.address
-
-
-def update_node(Graph graph, Store store, NodeRecord record, Operation operation) -> None:
-    cdef Ref[ExecBox] box
-    cdef ContextScope scope
-    cdef RelaxedCapture relaxed
-    what = f"Executable{record.kind}.update".encode()
-    check(scope.enter(operation.context), what)
-    relaxed.enter()
-    with graph.lock, store.tree.lock:
-        box = graph.pin()
-        check(driver.cuGraphExecNodeSetParams(box.get().handle, store.node_of(record), &operation.params), what)
-        old, graph.uses[record.key] = graph.uses.get(record.key), operation.uses
-        graph.survey(box.get(), {record.key: operation.uses})
-        graph.retire(box.get(), old)
-
-
-def node_is_enabled(Graph graph, Store store, NodeRecord record) -> bool:
-    cdef Ref[ExecBox] box = graph.pin()
-    cdef unsigned is_enabled
-    with graph.lock, store.tree.lock:
-        check(driver.cuGraphNodeGetEnabled(box.get().handle, store.node_of(record), &is_enabled), "is_enabled")
-    return is_enabled != 0
-
-
-def enable_node(Graph graph, Store store, NodeRecord record, bint is_enabled) -> None:
-    cdef Ref[ExecBox] box = graph.pin()
-    with graph.lock, store.tree.lock:
-        check(driver.cuGraphNodeSetEnabled(box.get().handle, store.node_of(record), is_enabled), "Switching a node")

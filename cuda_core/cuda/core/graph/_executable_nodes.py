@@ -6,48 +6,49 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from cuda.core.graph import _kernels, _operations
-from cuda.core.graph._definition import GraphDefinition, GraphNode, record_of
-from cuda.core.graph._executable import address_of, enable_node, finished_store, node_is_enabled, update_node
+from cuda.core.graph._node_base import GraphNode, record_of
+from cuda.core.graph._state import finished_state
 
 if TYPE_CHECKING:
     from cuda.core._code.kernel import Kernel
     from cuda.core._execution.event import Event
     from cuda.core._launch.config import LaunchConfig
     from cuda.core._memory.buffer import Buffer
+    from cuda.core.graph._definition import GraphDefinition
     from cuda.core.graph._executable import Graph
-    from cuda.core.graph._store import NodeRecord, Operation, Store
+    from cuda.core.graph._state import GraphState, NodeRecord, Operation
 
 
 class ExecutableGraphNode:
     """An executable graph's own copy of a node, from `graph[node]`."""
 
     _graph: Graph
-    _store: Store
+    _state: GraphState
     _record: NodeRecord
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise RuntimeError(f"{type(self).__name__} objects are not constructed directly: use graph[node].")
 
     def _update(self, make: Callable[..., Operation], *values: object) -> None:
-        update_node(self._graph, self._store, self._record, make(self._store, self._record, *values))
+        self._graph._update_node(self._state, self._record, make(self._state, self._record, *values))
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} graph={address_of(self._graph):#x} node={self._record.address:#x}>"
+        return f"<{type(self).__name__} graph={self._graph._address():#x} node={self._record.address:#x}>"
 
 
 class _Switchable(ExecutableGraphNode):
     def enable(self) -> None:
         """Let the node run again."""
-        enable_node(self._graph, self._store, self._record, True)
+        self._graph._enable_node(self._state, self._record, True)
 
     def disable(self) -> None:
         """Make later launches skip the node. Its edges still order the others."""
-        enable_node(self._graph, self._store, self._record, False)
+        self._graph._enable_node(self._state, self._record, False)
 
     @property
     def is_enabled(self) -> bool:
         """Whether launches run the node."""
-        return node_is_enabled(self._graph, self._store, self._record)
+        return self._graph._node_is_enabled(self._state, self._record)
 
 
 class ExecutableKernelNode(_Switchable):
@@ -55,14 +56,14 @@ class ExecutableKernelNode(_Switchable):
 
     def update(self, *, config: LaunchConfig, kernel: Kernel, args: Sequence[object]) -> None:
         """Replace the launch. Its cluster size, and whether it is cooperative, must stay as they are."""
-        operation = _kernels.kernel_operation(self._store, self._record, config, kernel, tuple(args))
-        fixed = _kernels.read_config(self._store, self._record)
+        operation = _kernels.kernel_operation(self._state, self._record, config, kernel, tuple(args))
+        fixed = _kernels.read_config(self._state, self._record)
         if ((config.cluster or (1, 1, 1)), config.is_cooperative) != (fixed.cluster or (1, 1, 1), fixed.is_cooperative):
             raise NotImplementedError(
                 f"An executable node keeps cluster={fixed.cluster} and is_cooperative={fixed.is_cooperative}. "
                 "To change them, update the definition's node and instantiate it again."
             )
-        update_node(self._graph, self._store, self._record, operation)
+        self._graph._update_node(self._state, self._record, operation)
 
 
 class ExecutableMemsetNode(_Switchable):
@@ -110,17 +111,17 @@ class ExecutableChildGraphNode(ExecutableGraphNode):
 
     def update(self, child: GraphDefinition) -> None:
         """Take the parameters of `child`, which must have the same nodes and edges."""
-        source = finished_store(child, "child")
+        source = finished_state(child, "child")
         with source.lock:
             self._update(_operations.child_operation, source)
 
 
 def executable_node(graph: Graph, node: GraphNode) -> ExecutableGraphNode:
     record = record_of(node)
-    node._store.require(record)
+    node._state.require(record)
     cls = globals().get(f"Executable{record.kind}", ExecutableGraphNode)
     if cls is ExecutableGraphNode:
         raise TypeError(f"An executable graph cannot change its {record.kind}.")
     view: ExecutableGraphNode = object.__new__(cls)
-    view._graph, view._store, view._record = graph, node._store, record
+    view._graph, view._state, view._record = graph, node._state, record
     return view

@@ -8,13 +8,13 @@ cimport cuda_h as cu
 from cuda_h cimport driver
 
 from cuda.core._code.kernel cimport Kernel, kernel_symbol, wrap_kernel
-from cuda.core._lifetime.handles cimport PythonBox, ResourceRef, Submission
 from cuda.core._driver.runtime cimport check, skip_driver_log
 from cuda.core._launch.arguments cimport ArgumentBuffer, register_packer
 from cuda.core._launch.config cimport LaunchConfig, NativeConfig
 from cuda.core._launch.launch cimport prepare
 from cuda.core._launch.packer cimport Argument, Packer, pack_bytes
-from cuda.core.graph._store cimport KernelUses, NodeRecord, Operation, Store, untracked
+from cuda.core._lifetime.handles cimport PythonBox, ResourceRef, Submission
+from cuda.core.graph._state cimport GraphState, KernelUses, NodeRecord, Operation, untracked
 
 
 cdef class KernelOperation(Operation):
@@ -40,7 +40,7 @@ cdef class KernelOperation(Operation):
         return 0
 
 
-class Packed(bytes):
+class PackedArgument(bytes):
     """An argument that a node has already, and so needs no checks."""
 
 
@@ -49,11 +49,11 @@ cdef class Repacker(Packer):
         return pack_bytes(argument, <const char*>value, len(value), "an argument")
 
 
-register_packer(Packed, Repacker())
+register_packer(PackedArgument, Repacker())
 
 
 def kernel_operation(
-    Store store, NodeRecord record: NodeRecord | None, config: LaunchConfig, kernel: Kernel, tuple args
+    GraphState state, NodeRecord record: NodeRecord | None, config: LaunchConfig, kernel: Kernel, tuple args
 ) -> Operation:
     """A launch for a new node, or for `record`, checked as `launch` checks it."""
     cdef KernelOperation operation = KernelOperation.__new__(KernelOperation)
@@ -61,7 +61,7 @@ def kernel_operation(
     cdef Submission work
     cdef NativeConfig native
     cdef ArgumentBuffer packed
-    operation.context = store.context_for(record)
+    operation.context = state.context_for(record)
     check(work.begin_node(operation.context), "Adding a kernel node")
     prepare(&work, config, kernel, PySequence_Fast_ITEMS(args), len(args), &native, &packed)
     operation.arguments.assign(packed.bytes, packed.bytes + (<Kernel>kernel).plan_bytes)
@@ -89,18 +89,18 @@ def kernel_operation(
 
 
 def kernel_update(
-    Store store, NodeRecord record, config: LaunchConfig | None, kernel: Kernel | None, args: Any
+    GraphState state, NodeRecord record, config: LaunchConfig | None, kernel: Kernel | None, args: Any
 ) -> Operation:
     """The node's launch with some parts replaced."""
-    cdef KernelUses uses, old = store.uses_of(record) or KernelUses()
+    cdef KernelUses uses, old = state.uses_of(record) or KernelUses()
     if kernel is not None and args is None:
         raise ValueError("A new kernel needs its arguments: pass args, or args=() if it has none.")
     if kernel is None:
-        kernel = read_kernel(store, record)
-    current = read_config(store, record)
-    values = read_arguments(store, record, kernel) if args is None else tuple(args)
+        kernel = read_kernel(state, record)
+    current = read_config(state, record)
+    values = read_arguments(state, record, kernel) if args is None else tuple(args)
     wanted = current if config is None else config
-    cdef KernelOperation operation = kernel_operation(store, record, wanted, kernel, values)
+    cdef KernelOperation operation = kernel_operation(state, record, wanted, kernel, values)
     uses = operation.uses
     if args is None:
         uses.box, uses.arguments = old.box, old.arguments
@@ -113,16 +113,16 @@ def kernel_update(
     return operation
 
 
-cdef cu.CUDA_KERNEL_NODE_PARAMS_v2 read_params(Store store, NodeRecord record) except *:
+cdef cu.CUDA_KERNEL_NODE_PARAMS_v2 read_params(GraphState state, NodeRecord record) except *:
     cdef cu.CUDA_KERNEL_NODE_PARAMS_v2 params
     memset(&params, 0, sizeof(params))
-    check(driver.cuGraphKernelNodeGetParams(store.node_of(record), &params), "Reading a kernel node")
+    check(driver.cuGraphKernelNodeGetParams(state.node_of(record), &params), "Reading a kernel node")
     return params
 
 
-def read_shape(Store store, NodeRecord record) -> dict[str, Any]:
-    with store.tree.lock:
-        params = read_params(store, record)
+def read_shape(GraphState state, NodeRecord record) -> dict[str, Any]:
+    with state.tree.lock:
+        params = read_params(state, record)
     return {
         "grid": (params.gridDimX, params.gridDimY, params.gridDimZ),
         "block": (params.blockDimX, params.blockDimY, params.blockDimZ),
@@ -131,11 +131,11 @@ def read_shape(Store store, NodeRecord record) -> dict[str, Any]:
     }
 
 
-def read_config(Store store, NodeRecord record) -> LaunchConfig:
+def read_config(GraphState state, NodeRecord record) -> LaunchConfig:
     cdef cu.CUlaunchAttributeValue value
     cdef const char* what = "Reading a kernel node"
-    with store.tree.lock:
-        fields = read_shape(store, record)
+    with state.tree.lock:
+        fields = read_shape(state, record)
         del fields["kernel"]
         check(driver.cuGraphKernelNodeGetAttribute(record.node, cu.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, &value), what)
         fields["is_cooperative"] = value.cooperative != 0
@@ -147,21 +147,22 @@ def read_config(Store store, NodeRecord record) -> LaunchConfig:
     return LaunchConfig(**fields)
 
 
-def read_kernel(Store store, NodeRecord record) -> Kernel:
-    cdef ResourceRef keeper
-    with store.tree.lock:
-        params = read_params(store, record)
-        if (uses := store.uses_of(record)) is not None:
+def read_kernel(GraphState state, NodeRecord record) -> Kernel:
+    cdef ResourceRef library
+    with state.tree.lock:
+        params = read_params(state, record)
+        if (uses := state.uses_of(record)) is not None:
             return (<KernelUses>uses).kernel
         if params.kern == NULL:
             raise RuntimeError("This node runs another library's function, for which there is no Kernel.")
-        keeper.reset(new PythonBox(store.inherited))
-        return wrap_kernel(params.kern, keeper.get(), None, kernel_symbol(params.kern))
+        library.reset(new PythonBox(state.inherited))
+        return wrap_kernel(params.kern, library.get(), None, kernel_symbol(params.kern))
 
 
-cdef tuple read_arguments(Store store, NodeRecord record, Kernel kernel):
-    params = read_params(store, record)
+cdef tuple read_arguments(GraphState state, NodeRecord record, Kernel kernel):
+    params = read_params(state, record)
     kernel.make_plan()
     if params.kernelParams == NULL and kernel.plan.size():
         raise ValueError("Another library packed this node's arguments, so they cannot be reused: pass args.")
-    return tuple([Packed((<char*>params.kernelParams[i])[:kernel.plan[i].size]) for i in range(kernel.plan.size())])
+    values = [(<char*>params.kernelParams[i])[:kernel.plan[i].size] for i in range(kernel.plan.size())]
+    return tuple(map(PackedArgument, values))

@@ -5,16 +5,16 @@ from libc.stdint cimport uint64_t
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport IN_STREAM, MemoryBox, MemoryRef, RelaxedCapture, Submission, drain_all
 from cuda.core._driver.runtime cimport as_address, check
 from cuda.core._execution.stream cimport begin_on
+from cuda.core._lifetime.handles cimport IN_STREAM, MemoryBox, MemoryRef, RelaxedCapture, Submission, drain_all
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
-from cuda.core.graph._store cimport keep
+from cuda.core.graph._state cimport hold_box
 from cuda.core.graph.boxes cimport GraphAllocation
 
 from cuda.core._execution.device import Device
-from cuda.core._memory.resources.pool_settings import GraphMemoryResourceAttributes
 from cuda.core._memory.resource import MemoryResource
+from cuda.core._memory.resources.pool_settings import GraphMemoryResourceAttributes
 
 cdef dict resources = {}
 
@@ -54,7 +54,7 @@ class GraphMemoryResource(MemoryResource):
         memory.get().reachable_from.store(work.context.device)
         cdef Buffer buffer = wrap_buffer(Buffer, memory.get(), self)
         if nbytes:
-            buffer.keeper = keep(new GraphAllocation(memory))
+            buffer.owner_object = hold_box(new GraphAllocation(memory))
         return buffer
 
     def deallocate(self, ptr: DevicePointerType, size: int, *, stream: IsStreamType) -> None:

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from cuda.core._support.enums import GraphConditionalType
 from cuda.core.graph import _kernels, _operations
-from cuda.core.graph._definition import GraphDefinition, GraphNode, definition_of
-from cuda.core.graph._executable import finished_store
+from cuda.core.graph._node_base import GraphNode
+from cuda.core.graph._state import finished_state
 
 if TYPE_CHECKING:
     from cuda.core._code.kernel import Kernel
     from cuda.core._execution.event import Event
     from cuda.core._launch.config import LaunchConfig
     from cuda.core._memory.buffer import Buffer
-    from cuda.core.graph._store import GraphCondition, Operation
+    from cuda.core.graph._definition import GraphDefinition
+    from cuda.core.graph._state import GraphCondition, Operation
 
 T = TypeVar("T")
 
@@ -36,9 +37,9 @@ class Field(property, Generic[T]):
 
 
 def _update(node: GraphNode, make: Callable[..., Operation], *values: object) -> None:
-    with node._store.lock:
-        node._store.require(node._record)
-        node._store.update(node._record, make(node._store, node._record, *values))
+    with node._state.lock:
+        node._state.require(node._record)
+        node._state.update(node._record, make(node._state, node._record, *values))
 
 
 class EmptyNode(GraphNode):
@@ -56,12 +57,12 @@ class KernelNode(GraphNode):
     @property
     def kernel(self) -> Kernel:
         """The kernel that runs."""
-        return _kernels.read_kernel(self._store, self._record)
+        return _kernels.read_kernel(self._state, self._record)
 
     @property
     def config(self) -> LaunchConfig:
         """A new configuration with the node's grid, cluster, block, shared memory and whether it is cooperative."""
-        return _kernels.read_config(self._store, self._record)
+        return _kernels.read_config(self._state, self._record)
 
     def update(
         self, *, config: LaunchConfig | None = None, kernel: Kernel | None = None, args: Sequence[object] | None = None
@@ -77,6 +78,7 @@ class MemsetNode(GraphNode):
     """A fill."""
 
     _read = staticmethod(_operations.read_memset)
+    _shown = " dptr={0.dptr:#x} value={0.value}"
     dptr = Field[int]("The address of the first row.")
     value = Field[int]("The bits of each element.")
     element_size = Field[int]("Bytes in an element: 1, 2 or 4.")
@@ -96,9 +98,6 @@ class MemsetNode(GraphNode):
     ) -> None:
         """Replace the parts that are given."""
         _update(self, _operations.memset_operation, dst, value, width, height, pitch, dst_owner)
-
-    def _details(self) -> str:
-        return f" dptr={self.dptr:#x} value={self.value}"
 
 
 class MemcpyNode(GraphNode):
@@ -130,31 +129,27 @@ class AllocNode(GraphNode):
     """An allocation, at the same address on each launch."""
 
     _read = staticmethod(_operations.read_alloc)
+    _shown = " dptr={0.dptr:#x} size={0.bytesize}"
     dptr = Field[int]("The address.")
     bytesize = Field[int]("The size in bytes.")
     device_id = Field[int]("The device that holds the memory.")
     memory_type = Field[str]('One of "device", "host" and "managed".')
     peer_access = Field[tuple[int, ...]]("The devices that were given access.")
 
-    def _details(self) -> str:
-        return f" dptr={self.dptr:#x} size={self.bytesize}"
-
 
 class FreeNode(GraphNode):
     """The free of an allocation node's memory."""
 
     _read = staticmethod(_operations.read_free)
+    _shown = " dptr={0.dptr:#x}"
     dptr = Field[int]("The address that is freed.")
-
-    def _details(self) -> str:
-        return f" dptr={self.dptr:#x}"
 
 
 class _EventNode(GraphNode):
     @property
     def event(self) -> Event:
         """The event."""
-        return _operations.read_event(self._store, self._record)
+        return _operations.read_event(self._state, self._record)
 
     def update(self, event: Event) -> None:
         """Use another event."""
@@ -178,7 +173,7 @@ class HostCallbackNode(GraphNode):
     @property
     def callback(self) -> Callable[[], object] | None:  # type: ignore[override]
         """The Python callable, or None for a C function. To add a callback after this one, use `join().callback`."""
-        target = _operations.read_callback(self._store, self._record)
+        target = _operations.read_callback(self._state, self._record)
         return None if isinstance(target, int) else target
 
     def update(self, fn: Callable[..., object], *, user_data: object = None) -> None:
@@ -186,7 +181,7 @@ class HostCallbackNode(GraphNode):
         _update(self, _operations.callback_operation, fn, user_data)
 
     def _details(self) -> str:
-        target = _operations.read_callback(self._store, self._record)
+        target = _operations.read_callback(self._state, self._record)
         return f" cfunc={target:#x}" if isinstance(target, int) else f" callback={getattr(target, '__name__', '?')}"
 
 
@@ -196,13 +191,14 @@ class ChildGraphNode(GraphNode):
     @property
     def child_graph(self) -> GraphDefinition:
         """The node's own copy of the graph, which can be edited."""
-        self._store.require(self._record)
-        return definition_of(self._record.bodies[0])
+        self._state.require(self._record)
+        child: GraphDefinition = self._record.bodies[0].definition()
+        return child
 
     def update(self, child: GraphDefinition) -> None:
         """Hold a copy of `child` instead. The former `child_graph` and its nodes are then no longer valid."""
-        source = finished_store(child, "child")
-        if source.lock is self._store.lock:
+        source = finished_state(child, "child")
+        if source.lock is self._state.lock:
             raise ValueError("child is part of the same graph as this node: pass a separate definition.")
         with source.lock:
             _update(self, _operations.child_operation, source)
@@ -232,8 +228,8 @@ class ConditionalNode(GraphNode):
     @property
     def branches(self) -> tuple[GraphDefinition, ...]:
         """The bodies. They may hold kernels, copies, memsets, children and conditionals."""
-        self._store.require(self._record)
-        return tuple(map(definition_of, self._record.bodies))
+        self._state.require(self._record)
+        return tuple(body.definition() for body in self._record.bodies)
 
     def _details(self) -> str:
         return "" if self.condition is None else f" condition={self.condition.handle:#x}"

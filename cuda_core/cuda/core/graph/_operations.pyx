@@ -3,54 +3,54 @@
 A `record` is the node that is being updated, or None for a new one.
 """
 
-from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport CallbackBox, EventBox, EventRef, Placement, Ref, locate, run_callback
 from cuda.core._driver.runtime cimport as_address, check, require_driver
 from cuda.core._execution.callbacks cimport make_callback
 from cuda.core._execution.event cimport Event, wrap_event
+from cuda.core._lifetime.handles cimport CallbackBox, EventBox, EventRef, Placement, Ref, locate, run_callback
 from cuda.core._memory.buffer cimport Buffer, as_size
-from cuda.core._memory.host_span cimport host_span
-from cuda.core.graph._store cimport MAX_BRANCHES, GraphCondition, NodeRecord, Operation, Store, keep
+from cuda.core._memory.fill_pattern cimport read_pattern
+from cuda.core.graph._state cimport MAX_BRANCHES, GraphCondition, GraphState, NodeRecord, Operation, hold_box
 
 import operator
 import weakref
 
 from cuda.core._execution.device import Device
-from cuda.core._support.lazy import LazyModule
-from cuda.core.graph._store import InvalidNodeError
-
-_enums = LazyModule("cuda.core._support.enums")
+from cuda.core._support.enums import GraphMemoryType
+from cuda.core.graph._state import InvalidNodeError
 
 cdef object events = weakref.WeakValueDictionary()  # Those in our nodes, by handle, to find them again in clones.
 
 
-cdef Operation begin(Store store, NodeRecord record, cu.CUgraphNodeType type_):
+cdef Operation begin(GraphState state, NodeRecord record, cu.CUgraphNodeType type_):
     cdef Operation operation = Operation()
-    operation.params.type, operation.context, operation.uses = type_, store.context_for(record), {}
+    operation.params.type, operation.context, operation.uses = type_, state.context_for(record), {}
     return operation
 
 
-def empty_operation(Store store) -> Operation:
-    return begin(store, None, cu.CU_GRAPH_NODE_TYPE_EMPTY)
+def empty_operation(GraphState state) -> Operation:
+    return begin(state, None, cu.CU_GRAPH_NODE_TYPE_EMPTY)
 
 
 cdef size_t operand(Operation operation, str role, object memory, object owner, dict old, size_t address) except? 1:
-    """The address of `memory`, which is noted with its size if known. None stands for the node's own, at `address`."""
+    """Return the address of `memory`, and record its owner and size in `operation.uses[role]`.
+
+    In an update, `memory` may be None, which keeps the node's present `address` and its entry in `old`.
+    """
     if owner is not None and (memory is None or isinstance(memory, Buffer)):
         raise ValueError(f"{role}_owner goes with a raw address as {role}: a Buffer is its own owner.")
     if memory is None and old is not None:
         operation.uses[role] = old.get(role, (None, None))
         return address
     if isinstance(memory, Buffer):
-        operation.uses[role] = keep((<Buffer>memory).pin().get()), memory.size
+        operation.uses[role] = hold_box((<Buffer>memory).pin().get()), memory.size
         return (<Buffer>memory).address
     # The list hides a caller's own tuple or dictionary from the walk over what a graph uses.
-    operation.uses[role] = keep((<Buffer>owner).pin().get()) if isinstance(owner, Buffer) else [owner], None
+    operation.uses[role] = hold_box((<Buffer>owner).pin().get()) if isinstance(owner, Buffer) else [owner], None
     return as_address(memory, f"{role}, if not a Buffer,")
 
 
@@ -62,7 +62,7 @@ cdef int require_room(Operation operation, str role, object needed) except -1:
 
 
 def memset_operation(
-    Store store,
+    GraphState state,
     NodeRecord record: NodeRecord | None,
     dst: Any,
     value: Any,
@@ -71,10 +71,10 @@ def memset_operation(
     pitch: Any,
     owner: object = None,
 ) -> Operation:
-    cdef Operation operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_MEMSET)
+    cdef Operation operation = begin(state, record, cu.CU_GRAPH_NODE_TYPE_MEMSET)
     cdef cu.CUDA_MEMSET_NODE_PARAMS_v2* params = &operation.params.memset
-    old = None if record is None else store.uses_of(record) or {}
-    now = {} if record is None else read_memset(store, record)
+    old = None if record is None else state.uses_of(record) or {}
+    now = {} if record is None else read_memset(state, record)
     params.ctx = operation.context.get().handle
     params.dst = operand(operation, "dst", dst, owner, old, now.get("dptr", 0))
     params.width = as_size(now.get("width") if width is None else width)
@@ -82,26 +82,17 @@ def memset_operation(
     params.pitch = as_size(now.get("pitch") if pitch is None else pitch)
     if value is None and now:
         params.value, params.elementSize = now["value"], now["element_size"]
-    elif isinstance(value, int):
-        if not 0 <= value < 256:
-            raise OverflowError(f"An int fills bytes, so it must be from 0 to 255, not {value}. Try np.int32.")
-        params.value, params.elementSize = value, 1
-    elif (span := host_span(value, False)) is None:
-        raise TypeError(f"value must be an int, a NumPy scalar or bytes, not {type(value).__name__}")
-    elif span.view.len not in (1, 2, 4):
-        raise ValueError(f"The fill pattern must have 1, 2 or 4 bytes, not {span.view.len}.")
     else:
-        params.elementSize = span.view.len
-        memcpy(&params.value, span.view.buf, span.view.len)
+        params.elementSize = read_pattern(value, &params.value)
     last_row = (<object>params.height - 1) * params.pitch  # Python's integers cannot overflow.
     require_room(operation, "dst", last_row + <object>params.width * params.elementSize)
     return operation
 
 
-def read_memset(Store store, NodeRecord record) -> dict[str, int]:
+def read_memset(GraphState state, NodeRecord record) -> dict[str, int]:
     cdef cu.CUDA_MEMSET_NODE_PARAMS_v1 params
-    with store.tree.lock:
-        check(driver.cuGraphMemsetNodeGetParams(store.node_of(record), &params), "Reading a memset node")
+    with state.tree.lock:
+        check(driver.cuGraphMemsetNodeGetParams(state.node_of(record), &params), "Reading a memset node")
     shape = {"width": params.width, "height": params.height, "pitch": params.pitch}
     return {"dptr": params.dst, "value": params.value, "element_size": params.elementSize, **shape}
 
@@ -117,7 +108,7 @@ cdef cu.CUmemorytype memory_type(size_t address, cu.CUmemorytype before) except 
 
 
 def memcpy_operation(
-    Store store,
+    GraphState state,
     NodeRecord record: NodeRecord | None,
     dst: Any,
     src: Any,
@@ -125,13 +116,13 @@ def memcpy_operation(
     dst_owner: object = None,
     src_owner: object = None,
 ) -> Operation:
-    cdef Operation operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_MEMCPY)
+    cdef Operation operation = begin(state, record, cu.CU_GRAPH_NODE_TYPE_MEMCPY)
     cdef cu.CUDA_MEMCPY3D_v2* copy = &operation.params.memcpy.copyParams
     cdef cu.CUDA_MEMCPY3D_v2 before
     before.dstMemoryType = before.srcMemoryType = cu.CU_MEMORYTYPE_UNIFIED
     old, now = None, {}
     if record is not None:
-        old, now = store.uses_of(record) or {}, read_copy(store, record, &before)
+        old, now = state.uses_of(record) or {}, read_copy(state, record, &before)
         if (
             before.Height * before.Depth > 1
             or cu.CU_MEMORYTYPE_ARRAY in (before.dstMemoryType, before.srcMemoryType)
@@ -153,9 +144,9 @@ def memcpy_operation(
     return operation
 
 
-cdef dict read_copy(Store store, NodeRecord record, cu.CUDA_MEMCPY3D_v2* copy):
-    with store.tree.lock:
-        check(driver.cuGraphMemcpyNodeGetParams(store.node_of(record), copy), "Reading a memcpy node")
+cdef dict read_copy(GraphState state, NodeRecord record, cu.CUDA_MEMCPY3D_v2* copy):
+    with state.tree.lock:
+        check(driver.cuGraphMemcpyNodeGetParams(state.node_of(record), copy), "Reading a memcpy node")
     return {
         "dst": <size_t>copy.dstHost if copy.dstMemoryType == cu.CU_MEMORYTYPE_HOST else copy.dstDevice,
         "src": <size_t>copy.srcHost if copy.srcMemoryType == cu.CU_MEMORYTYPE_HOST else copy.srcDevice,
@@ -163,9 +154,9 @@ cdef dict read_copy(Store store, NodeRecord record, cu.CUDA_MEMCPY3D_v2* copy):
     }
 
 
-def read_memcpy(Store store, NodeRecord record) -> dict[str, int]:
+def read_memcpy(GraphState state, NodeRecord record) -> dict[str, int]:
     cdef cu.CUDA_MEMCPY3D_v2 copy
-    return read_copy(store, record, &copy)
+    return read_copy(state, record, &copy)
 
 
 def is_on_host(size_t address) -> bool:
@@ -175,71 +166,71 @@ def is_on_host(size_t address) -> bool:
 
 
 def callback_operation(
-    Store store, NodeRecord record: NodeRecord | None, fn: Callable[..., object], user_data: object
+    GraphState state, NodeRecord record: NodeRecord | None, fn: Callable[..., object], user_data: object
 ) -> Operation:
-    cdef Operation operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_HOST)
+    cdef Operation operation = begin(state, record, cu.CU_GRAPH_NODE_TYPE_HOST)
     cdef Ref[CallbackBox] box = make_callback(fn, user_data)
     operation.params.host.fn, operation.params.host.userData = run_callback, box.get()
-    operation.uses["callback"] = keep(box.get())
+    operation.uses["callback"] = hold_box(box.get())
     return operation
 
 
-def read_callback(Store store, NodeRecord record) -> Callable[[], object] | int:
+def read_callback(GraphState state, NodeRecord record) -> Callable[[], object] | int:
     """The Python callable, or the address of the C function."""
     cdef cu.CUDA_HOST_NODE_PARAMS_v1 params
-    with store.tree.lock:
-        check(driver.cuGraphHostNodeGetParams(store.node_of(record), &params), "Reading a callback node")
+    with state.tree.lock:
+        check(driver.cuGraphHostNodeGetParams(state.node_of(record), &params), "Reading a callback node")
         if <void*>params.fn != <void*>run_callback:
             return <size_t>params.fn
         box = <CallbackBox*>params.userData
         return <size_t>box.function or <object>box.object
 
 
-def event_operation(Store store, NodeRecord record: NodeRecord | None, event: Event, bint is_wait) -> Operation:
+def event_operation(GraphState state, NodeRecord record: NodeRecord | None, event: Event, bint is_wait) -> Operation:
     if not isinstance(event, Event):
         raise TypeError(f"event must be an Event, not {type(event).__name__}")
     cdef EventRef box = (<Event>event).pin()
     cdef Operation operation
     if is_wait:
-        operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_WAIT_EVENT)
+        operation = begin(state, record, cu.CU_GRAPH_NODE_TYPE_WAIT_EVENT)
         operation.params.eventWait.event = box.get().handle
     else:
-        operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_EVENT_RECORD)
+        operation = begin(state, record, cu.CU_GRAPH_NODE_TYPE_EVENT_RECORD)
         operation.params.eventRecord.event = box.get().handle
     operation.uses["event"] = events.setdefault(<size_t>box.get().handle, wrap_event(box.get()))
     return operation
 
 
-def read_event(Store store, NodeRecord record) -> Event:
+def read_event(GraphState state, NodeRecord record) -> Event:
     cdef cu.CUevent handle
     cdef EventBox* foreign
-    with store.tree.lock:
+    with state.tree.lock:
         if record.type == cu.CU_GRAPH_NODE_TYPE_WAIT_EVENT:
-            check(driver.cuGraphEventWaitNodeGetEvent(store.node_of(record), &handle), "Reading an event node")
+            check(driver.cuGraphEventWaitNodeGetEvent(state.node_of(record), &handle), "Reading an event node")
         else:
-            check(driver.cuGraphEventRecordNodeGetEvent(store.node_of(record), &handle), "Reading an event node")
+            check(driver.cuGraphEventRecordNodeGetEvent(state.node_of(record), &handle), "Reading an event node")
         if (known := events.get(<size_t>handle)) is not None:
             return wrap_event((<Event>known).pin().get())
-        foreign = new EventBox(handle, store.context_for(record), cu.CU_EVENT_DISABLE_TIMING)
+        foreign = new EventBox(handle, state.context_for(record), cu.CU_EVENT_DISABLE_TIMING)
     foreign.make_immortal()  # It is not ours to destroy.
     return wrap_event(foreign)
 
 
-def child_operation(Store store, NodeRecord record: NodeRecord | None, Store child) -> Operation:
+def child_operation(GraphState state, NodeRecord record: NodeRecord | None, GraphState child) -> Operation:
     """The caller holds the child's lock until the operation has been used."""
-    cdef Operation operation = begin(store, record, cu.CU_GRAPH_NODE_TYPE_GRAPH)
+    cdef Operation operation = begin(state, record, cu.CU_GRAPH_NODE_TYPE_GRAPH)
     operation.params.graph.graph = child.pin_finished()
     operation.uses["child"] = child.snapshot()
     return operation
 
 
-def conditional_operation(Store store, condition: GraphCondition, str kind, count: int) -> Operation:
+def conditional_operation(GraphState state, condition: GraphCondition, str kind, count: int) -> Operation:
     """`kind` is "if", "while" or "switch", and `count` is the number of bodies."""
     if not isinstance(condition, GraphCondition):
         raise TypeError(f"condition must be a GraphCondition, from create_condition(), not {type(condition).__name__}")
-    if (<GraphCondition>condition).tree_lock is not store.tree.lock:
+    if (<GraphCondition>condition).tree_lock is not state.tree.lock:
         raise InvalidNodeError("This condition was created for another graph.")
-    cdef Operation operation = begin(store, None, cu.CU_GRAPH_NODE_TYPE_CONDITIONAL)
+    cdef Operation operation = begin(state, None, cu.CU_GRAPH_NODE_TYPE_CONDITIONAL)
     cdef cu.CUDA_CONDITIONAL_NODE_PARAMS* params = &operation.params.conditional
     operation.context = (<GraphCondition>condition).context
     if not 1 <= operator.index(count) <= MAX_BRANCHES:
@@ -255,12 +246,12 @@ cdef class AllocOperation(Operation):
     cdef vector[cu.CUmemAccessDesc] access
 
 
-def alloc_operation(Store store, size: int, device: Any, memory_type: Any, peer_access: Any) -> Operation:
+def alloc_operation(GraphState state, size: int, device: Any, memory_type: Any, peer_access: Any) -> Operation:
     cdef AllocOperation operation = AllocOperation()
     cdef cu.CUDA_MEM_ALLOC_NODE_PARAMS_v2* params = &operation.params.alloc
     cdef cu.CUmemAccessDesc access
-    kind = _enums.GraphMemoryType(memory_type or "device")
-    operation.params.type, operation.context = cu.CU_GRAPH_NODE_TYPE_MEM_ALLOC, store.context_for(None)
+    kind = GraphMemoryType(memory_type or "device")
+    operation.params.type, operation.context = cu.CU_GRAPH_NODE_TYPE_MEM_ALLOC, state.context_for(None)
     params.bytesize = as_size(size)
     params.poolProps.allocType = cu.CU_MEM_ALLOCATION_TYPE_PINNED
     if kind == "managed":
@@ -279,10 +270,10 @@ def alloc_operation(Store store, size: int, device: Any, memory_type: Any, peer_
     return operation
 
 
-def read_alloc(Store store, NodeRecord record) -> dict[str, Any]:
+def read_alloc(GraphState state, NodeRecord record) -> dict[str, Any]:
     cdef cu.CUDA_MEM_ALLOC_NODE_PARAMS params
-    with store.tree.lock:
-        check(driver.cuGraphMemAllocNodeGetParams(store.node_of(record), &params), "Reading an allocation node")
+    with state.tree.lock:
+        check(driver.cuGraphMemAllocNodeGetParams(state.node_of(record), &params), "Reading an allocation node")
         peers = tuple([params.accessDescs[i].location.id for i in range(params.accessDescCount)])
     kind = "device" if params.poolProps.location.type == cu.CU_MEM_LOCATION_TYPE_DEVICE else "host"
     return {
@@ -294,14 +285,14 @@ def read_alloc(Store store, NodeRecord record) -> dict[str, Any]:
     }
 
 
-def free_operation(Store store, dptr: int) -> Operation:
-    cdef Operation operation = begin(store, None, cu.CU_GRAPH_NODE_TYPE_MEM_FREE)
+def free_operation(GraphState state, dptr: int) -> Operation:
+    cdef Operation operation = begin(state, None, cu.CU_GRAPH_NODE_TYPE_MEM_FREE)
     operation.params.free.dptr = as_address(dptr, "dptr")
     return operation
 
 
-def read_free(Store store, NodeRecord record) -> dict[str, int]:
+def read_free(GraphState state, NodeRecord record) -> dict[str, int]:
     cdef cu.CUdeviceptr address
-    with store.tree.lock:
-        check(driver.cuGraphMemFreeNodeGetParams(store.node_of(record), &address), "Reading a free node")
+    with state.tree.lock:
+        check(driver.cuGraphMemFreeNodeGetParams(state.node_of(record), &address), "Reading a free node")
     return {"dptr": address}

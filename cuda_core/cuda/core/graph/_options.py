@@ -1,12 +1,9 @@
 """Options for instantiating and printing graphs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from cuda.core._support.protocols import IsStreamType
+from cuda.core._support.lazy import publish
+from cuda.core._support.protocols import IsStreamType
 
 
 @dataclass
@@ -55,3 +52,6 @@ class GraphDebugPrintOptions:
 def dot_flags(options: GraphDebugPrintOptions) -> int:
     """The fields are in the order of the bits of `CUgraphDebugDot_flags`."""
     return sum(1 << bit for bit, field in enumerate(fields(GraphDebugPrintOptions)) if getattr(options, field.name))
+
+
+publish(GraphCompleteOptions, GraphDebugPrintOptions, package="cuda.core.graph")

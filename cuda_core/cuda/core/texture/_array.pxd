@@ -1,7 +1,7 @@
 cimport cuda_h as cu
 
-from cuda.core._lifetime.handles cimport ContextRef, Slot, Tracked, TrackedRef
 from cuda.core._execution.handle cimport Handle
+from cuda.core._lifetime.handles cimport ContextRef, Slot, Tracked, TrackedRef
 
 
 cdef extern from "texture/boxes.hpp" namespace "cuda_core" nogil:

@@ -4,11 +4,13 @@ from libc.string cimport memset
 
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport ContextScope, RelaxedCapture, Submission, drain, reclaim, release_before_waiting, release_if_idle
 from cuda.core._driver.runtime cimport check
-from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._execution.context cimport context_on
 from cuda.core._execution.stream cimport begin_on
+from cuda.core._lifetime.handles cimport (
+    ContextScope, RelaxedCapture, Submission, drain, reclaim, release_before_waiting, release_if_idle,
+)
+from cuda.core._memory.blocking cimport finish_copy
 from cuda.core._memory.buffer cimport Span, read_span
 
 from dataclasses import replace
@@ -94,6 +96,9 @@ cdef class OpaqueArray(Elements):
 
         The bytes are in the order (depth, height, width, channels). A copy from pageable host memory has finished
         when the call returns.
+
+        Raises:
+            ValueError: `src` has fewer than `size_bytes` bytes.
         """
         copy(self, src, stream, False, "OpaqueArray.copy_from")
 
@@ -197,7 +202,4 @@ cdef int copy(OpaqueArray array, object other, object stream, bint is_out, const
         plan.srcMemoryType, plan.srcHost, plan.srcDevice = kind, <void*>span.address, span.address
         plan.srcPitch, plan.srcHeight = plan.WidthInBytes, plan.Height
     check(driver.cuMemcpy3DAsync(&plan, work.handle), operation)
-    check(work.finish(), operation)
-    if span.is_pageable and not work.is_capturing:
-        wait_for(work.stream.get(), operation)
-    return 0
+    return finish_copy(work, None, span.is_pageable, operation)

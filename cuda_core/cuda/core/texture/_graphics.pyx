@@ -3,15 +3,15 @@
 cimport cuda_h as cu
 from cuda_h cimport driver
 
+from cuda.core._driver.runtime cimport check, driver_error
+from cuda.core._execution.context cimport any_context
+from cuda.core._execution.handle cimport Handle
+from cuda.core._execution.stream cimport as_stream, begin_on, bound_stream
 from cuda.core._lifetime.handles cimport (
     ContextRef, ContextScope, MemoryRef, Ref, RelaxedCapture, Slot, StreamRef, Submission, Tracked, TrackedRef, drain,
     may_call_driver,
 )
 from cuda.core._lifetime.handles cimport MemoryBox, Resource  # no-cython-lint: they are base classes below
-from cuda.core._driver.runtime cimport check, driver_error
-from cuda.core._execution.context cimport any_context
-from cuda.core._execution.handle cimport Handle
-from cuda.core._execution.stream cimport as_stream, begin_on, bound_stream
 from cuda.core._memory.buffer cimport Buffer, wrap_buffer
 from cuda.core.texture._array cimport OpaqueArray
 

@@ -7,11 +7,11 @@ cimport cuda_h as cu
 from cuda_h cimport driver
 
 from cuda.core._code.kernel cimport POINTER
-from cuda.core._lifetime.handles cimport ContextRef, ContextScope, MemoryRef, RelaxedCapture, TrackedRef
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport context_on
 from cuda.core._launch.arguments cimport register_packer
 from cuda.core._launch.packer cimport Argument, Packer, mismatch, pack_address, role_of
+from cuda.core._lifetime.handles cimport ContextRef, ContextScope, MemoryRef, RelaxedCapture, TrackedRef
 from cuda.core._memory.buffer cimport Buffer, why_unreachable
 from cuda.core.texture._array cimport SURFACE, TEXTURE, Elements, Opaque, OpaqueBox, OpaqueKind
 

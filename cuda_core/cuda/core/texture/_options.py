@@ -1,15 +1,14 @@
 """Options for arrays and textures."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from cuda.core._support.enums import AddressModeType, FilterModeType, ReadModeType
+from cuda.core._support.lazy import publish
 from cuda.core._support.values import as_integer, as_integers, as_member
 from cuda.core.texture._formats import as_channels, as_format
 
 
-def _normalize(options: OpaqueArrayOptions | MipmappedArrayOptions) -> None:
+def _normalize(options: "OpaqueArrayOptions | MipmappedArrayOptions") -> None:
     options.shape = as_integers("shape", options.shape, 1)
     if not 1 <= len(options.shape) <= 3:
         raise ValueError(f"shape must be (width,), (width, height) or (width, height, depth), not {options.shape}.")
@@ -95,3 +94,6 @@ class TextureObjectOptions:
         self.filter_mode = as_member("filter_mode", FilterModeType, self.filter_mode)
         self.read_mode = as_member("read_mode", ReadModeType, self.read_mode)
         self.mipmap_filter_mode = as_member("mipmap_filter_mode", FilterModeType, self.mipmap_filter_mode)
+
+
+publish(MipmappedArrayOptions, OpaqueArrayOptions, TextureObjectOptions, package="cuda.core.texture")

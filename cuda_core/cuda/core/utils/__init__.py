@@ -7,7 +7,7 @@ __getattr__, __dir__, __all__ = _lazy_exports(
     {
         "_support.enums": "MemcpyOverlapMode MemcpySrcAccessOrder",
         "_arrays.layout": "StridedLayout",
-        "_memory.copies": "copy_batch",
+        "_memory.batches": "copy_batch",
         "_memory.managed": "discard_batch discard_prefetch_batch prefetch_batch",
         "_memory.options": "CopyOptions",
         "_compiler.user_cache": "make_program_cache_key",

@@ -11,6 +11,7 @@ from multiprocessing import context, reduction
 from typing import Any, NoReturn, Self
 from uuid import UUID
 
+from cuda.core._memory.buffer import Buffer
 from cuda.core._support.enums import VirtualMemoryHandleType
 
 HANDLE_SIZE = 64  # Of a pool allocation's export data, and of a fabric handle.
@@ -119,7 +120,7 @@ class PoolBufferDescriptor(IPCBufferDescriptor):
         return self._name, self._offset, self._size, self._pool
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return describe, (*self._fields(), zlib.crc32(self._name))
+        return Buffer._unpickle_descriptor, (*self._fields(), zlib.crc32(self._name))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PoolBufferDescriptor) and self._fields() == other._fields()
@@ -233,8 +234,4 @@ class VirtualMemoryFabricBufferDescriptor(VirtualMemoryDescriptor):
         return VirtualMemoryHandleType.FABRIC
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _fabric_descriptor, (self._handles, self._sizes, self._size, self._owner_uuid)
-
-
-def _fabric_descriptor(handles: list[bytes], sizes: list[int], size: int, owner: str | None) -> IPCBufferDescriptor:
-    return VirtualMemoryFabricBufferDescriptor.from_handles(handles, sizes, size=size, owner_uuid=owner)
+        return Buffer._unpickle_fabric_descriptor, (self._handles, self._sizes, self._size, self._owner_uuid)

@@ -15,6 +15,7 @@ from cuda.core._memory.ipc.descriptors import (
     IPCAllocationHandle,
     IPCBufferDescriptor,
     PoolBufferDescriptor,
+    VirtualMemoryFabricBufferDescriptor,
     adopt,
     describe,
     duplicate,
@@ -139,3 +140,7 @@ def receive_buffer(resource: Any, descriptor: IPCBufferDescriptor) -> Buffer:
     """Unpickle a buffer. It is freed after the default stream of its own device."""
     with Device(None if resource.device_id < 0 else resource.device_id) as device:
         return import_buffer(resource, descriptor, device.default_stream)
+
+
+def receive_fabric_descriptor(handles: Any, sizes: Any, size: int, owner: str | None) -> IPCBufferDescriptor:
+    return VirtualMemoryFabricBufferDescriptor.from_handles(handles, sizes, size=size, owner_uuid=owner)

@@ -1,23 +1,16 @@
-"""The driver's side of sharing pools and their buffers. `ipc` checks what comes in."""
+"""The driver's side of sharing pools and their buffers. `registry` checks what comes in."""
 
 from libcpp.string cimport string
 
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport (
-    AFTER_WORK,
-    MemoryBox,
-    MemoryRef,
-    RelaxedScope,
-    StreamRef,
-    drain_all,
-)
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport any_context, context_on
 from cuda.core._execution.stream cimport bound_stream
-from cuda.core._memory.resources.allocator cimport PoolBox, PoolRef
+from cuda.core._lifetime.handles cimport AFTER_WORK, MemoryBox, MemoryRef, RelaxedScope, StreamRef, drain_all
 from cuda.core._memory.buffer cimport Buffer, wrap_buffer
+from cuda.core._memory.resources.allocator cimport PoolBox, PoolRef
 from cuda.core._memory.resources.pool cimport PoolResource
 
 

@@ -6,19 +6,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 from cuda.core._driver.runtime import driver_version, require_driver
 from cuda.core._execution.device import Device
-from cuda.core._memory import places
+from cuda.core._memory import locations
 from cuda.core._memory.managed import ManagedBuffer
 from cuda.core._memory.options import ManagedMemoryResourceOptions, PinnedMemoryResourceOptions
 from cuda.core._memory.resources.pool import PoolResource, ShareablePool
+from cuda.core._support import upward
 from cuda.core._support.enums import ManagedMemoryLocationType
-from cuda.core._support.lazy import LazyModule
+from cuda.core._support.lazy import publish
 from cuda.core._support.options import as_options
 
 if TYPE_CHECKING:
-    from cuda.core._memory.ipc import registry as ipc
     from cuda.core._memory.ipc.descriptors import IPCAllocationHandle
-else:
-    ipc = LazyModule("cuda.core._memory.ipc.registry")
 
 
 class PinnedMemoryResource(ShareablePool):
@@ -32,23 +30,23 @@ class PinnedMemoryResource(ShareablePool):
 
     def __init__(self, options: PinnedMemoryResourceOptions | dict[str, Any] | None = None) -> None:
         device, chosen = Device(), as_options(PinnedMemoryResourceOptions, options)
-        place = (places.HOST, 0)
+        location = (locations.HOST, 0)
         # Before CUDA 13, every host pool is on one NUMA node.
         if chosen.numa_id is not None or chosen.ipc_enabled or driver_version() < 13000:
-            place = places.numa_place(chosen.numa_id, device)
-            self._numa_id = place[1]
-        if not _has_host_pools(device, place):
+            location = locations.numa_location(chosen.numa_id, device)
+            self._numa_id = location[1]
+        if not _has_host_pools(device, location):
             raise RuntimeError(f"{device} cannot use pools of host memory: use a LegacyPinnedMemoryResource.")
-        if options is None and place[0] == places.HOST:
-            self._use_current(place)
+        if options is None and location[0] == locations.HOST:
+            self._use_current(location)
         else:
-            self._create(place, chosen.max_size, chosen.ipc_enabled)
+            self._create(location, chosen.max_size, chosen.ipc_enabled)
         self._attach(device)
 
     @classmethod
     def from_allocation_handle(cls, alloc_handle: int | IPCAllocationHandle) -> Self:
         """Map another process's pool. An int is duplicated, and remains the caller's to close."""
-        return ipc.map_pool(cls, Device(), alloc_handle)
+        return upward.registry.map_pool(cls, Device(), alloc_handle)
 
     def _attach(self, device: Device) -> None:
         self._set_access({device.device_id: True})
@@ -70,8 +68,8 @@ class PinnedMemoryResource(ShareablePool):
         return True
 
 
-def _has_host_pools(device: Device, place: places.Place) -> bool:
-    if place[0] == places.HOST:
+def _has_host_pools(device: Device, location: locations.DriverLocation) -> bool:
+    if location[0] == locations.HOST:
         return device.properties.host_memory_pools_supported
     if driver_version() < 12090:  # It has these pools, but no property that says so.
         return device.properties.memory_pools_supported
@@ -90,27 +88,27 @@ class ManagedMemoryResource(PoolResource):
         for feature in ("concurrent_managed_access", "memory_pools_supported"):
             if not getattr(device.properties, feature):
                 raise RuntimeError(f"{device} lacks {feature}, which a pool of managed memory needs.")
-        self._place = _preferred_place(as_options(ManagedMemoryResourceOptions, options), device)
+        self._location = _preferred_location(as_options(ManagedMemoryResourceOptions, options), device)
         self._buffer_type = ManagedBuffer
         if options is None:
-            self._use_current(self._place, is_managed=True)
+            self._use_current(self._location, is_managed=True)
         else:
-            self._create(self._place, is_managed=True)
+            self._create(self._location, is_managed=True)
 
     @property
     def preferred_location(self) -> tuple[ManagedMemoryLocationType, int | None] | None:
         """Where pages should stay, with the device or NUMA node if there is one. None leaves it to the driver."""
-        kind, number = self._place
+        kind, number = self._location
         return {
-            places.DEVICE: (ManagedMemoryLocationType.DEVICE, number),
-            places.HOST: (ManagedMemoryLocationType.HOST, None),
-            places.HOST_NUMA: (ManagedMemoryLocationType.HOST_NUMA, number),
+            locations.DEVICE: (ManagedMemoryLocationType.DEVICE, number),
+            locations.HOST: (ManagedMemoryLocationType.HOST, None),
+            locations.HOST_NUMA: (ManagedMemoryLocationType.HOST_NUMA, number),
         }.get(kind)
 
     @property
     def device_id(self) -> int:
         """The preferred device, or -1 for none."""
-        return self._place[1] if self._place[0] == places.DEVICE else -1
+        return self._location[1] if self._location[0] == locations.DEVICE else -1
 
     @property
     def is_host_accessible(self) -> bool:
@@ -123,14 +121,17 @@ class ManagedMemoryResource(PoolResource):
         return True
 
 
-def _preferred_place(options: ManagedMemoryResourceOptions, device: Device) -> places.Place:
+def _preferred_location(options: ManagedMemoryResourceOptions, device: Device) -> locations.DriverLocation:
     kind, number = options.preferred_location_type, options.preferred_location
     if kind is None and number in (None, -1):
-        return places.NOWHERE if number is None else places.HOST, 0
+        return locations.NOWHERE if number is None else locations.HOST, 0
     kind = ManagedMemoryLocationType("device" if kind is None else kind)
     if kind == "host_numa":
-        return places.numa_place(number, device)
+        return locations.numa_location(number, device)
     if (number is None) != (kind == "host"):
         needed = "None" if kind == "host" else "a device's ordinal"
         raise ValueError(f"With preferred_location_type '{kind}', preferred_location must be {needed}, not {number}.")
-    return (places.HOST, 0) if kind == "host" else places.place_of(Device(number))
+    return (locations.HOST, 0) if kind == "host" else locations.driver_location(Device(number))
+
+
+publish(PinnedMemoryResource)

@@ -5,25 +5,15 @@ from libc.string cimport memset
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport (
-    AFTER_WORK,
-    ContextRef,
-    MemoryBox,
-    MemoryRef,
-    PythonBox,
-    Ref,
-    RelaxedScope,
-    StreamRef,
-    default_stream,
-    drain_all,
-    may_call_driver,
-    primary_context,
-)
 from cuda.core._driver.runtime cimport as_address, check
-from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._execution.stream cimport as_stream, sync_stream
+from cuda.core._lifetime.handles cimport (
+    AFTER_WORK, ContextRef, MemoryBox, MemoryRef, PythonBox, Ref, RelaxedScope, StreamRef, default_stream, drain_all,
+    may_call_driver, primary_context,
+)
+from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
-from cuda.core._memory.location cimport as_location
+from cuda.core._memory.location_struct cimport location_struct
 from cuda.core._memory.resources.release cimport Release, ReleaseCall
 
 cdef const char* OPERATION = "VirtualMemoryResource"
@@ -48,6 +38,8 @@ cdef cu.CUresult unmap(unsigned long long address, size_t size) noexcept nogil:
 
 
 cdef class Part:
+    """Something that the driver made for us, which `box` releases once nothing uses it."""
+
     cdef Ref[Release] box
     cdef ContextRef context
     cdef readonly unsigned long long handle
@@ -72,18 +64,18 @@ cdef class Reservation(Part):
         self.own(free_addresses, size)
 
 
-cdef cu.CUmemAllocationProp properties_of(tuple place, object handle_type, bint for_rdma) except *:
+cdef cu.CUmemAllocationProp properties_of(tuple location, object handle_type, bint for_rdma) except *:
     cdef cu.CUmemAllocationProp properties
     memset(&properties, 0, sizeof(properties))
     properties.type = cu.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location = as_location(place)
+    properties.location = location_struct(location)
     properties.requestedHandleTypes = HANDLE_TYPES[handle_type]
     properties.allocFlags.gpuDirectRDMACapable = for_rdma
     return properties
 
 
-def granularity(place: Place, handle_type: str | None, for_rdma: bool, is_recommended: bool) -> int:
-    cdef cu.CUmemAllocationProp properties = properties_of(place, handle_type, for_rdma)
+def granularity(location: DriverLocation, handle_type: str | None, for_rdma: bool, is_recommended: bool) -> int:
+    cdef cu.CUmemAllocationProp properties = properties_of(location, handle_type, for_rdma)
     cdef size_t size
     cdef cu.CUmemAllocationGranularity_flags kind = cu.CU_MEM_ALLOC_GRANULARITY_MINIMUM
     if is_recommended:
@@ -98,9 +90,9 @@ cdef class Physical(Part):
     cdef readonly bint is_imported
 
     @staticmethod
-    def create(device_id: int, size: int, place: Place, handle_type: str | None, for_rdma: bool) -> Physical:
+    def create(int device_id, size: int, location: DriverLocation, handle_type: str | None, bint for_rdma) -> Physical:
         cdef Physical self = Physical()
-        cdef cu.CUmemAllocationProp properties = properties_of(place, handle_type, for_rdma)
+        cdef cu.CUmemAllocationProp properties = properties_of(location, handle_type, for_rdma)
         cdef RelaxedScope scope
         self.enter(device_id, scope)
         drain_all()
@@ -140,12 +132,12 @@ cdef class Physical(Part):
 
 
 cdef class Mapping(Part):
-    """Physical memory at the address `handle`. `access` gives each place "rw" or "r"."""
+    """Physical memory at the address `handle`. `access` maps each DriverLocation to "rw" or "r"."""
 
     cdef readonly Physical physical
     cdef readonly dict access
 
-    def __init__(self, Reservation span not None, address: int, Physical physical not None, access: dict[Place, str]):
+    def __init__(self, Reservation span not None, address: int, Physical physical not None, dict access):
         cdef cu.CUmemAccessDesc grant
         cdef RelaxedScope scope
         self.enter(span.context.get().device, scope)
@@ -154,8 +146,8 @@ cdef class Mapping(Part):
         self.own(unmap, physical.size)
         self.box.get().add(span.box.get())
         self.box.get().add(physical.box.get())
-        for place, mode in access.items():
-            grant.location = as_location(place)
+        for location, mode in access.items():
+            grant.location = location_struct(location)
             grant.flags = cu.CU_MEM_ACCESS_FLAGS_PROT_READWRITE if mode == "rw" else cu.CU_MEM_ACCESS_FLAGS_PROT_READ
             check(driver.cuMemSetAccess(self.handle, self.size, &grant, 1), "Giving access to virtual memory")
 
@@ -227,10 +219,6 @@ def assemble(resource: MemoryResource, device_id: int, mappings: list[Mapping], 
     owner = Mappings(mappings)
     box.get().owner.reset(new PythonBox(owner))
     return wrap_buffer(VirtualMemoryBuffer, box.get(), resource)
-
-
-def checked_size(size: int) -> int:
-    return as_size(size)
 
 
 def free_range(ptr: DevicePointerType, size: int, stream: IsStreamType | None) -> None:

@@ -1,6 +1,6 @@
 from cuda.core._lifetime.handles cimport Slot
-from cuda.core._memory.resources.allocator cimport PoolBox, PoolRef
 from cuda.core._memory.resource cimport MemoryResource
+from cuda.core._memory.resources.allocator cimport PoolBox, PoolRef
 
 
 cdef class PoolResource(MemoryResource):

@@ -7,21 +7,22 @@ from libc.string cimport memset
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport MemoryRef, RelaxedCapture, Submission, drain, reclaim
-from cuda.core._lifetime.waiting cimport limit_backlog
-from cuda.core._memory.resources.allocator cimport allocate
 from cuda.core._driver.runtime cimport as_address, binding, check
 from cuda.core._execution.stream cimport begin_on, begin_outside_capture
+from cuda.core._lifetime.handles cimport MemoryRef, RelaxedCapture, Submission, drain, reclaim
+from cuda.core._lifetime.waiting cimport limit_backlog
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
-from cuda.core._memory.location cimport as_location
+from cuda.core._memory.location_struct cimport location_struct
 from cuda.core._memory.resource cimport LARGEST_SIZE
+from cuda.core._memory.resources.allocator cimport allocate
+from cuda.core._support.publishing cimport publish_type
 
 from cuda.core._execution.device import Device, device_attribute
+from cuda.core._support import upward
 from cuda.core._support.lazy import LazyModule
 from cuda.core._support.options import as_options
 
 _functools = LazyModule("functools")
-_ipc = LazyModule("cuda.core._memory.ipc.registry")
 _options = LazyModule("cuda.core._memory.options")
 _pressure = LazyModule("cuda.core._memory.resources.pressure")
 _settings = LazyModule("cuda.core._memory.resources.pool_settings")
@@ -41,7 +42,13 @@ cdef class PoolResource(MemoryResource):
         return box
 
     def allocate(self, size: int, *, stream: IsStreamType) -> Buffer:
-        """Allocate `size` bytes, ready for work queued on `stream` from now on."""
+        """Allocate `size` bytes, ready for work queued on `stream` from now on.
+
+        Raises:
+            CUDAOutOfMemoryError: There is no room, even after all unused memory has been released.
+            RuntimeError: The resource is closed, or the stream is capturing, which needs a `GraphMemoryResource`.
+            TypeError: The pool belongs to another process.
+        """
         cdef PoolRef pool = self.pin()
         cdef size_t nbytes = as_size(size)
         cdef Submission work
@@ -138,28 +145,28 @@ cdef class PoolResource(MemoryResource):
         return self._uuid
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _ipc.require_shared(self)
-        return _ipc.registered, (type(self), self._uuid)
+        upward.registry.require_shared(self)
+        return type(self).from_registry, (self._uuid,)
 
-    def _use_current(self, place: Place, is_managed: bool = False) -> None:
-        cdef cu.CUmemLocation location = as_location(place)
+    def _use_current(self, location: DriverLocation, is_managed: bool = False) -> None:
+        cdef cu.CUmemLocation native = location_struct(location)
         cdef cu.CUmemoryPool handle
         cdef RelaxedCapture relaxed
         relaxed.enter()
-        check(driver.cuMemGetMemPool(&handle, &location, allocation_type(is_managed)), "Finding a memory pool")
+        check(driver.cuMemGetMemPool(&handle, &native, allocation_type(is_managed)), "Finding a memory pool")
         self.slot.reset(new PoolBox(handle, -1, False))
         self.pin().get().is_host_accessible.store(self.is_host_accessible)
 
-    def _create(self, place: Place, max_size: int = 0, is_shared: bool = False, is_managed: bool = False) -> None:
+    def _create(self, location: DriverLocation, max_size: int = 0, bint is_shared=False, bint is_managed=False) -> None:
         cdef cu.CUmemPoolProps properties
         cdef cu.CUmemoryPool handle
         cdef RelaxedCapture relaxed
         memset(&properties, 0, sizeof(properties))
         properties.allocType = allocation_type(is_managed)
-        properties.location = as_location(place)
+        properties.location = location_struct(location)
         properties.maxSize = as_size(max_size)
         if is_shared:
-            device = Device(place[1] if properties.location.type == cu.CU_MEM_LOCATION_TYPE_DEVICE else None)
+            device = Device(location[1] if properties.location.type == cu.CU_MEM_LOCATION_TYPE_DEVICE else None)
             if not device.properties.mempool_supported_handle_types & <int>cu.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR:
                 raise RuntimeError(
                     f"ipc_enabled needs file descriptors in mempool_supported_handle_types, which {device} lacks."
@@ -171,11 +178,11 @@ cdef class PoolResource(MemoryResource):
         self.slot.reset(new PoolBox(handle, properties.location.id if on_device else -1, True))
         self.pin().get().is_host_accessible.store(self.is_host_accessible)
         if is_shared:
-            _ipc.share(self)
+            upward.registry.share(self)
 
     def _read(self, int attribute) -> int:
         cdef PoolRef pool = self.pin()
-        cdef uint64_t value = 0  # The switches are ints, which fill its low half.
+        cdef uint64_t value = 0  # For a boolean attribute the driver writes only the low 4 bytes.
         cdef RelaxedCapture relaxed
         reclaim()
         check(pool.get().settle(), "attributes")
@@ -192,7 +199,7 @@ cdef class PoolResource(MemoryResource):
 
     def _has_access(self, device_id: int) -> bool:
         cdef PoolRef pool = self.pin()
-        cdef cu.CUmemLocation location = as_location((cu.CU_MEM_LOCATION_TYPE_DEVICE, device_id))
+        cdef cu.CUmemLocation location = location_struct((cu.CU_MEM_LOCATION_TYPE_DEVICE, device_id))
         cdef cu.CUmemAccess_flags flags
         cdef RelaxedCapture relaxed
         relaxed.enter()
@@ -205,7 +212,7 @@ cdef class PoolResource(MemoryResource):
         cdef RelaxedCapture relaxed
         relaxed.enter()
         for device_id, is_allowed in changes.items():
-            access.location = as_location((cu.CU_MEM_LOCATION_TYPE_DEVICE, device_id))
+            access.location = location_struct((cu.CU_MEM_LOCATION_TYPE_DEVICE, device_id))
             access.flags = cu.CU_MEM_ACCESS_FLAGS_PROT_READWRITE if is_allowed else cu.CU_MEM_ACCESS_FLAGS_PROT_NONE
             check(driver.cuMemPoolSetAccess(pool.get().handle, &access, 1), "Changing a pool's access")
 
@@ -220,18 +227,22 @@ cdef class ShareablePool(PoolResource):
     @property
     def allocation_handle(self) -> IPCAllocationHandle:
         """The file descriptor that `from_allocation_handle` takes in another process."""
-        _ipc.require_shared(self)
+        upward.registry.require_shared(self)
         with cython.critical_section(self):
             return self._handle
 
     @classmethod
     def from_registry(cls, uuid: UUID) -> Self:
-        """The open resource that this process has registered under `uuid`."""
-        return _ipc.registered(cls, uuid)
+        """The open resource that this process has registered under `uuid`.
+
+        Raises:
+            RuntimeError: There is none.
+        """
+        return upward.registry.registered(cls, uuid)
 
     def register(self, uuid: UUID) -> Self:
         """Give a mapped pool its owner's `uuid`, so that pickled buffers find it. Returns the one registered first."""
-        return _ipc.register(self, uuid)
+        return upward.registry.register(self, uuid)
 
 
 cdef class DeviceMemoryResource(ShareablePool):
@@ -254,7 +265,7 @@ cdef class DeviceMemoryResource(ShareablePool):
     @classmethod
     def from_allocation_handle(cls, device_id: Device | int, alloc_handle: int | IPCAllocationHandle) -> Self:
         """Map another process's pool for a device. An int is duplicated, and remains the caller's to close."""
-        return _ipc.map_pool(cls, Device(device_id), alloc_handle)
+        return upward.registry.map_pool(cls, Device(device_id), alloc_handle)
 
     def _attach(self, device: Device) -> None:
         self._device = device.device_id
@@ -296,7 +307,7 @@ cdef int use_device_pool(DeviceMemoryResource resource) except -1:
         threshold = UINT64_MAX
         check(driver.cuMemPoolSetAttribute(handle, cu.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold), operation)
     resource.slot.reset(new PoolBox(handle, resource._device, False))
-    resource.pin().get().caches_blocks = handle == default  # Any other pool's owner may destroy it.
+    resource.pin().get().caches_blocks = handle == default  # Another pool could be destroyed under our cache.
     return 0
 
 
@@ -308,3 +319,12 @@ def default_resource(device: Device) -> MemoryResource:
     if has_pools(device.device_id):
         return DeviceMemoryResource(device)
     return _synchronous.SynchronousMemoryResource(device)
+
+
+def checked_resource(mr: object) -> MemoryResource:
+    if not isinstance(mr, MemoryResource):
+        raise TypeError(f"memory_resource must be a MemoryResource, not {type(mr).__name__}")
+    return mr
+
+
+publish_type(DeviceMemoryResource, "cuda.core.DeviceMemoryResource")

@@ -3,9 +3,9 @@
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport RelaxedCapture, RelaxedScope, any_capture, reclaim
 from cuda.core._driver.runtime cimport check, skip_driver_log
 from cuda.core._execution.context cimport context_on
+from cuda.core._lifetime.handles cimport RelaxedCapture, RelaxedScope, any_capture, reclaim
 from cuda.core._memory.resource cimport LARGEST_SIZE
 
 import gc
@@ -24,7 +24,7 @@ def with_retry(attempt: Callable[[], Any], size: int, device_id: int, on_host: b
             return attempt()
         except CUDAOutOfMemoryError:
             if on_host or size <= device_memory(device_id)[1]:  # Otherwise, waiting for the GPU cannot help.
-                relieve(device_id)
+                release_unused_memory(device_id)
         try:
             return attempt()
         except CUDAOutOfMemoryError:
@@ -40,7 +40,7 @@ def with_retry(attempt: Callable[[], Any], size: int, device_id: int, on_host: b
     )
 
 
-cdef int relieve(int device) except -1:
+cdef int release_unused_memory(int device) except -1:
     cdef cu.CUmemoryPool pool
     cdef RelaxedCapture relaxed
     gc.collect()

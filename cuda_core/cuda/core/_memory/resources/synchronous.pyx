@@ -3,24 +3,19 @@
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport (
-    AFTER_WORK,
-    ContextRef,
-    MemoryBox,
-    MemoryRef,
-    RelaxedScope,
-    primary_context,
-    release_before_waiting,
-)
 from cuda.core._driver.runtime cimport as_address, check
 from cuda.core._execution.stream cimport as_stream, sync_stream
+from cuda.core._lifetime.handles cimport (
+    AFTER_WORK, ContextRef, MemoryBox, MemoryRef, RelaxedScope, primary_context, release_before_waiting,
+)
 from cuda.core._lifetime.waiting cimport limit_backlog
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
-from cuda.core._memory.resources.release cimport Release, ReleaseCall
 from cuda.core._memory.resource cimport MemoryResource
+from cuda.core._memory.resources.release cimport Release, ReleaseCall
 
 from cuda.core._execution.device import Device
 from cuda.core._memory.resources.pressure import with_retry
+from cuda.core._support.lazy import publish
 
 
 cdef cu.CUresult free_host(unsigned long long address, size_t size) noexcept nogil:
@@ -36,7 +31,7 @@ cdef ReleaseCall freer(object resource) except NULL:
 
 
 cdef ContextRef context_for(object resource) except *:
-    """A primary context, because the memory would go with any other."""
+    """The primary context to allocate in. Any other context could be destroyed, and would take the memory with it."""
     cdef ContextRef context
     cdef int device = Device().device_id if resource.is_host_accessible else resource.device_id
     check(primary_context(device, context), "allocate")
@@ -114,3 +109,6 @@ class SynchronousMemoryResource(SynchronousResource):
     def device_id(self) -> int:
         """The device that holds this memory."""
         return self._device_id
+
+
+publish(LegacyPinnedMemoryResource)

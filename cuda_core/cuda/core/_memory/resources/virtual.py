@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from cuda.core._driver.errors import CUDAError
 from cuda.core._driver.runtime import driver_version
 from cuda.core._execution.device import Device
-from cuda.core._memory import places
-from cuda.core._memory.buffer import Buffer
+from cuda.core._memory import locations
+from cuda.core._memory.buffer import Buffer, as_size
 from cuda.core._memory.ipc import descriptors
 from cuda.core._memory.ipc import registry as ipc
 from cuda.core._memory.options import VirtualMemoryResourceOptions
@@ -19,56 +19,59 @@ from cuda.core._memory.resources import mapping
 from cuda.core._memory.resources.mapping import Mapping, Physical, Reservation, VirtualMemoryBuffer
 from cuda.core._memory.resources.pressure import with_retry
 from cuda.core._support import enums
+from cuda.core._support.lazy import publish
 from cuda.core._support.options import as_options
 from cuda.core._support.values import as_integer
 
 if TYPE_CHECKING:
     from cuda.core._support.protocols import IsStreamType
 
-Access = dict[places.Place, str]
+Access = dict[locations.DriverLocation, str]
 
 
-class Recipe:
+class CheckedOptions:
     """Checked options, in the terms that the driver takes."""
 
     def __init__(self, device: Device, config: VirtualMemoryResourceOptions) -> None:
         if config.allocation_type != "pinned":
             raise ValueError(f"allocation_type must be 'pinned', not '{config.allocation_type}'.")
-        self.device_id, self.place = device.device_id, _place(device, config)
+        self.device_id, self.location = device.device_id, _chosen_location(device, config)
         self.handle_type = None if config.handle_type is None else enums.VirtualMemoryHandleType(config.handle_type)
         self.for_rdma = bool(config.gpu_direct_rdma)
         self.hint = as_integer("addr_hint", config.addr_hint or 0, 0, 2**64 - 1)
         self.alignment = as_integer("addr_align", config.addr_align or 0, 0, 2**64 - 1)
         if self.alignment & (self.alignment - 1):
             raise ValueError(f"addr_align must be a power of two, not {self.alignment}.")
-        if self.place[0] == places.HOST and self.handle_type is not None:
+        if self.location[0] == locations.HOST and self.handle_type is not None:
             raise ValueError("Memory with location_type 'host' cannot be shared: pass handle_type=None.")
-        where, version = self.place[0], driver_version()
+        kind, version = self.location[0], driver_version()
         for feature, is_needed in {
             "virtual_memory_management_supported": True,
             "gpu_direct_rdma_supported": self.for_rdma,
             "handle_type_fabric_supported": self.handle_type == "fabric",
             "handle_type_posix_file_descriptor_supported": self.handle_type == "posix_fd",
             # Older drivers have no property that says whether they map host memory.
-            "host_virtual_memory_management_supported": where == places.HOST and version >= 13000,
-            "host_numa_virtual_memory_management_supported": where == places.HOST_NUMA and version >= 12090,
+            "host_virtual_memory_management_supported": kind == locations.HOST and version >= 13000,
+            "host_numa_virtual_memory_management_supported": kind == locations.HOST_NUMA and version >= 12090,
         }.items():
             if is_needed and not getattr(device.properties, feature):
                 raise RuntimeError(f"These options need a device with {feature}, which {device} is not.")
-        modes = {places.place_of(Device(peer)): config.peer_access for peer in config.peers}
-        modes[self.place] = config.self_access
-        self.access: Access = {place: enums.VirtualMemoryAccessType(mode) for place, mode in modes.items() if mode}
+        modes = {locations.driver_location(Device(peer)): config.peer_access for peer in config.peers}
+        modes[self.location] = config.self_access
+        self.access: Access = {
+            location: enums.VirtualMemoryAccessType(mode) for location, mode in modes.items() if mode
+        }
         is_recommended = enums.VirtualMemoryGranularityType(config.granularity) == "recommended"
-        self.granularity = mapping.granularity(self.place, self.handle_type, self.for_rdma, is_recommended)
+        self.granularity = mapping.granularity(self.location, self.handle_type, self.for_rdma, is_recommended)
 
     def rounded(self, size: int) -> int:
-        return mapping.checked_size(-(-mapping.checked_size(size) // self.granularity) * self.granularity)
+        return as_size(-(-as_size(size) // self.granularity) * self.granularity)
 
     def create(self, size: int) -> Physical:
         def attempt() -> Physical:
-            return Physical.create(self.device_id, size, self.place, self.handle_type, self.for_rdma)
+            return Physical.create(self.device_id, size, self.location, self.handle_type, self.for_rdma)
 
-        physical: Physical = with_retry(attempt, size, self.device_id, self.place[0] != places.DEVICE)
+        physical: Physical = with_retry(attempt, size, self.device_id, self.location[0] != locations.DEVICE)
         return physical
 
     def map(self, pieces: list[tuple[Physical, Access]]) -> list[Mapping]:
@@ -94,7 +97,7 @@ class Recipe:
         return self.map([*((old.physical, old.access) for old in mappings), (physical, self.access)])
 
 
-def _place(device: Device, config: VirtualMemoryResourceOptions) -> places.Place:
+def _chosen_location(device: Device, config: VirtualMemoryResourceOptions) -> locations.DriverLocation:
     kind = enums.VirtualMemoryLocationType(config.location_type)
     if kind == "host_numa_current":
         raise ValueError("The driver cannot allocate at 'host_numa_current': use 'host_numa' with a numa_id.")
@@ -103,8 +106,8 @@ def _place(device: Device, config: VirtualMemoryResourceOptions) -> places.Place
             f"numa_id goes with location_type 'host_numa' and no other, not {config.numa_id} with '{kind}'."
         )
     if kind == "host_numa":
-        return places.numa_place(config.numa_id, device)
-    return places.place_of(device) if kind == "device" else (places.HOST, 0)
+        return locations.numa_location(config.numa_id, device)
+    return locations.driver_location(device) if kind == "device" else (locations.HOST, 0)
 
 
 class VirtualMemoryResource(MemoryResource):
@@ -115,16 +118,16 @@ class VirtualMemoryResource(MemoryResource):
     ) -> None:
         self._device = Device(device_id)
         self._config = as_options(VirtualMemoryResourceOptions, config)
-        self._recipe()
+        self._checked_options()
 
     def allocate(self, size: int, *, stream: IsStreamType | None = None) -> VirtualMemoryBuffer:
         """Allocate `size` bytes, rounded up to the granularity and ready at once.
 
         Closing the buffer waits for `stream`, or else for the device's default stream.
         """
-        recipe = self._recipe()
-        size = recipe.rounded(size)
-        return self._assemble(recipe.extend([], recipe.create(size)) if size else [], stream)
+        options = self._checked_options()
+        size = options.rounded(size)
+        return self._assemble(options.extend([], options.create(size)) if size else [], stream)
 
     def modify_allocation(
         self, buf: Buffer, new_size: int, config: VirtualMemoryResourceOptions | dict[str, Any] | None = None
@@ -137,16 +140,16 @@ class VirtualMemoryResource(MemoryResource):
             raise RuntimeError("This buffer has been closed, and cannot be grown.")
         if not isinstance(buf, VirtualMemoryBuffer) or buf.memory_resource is not self:
             raise TypeError(f"Only a buffer from this VirtualMemoryResource can be grown by it, not {buf!r}.")
-        recipe = own = self._recipe()
+        options = own = self._checked_options()
         if config is not None:
-            recipe = Recipe(self._device, as_options(VirtualMemoryResourceOptions, config))
-        if (recipe.place, recipe.handle_type) != (own.place, own.handle_type):
+            options = CheckedOptions(self._device, as_options(VirtualMemoryResourceOptions, config))
+        if (options.location, options.handle_type) != (own.location, own.handle_type):
             raise ValueError("config must have the location_type, numa_id and handle_type of the resource.")
         mappings = list(mapping.mappings_of(buf))
-        missing = mapping.checked_size(new_size) - sum(old.size for old in mappings)
+        missing = as_size(new_size) - sum(old.size for old in mappings)
         if missing > 0:
-            recipe.rounded(new_size)
-            mappings = recipe.extend(mappings, recipe.create(recipe.rounded(missing)))
+            options.rounded(new_size)
+            mappings = options.extend(mappings, options.create(options.rounded(missing)))
         return self._assemble(mappings, buf)
 
     def deallocate(self, ptr: Any, size: int, *, stream: IsStreamType | None = None) -> None:
@@ -188,10 +191,15 @@ class VirtualMemoryResource(MemoryResource):
 
     def __reduce__(self) -> tuple[Any, ...]:
         peers = [Device(peer).uuid for peer in self.config.peers]
-        return _rebuild, (type(self), self._device.uuid, peers, self.config)
+        return type(self)._unpickle, (self._device.uuid, peers, self.config)
 
-    def _recipe(self) -> Recipe:
-        return Recipe(self._device, self.config)
+    @classmethod
+    def _unpickle(cls, device: str, peers: list[str], config: VirtualMemoryResourceOptions) -> VirtualMemoryResource:
+        ordinals = [ipc.device_with(peer).device_id for peer in peers]
+        return cls(ipc.device_with(device), dataclasses.replace(config, peers=ordinals))
+
+    def _checked_options(self) -> CheckedOptions:
+        return CheckedOptions(self._device, self.config)
 
     def _assemble(self, mappings: list[Mapping], after: object) -> VirtualMemoryBuffer:
         return mapping.assemble(self, self._device.device_id, mappings, after)
@@ -209,21 +217,17 @@ class VirtualMemoryResource(MemoryResource):
         return descriptors.VirtualMemoryFdBufferDescriptor._of(handles, sizes, size)
 
     def _import(self, descriptor: Any, stream: IsStreamType) -> VirtualMemoryBuffer:
-        recipe = self._recipe()
-        if descriptor.handle_type != recipe.handle_type:
+        options = self._checked_options()
+        if descriptor.handle_type != options.handle_type:
             raise ValueError(
-                f"The descriptor needs handle_type '{descriptor.handle_type}', not '{recipe.handle_type}'."
+                f"The descriptor needs handle_type '{descriptor.handle_type}', not '{options.handle_type}'."
             )
-        step = mapping.granularity(recipe.place, recipe.handle_type, recipe.for_rdma, False)
+        step = mapping.granularity(options.location, options.handle_type, options.for_rdma, False)
         if any(size % step for size in descriptor.sizes):
             raise ValueError(f"The descriptor's sizes must be multiples of {step} bytes, not {descriptor.sizes}.")
-        names = descriptor.handles if recipe.handle_type == "fabric" else descriptor.fds
-        pieces = [Physical.open(recipe.device_id, *piece) for piece in zip(descriptor.sizes, names, strict=True)]
-        return self._assemble(recipe.map([(piece, recipe.access) for piece in pieces]), stream)[: descriptor.size]
+        names = descriptor.handles if options.handle_type == "fabric" else descriptor.fds
+        pieces = [Physical.open(options.device_id, *piece) for piece in zip(descriptor.sizes, names, strict=True)]
+        return self._assemble(options.map([(piece, options.access) for piece in pieces]), stream)[: descriptor.size]
 
 
-def _rebuild(
-    cls: type[VirtualMemoryResource], device: str, peers: list[str], config: VirtualMemoryResourceOptions
-) -> VirtualMemoryResource:
-    ordinals = [ipc.device_with(peer).device_id for peer in peers]
-    return cls(ipc.device_with(device), dataclasses.replace(config, peers=ordinals))
+publish(VirtualMemoryResource)

@@ -7,11 +7,11 @@ from typing import TypeAlias
 from cuda.core._execution.device import Device
 from cuda.core._execution.host import Host
 
-Place: TypeAlias = tuple[int, int]  # A CUmemLocationType, and the device or NUMA node.
+DriverLocation: TypeAlias = tuple[int, int]  # A CUmemLocationType, and the device or NUMA node.
 NOWHERE, DEVICE, HOST, HOST_NUMA, HOST_NUMA_CURRENT = range(5)
 
 
-def place_of(location: object, what: str = "location") -> Place:
+def driver_location(location: object, what: str = "location") -> DriverLocation:
     if isinstance(location, Device):
         return DEVICE, location.device_id
     if not isinstance(location, Host):
@@ -28,8 +28,8 @@ def location_at(kind: int, number: int) -> Device | Host | None:
     return Device(number) if kind == DEVICE else Host(number if kind == HOST_NUMA else None)
 
 
-def numa_place(numa_id: int | None, device: Device) -> Place:
+def numa_location(numa_id: int | None, device: Device) -> DriverLocation:
     """That NUMA node, or the one nearest to `device`. A machine without NUMA has node 0."""
     if numa_id is None:
         return HOST_NUMA, max(device.properties.host_numa_id, 0)
-    return place_of(Host(numa_id))
+    return driver_location(Host(numa_id))

@@ -8,7 +8,7 @@ cdef enum:
     MAX_BRANCHES = 65536  # Of a split or a switch. Each takes memory, so a wild count must not be attempted.
 
 
-cdef class Kept:
+cdef class BoxHolder:
     cdef ResourceRef box
 
 
@@ -27,7 +27,7 @@ cdef class GraphCondition:
 
 
 @cython.no_gc
-cdef class KernelUses(Kept):
+cdef class KernelUses(BoxHolder):
     cdef object kernel, arguments, cluster, attributes
 
 
@@ -53,7 +53,7 @@ cdef class Operation:
 
 
 @cython.final
-cdef class Store:
+cdef class GraphState:
     cdef Tree tree
     cdef cu.CUgraph graph
     cdef ContextRef context
@@ -79,5 +79,5 @@ cdef class Store:
 
 
 cdef object untracked(object container)
-cdef Kept keep(Resource* box)
-cdef Store root_store(GraphBox* box, ContextRef context)
+cdef BoxHolder hold_box(Resource* box)
+cdef GraphState root_state(GraphBox* box, ContextRef context)

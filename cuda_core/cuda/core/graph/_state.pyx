@@ -1,8 +1,11 @@
 """What we know of each graph: its nodes and edges, and the things that they use.
 
-Nothing here refers back to its owner or to a public wrapper, so a graph's resources go with its last reference.
-We keep those ourselves, because even one of the driver's user objects doubles the cost of each launch.
-A node adds nothing that the garbage collector tracks, as its passes would make large graphs cost more for each node.
+Nothing here holds a strong reference to a public object such as a GraphDefinition. With no reference cycles, the
+buffers and kernels that a graph uses are released as soon as the graph is dropped.
+
+We keep those things alive ourselves. The driver's user objects could, but even one doubles the cost of a launch.
+
+What is stored for each node is hidden from the garbage collector, whose passes would slow the building of large graphs.
 """
 
 cimport cython
@@ -11,11 +14,11 @@ from libcpp.vector cimport vector
 
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport ContextScope, PythonBox, RelaxedCapture, attach, current_context
 from cuda.core._driver.runtime cimport binding, check, driver_error, require_driver
 from cuda.core._execution.context cimport any_context
 from cuda.core._launch.arguments cimport register_packer
 from cuda.core._launch.packer cimport Argument, Packer, pack_address
+from cuda.core._lifetime.handles cimport ContextScope, PythonBox, RelaxedCapture, attach, current_context
 
 import itertools
 import operator
@@ -24,15 +27,13 @@ import threading
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._driver.runtime import driver_version
-from cuda.core._support.lazy import LazyModule
 from cuda.core._support.options import as_options
-
-_nodes = LazyModule("cuda.core.graph._nodes")
-_options = LazyModule("cuda.core.graph._options")
+from cuda.core.graph import _options
 
 cdef extern from "Python.h":
     void PyObject_GC_UnTrack(void*)
 
+public_classes: dict[str, type] = {}  # GraphDefinition and the kinds of node add themselves here, by name.
 cdef object keys = itertools.count()  # The driver reuses the addresses of nodes and graphs.
 cdef dict KINDS = {
     cu.CU_GRAPH_NODE_TYPE_KERNEL: "KernelNode",
@@ -56,14 +57,14 @@ class InvalidNodeError(CUDAError, ValueError):
         super().__init__(f"CUDA_ERROR_INVALID_VALUE: {message}", <int>cu.CUDA_ERROR_INVALID_VALUE)
 
 
-cdef class Kept:
-    """Lets Python containers hold a box."""
+cdef class BoxHolder:
+    """Keeps a C++ box alive from inside a Python container."""
 
 
-cdef Kept keep(Resource* box):
-    cdef Kept kept = Kept.__new__(Kept)
-    kept.box.reset(box)
-    return kept
+cdef BoxHolder hold_box(Resource* box):
+    cdef BoxHolder holder = BoxHolder.__new__(BoxHolder)
+    holder.box.reset(box)
+    return holder
 
 
 cdef object untracked(object container):
@@ -72,7 +73,7 @@ cdef object untracked(object container):
 
 
 @cython.no_gc
-cdef class KernelUses(Kept):
+cdef class KernelUses(BoxHolder):
     """What a kernel node uses, and the ids of the launch attributes that we gave it."""
 
 
@@ -90,6 +91,10 @@ cdef class NodeRecord:
     @property
     def address(self) -> int:
         return <size_t>self.node
+
+    @property
+    def handle(self) -> CUgraphNode:
+        return binding("CUgraphNode", <size_t>self.node)
 
 
 cdef class Operation:
@@ -134,7 +139,7 @@ register_packer(GraphCondition, ConditionPacker())
 
 
 @cython.final
-cdef class Store:
+cdef class GraphState:
     """One graph. The driver does not synchronise graphs, so every use of one holds its tree's lock."""
 
     @property
@@ -189,7 +194,7 @@ cdef class Store:
 
     cdef int hold(self, Resource* captured) except -1:
         """Keep what a capture into this graph uses."""
-        self.inherited = self.tree.uses[next(keys)] = (self.inherited, keep(captured))
+        self.inherited = self.tree.uses[next(keys)] = (self.inherited, hold_box(captured))
         return 0
 
     cdef dict snapshot(self):
@@ -197,7 +202,7 @@ cdef class Store:
         return self.tree.uses.copy()
 
     def expose(self) -> CUgraph:
-        """The handle. Whoever has it can make executables unknown to us, so the driver must keep things for those."""
+        """Give out the handle. Others can then instantiate it, so from now on the driver keeps what the nodes use."""
         cdef ResourceRef uses
         with self.tree.lock:
             if self.is_valid and not self.tree.is_exposed:
@@ -221,11 +226,21 @@ cdef class Store:
         """The public node. There is one at a time, so identity serves as equality. The caller holds the lock."""
         node = None if record.wrapper is None else record.wrapper()
         if node is None:
-            cls = <type>getattr(_nodes, record.kind)
+            cls = <type>public_classes[record.kind]
             node = cls.__new__(cls)
-            node._store, node._record = self, record
+            node._state, node._record = self, record
             record.wrapper = untracked(PyWeakref_NewRef(node, None))
         return node
+
+    def definition(self) -> Any:
+        """The public GraphDefinition. As with nodes, there is one at a time."""
+        with self.tree.lock:
+            definition = self.wrapper and self.wrapper()
+            if definition is None:
+                definition = object.__new__(public_classes["GraphDefinition"])
+                definition._state, definition._record = self, None
+                self.wrapper = PyWeakref_NewRef(definition, None)
+        return definition
 
     cdef NodeRecord insert(self, Operation operation, const cu.CUgraphNode* after, size_t count):
         cdef cu.CUgraphNode node
@@ -283,12 +298,12 @@ cdef class Store:
         inherited = self.inherited
         if record.type == cu.CU_GRAPH_NODE_TYPE_GRAPH:
             check(driver.cuGraphChildGraphNodeGetGraph(record.node, &child), "Reading a child graph")
-            record.bodies = (new_store(self.tree, child, context, (inherited, self.uses_of(record))),)
+            record.bodies = (new_state(self.tree, child, context, (inherited, self.uses_of(record))),)
         elif record.type == cu.CU_GRAPH_NODE_TYPE_CONDITIONAL and params != NULL:
             branching = &params.conditional
             record.condition = new_condition(branching.handle, context, self.tree)
             record.bodies = tuple(
-                [new_store(self.tree, branching.phGraph_out[i], context, inherited) for i in range(branching.size)]
+                [new_state(self.tree, branching.phGraph_out[i], context, inherited) for i in range(branching.size)]
             )
             if branching.type == cu.CU_GRAPH_COND_TYPE_IF:
                 record.kind = "IfNode" if branching.size == 1 else "IfElseNode"
@@ -297,7 +312,7 @@ cdef class Store:
         return 0
 
     cdef int forget_bodies(self, NodeRecord record) except -1:
-        cdef Store body
+        cdef GraphState body
         cdef NodeRecord inner
         pending, record.bodies = list(record.bodies), ()
         while pending:
@@ -311,7 +326,7 @@ cdef class Store:
         return 0
 
     cdef dict records(self):
-        """By address. Most graphs are never searched, and filling a large table would slow each new node."""
+        """The records by address. They are indexed only on demand, as most graphs are never searched."""
         cdef NodeRecord record
         for record in self.unindexed:
             self.index[<size_t>record.node] = record
@@ -362,7 +377,7 @@ cdef class Store:
         with self.tree.lock:
             near, far = self.node_of(record), self.node_of(other)
             source, target = (near if is_forward else far), (far if is_forward else near)
-            read_edges(far, not is_forward, nodes, edges)  # From the far end, so that a hub's edges cost no more.
+            read_edges(far, not is_forward, nodes, edges)  # `record` may have very many edges, so read `other`'s.
             while index < nodes.size() and nodes[index] != near:
                 index += 1
             if is_wanted and index == nodes.size():
@@ -430,10 +445,10 @@ cdef int read_edges(
     return 0
 
 
-cdef NodeRecord new_record(Store store, cu.CUgraphNode node, cu.CUgraphNodeType type_):
+cdef NodeRecord new_record(GraphState state, cu.CUgraphNode node, cu.CUgraphNodeType type_):
     cdef NodeRecord record = NodeRecord.__new__(NodeRecord)
     record.node, record.key, record.type, record.bodies = node, next(keys), type_, ()
-    record.graph_key, record.kind = store.key, KINDS.get(type_, "GraphNode")
+    record.graph_key, record.kind = state.key, KINDS.get(type_, "GraphNode")
     return record
 
 
@@ -444,23 +459,29 @@ cdef GraphCondition new_condition(cu.CUgraphConditionalHandle value, ContextRef 
     return condition
 
 
-cdef Store new_store(Tree tree, cu.CUgraph graph, ContextRef context, object inherited):
-    """`inherited` keeps what cloned and captured nodes use."""
-    cdef Store store = Store.__new__(Store)
-    store.tree, store.graph, store.context, store.inherited = tree, graph, context, inherited
-    store.key, store.index, store.unindexed = next(keys), {}, []
-    return store
+cdef GraphState new_state(Tree tree, cu.CUgraph graph, ContextRef context, object inherited):
+    """`inherited` keeps alive what cloned and captured nodes use, as those have no entries of their own."""
+    cdef GraphState state = GraphState.__new__(GraphState)
+    state.tree, state.graph, state.context, state.inherited = tree, graph, context, inherited
+    state.key, state.index, state.unindexed = next(keys), {}, []
+    return state
 
 
-cdef Store root_store(GraphBox* box, ContextRef context):
+cdef GraphState root_state(GraphBox* box, ContextRef context):
     cdef Tree tree = Tree.__new__(Tree)
     tree.box.reset(box)
     tree.lock, tree.uses = threading.RLock(), {}
-    return new_store(tree, box.handle, context, None)
+    return new_state(tree, box.handle, context, None)
 
 
-def empty_store() -> Store:
+def empty_state() -> GraphState:
     cdef cu.CUgraph graph
     cdef ContextRef no_context
     check(driver.cuGraphCreate(&graph, 0), "GraphDefinition")
-    return root_store(new GraphBox(graph), no_context)
+    return root_state(new GraphBox(graph), no_context)
+
+
+def finished_state(source: GraphBuilder | GraphDefinition, role: str) -> GraphState:
+    if not hasattr(source, "_finished_state"):
+        raise TypeError(f"{role} must be a GraphBuilder or a GraphDefinition, not {type(source).__name__}")
+    return source._finished_state()
