@@ -24,9 +24,12 @@ DRIVER = SOURCE / "cuda/core/_driver"
 BUILD = Path("build", sysconfig.get_config_var("SOABI"))
 SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
 RUNTIME = "cuda.core._driver.runtime"
-DIRECTIVES = "annotation_typing=False,auto_pickle=False,freethreading_compatible=True,cdivision=True"
-# For extension types. Cython's own method objects do not check the type of `self`, and are slower than CPython's.
-PLAIN_METHODS = "-X binding=False,embedsignature=True,embedsignature.format=clinic"
+# Methods are CPython's own kind, because Cython's are slower and do not check the type of `self`. A module of public
+# functions or plain classes starts with `# cython: binding=True`, so that `inspect` sees their annotations.
+DIRECTIVES = (
+    "annotation_typing=False,auto_pickle=False,freethreading_compatible=True,cdivision=True,"
+    "binding=False,embedsignature=True,embedsignature.format=clinic"
+)
 
 RULES = """
 builddir = {build}
@@ -35,7 +38,7 @@ rule declare
   description = Declaring the driver
   restat = 1
 rule cython
-  command = {cython} -3 --cplus --depfile -X {directives} $flags -I {source} -I {build} --module-name $module $
+  command = {cython} -3 --cplus --depfile -X {directives} -I {source} -I {build} --module-name $module $
     $in -o $out
   depfile = $out.dep
   description = Translating $in
@@ -87,8 +90,6 @@ def ninja_file() -> str:
     for module, source in extension_sources().items():
         stem = BUILD / module.replace(".", "/")
         lines.append(f"build {stem}.cpp: cython {source} | {BUILD}/cuda_h.pxd\n  module = {module}")
-        if "\ncdef class " in (ROOT / source).read_text():
-            lines.append(f"  flags = {PLAIN_METHODS}")
         lines.append(f"build {stem}.o: compile {stem}.cpp")
         if module == RUNTIME:
             inputs = " ".join(map(str, native.values()))

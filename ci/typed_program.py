@@ -10,6 +10,7 @@ import numpy as np
 from cuda.core import (
     Buffer,
     Device,
+    DeviceArray,
     DeviceMemoryResource,
     Event,
     Kernel,
@@ -65,7 +66,7 @@ def main() -> None:
     pool: MemoryResource = DeviceMemoryResource(device)
     with device.create_stream() as stream:
         x = device.to_device(np.ones(1024, "f4"), stream=stream)
-        assert_type(x[::2], StridedMemoryView)
+        assert_type(x[::2], DeviceArray)
         print(time_launch(kernel, stream, x), x.to_numpy(stream=stream).sum())
         buffer = pool.allocate(4096, stream=stream)
         capture(kernel, stream, buffer).launch(stream)

@@ -1,3 +1,4 @@
+# cython: binding=True
 """Host functions in stream order."""
 
 cimport cuda_h as cu

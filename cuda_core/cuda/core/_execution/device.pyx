@@ -1,3 +1,4 @@
+# cython: binding=True
 """Devices."""
 
 cimport cuda_h as cu

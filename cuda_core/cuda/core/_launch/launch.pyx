@@ -1,3 +1,4 @@
+# cython: binding=True
 """`launch`: the tuned path."""
 
 from cpython.sequence cimport PySequence_Fast_ITEMS

@@ -1,3 +1,4 @@
+# cython: binding=True
 """`copy_batch`, and the arguments that all batched operations share."""
 
 from cuda.core._execution.stream cimport begin_on

@@ -10,8 +10,6 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-_found: dict[str, Any] = {}
-
 
 def import_module(name: str) -> ModuleType:
     __import__(name)
@@ -34,14 +32,6 @@ class LazyModule:
         return value
 
 
-def upward(path: str) -> Any:
-    """The object at `cuda.core.<path>`, in a higher layer. This is the only way up."""
-    if path not in _found:
-        module, _, name = path.rpartition(".")
-        _found[path] = getattr(import_module(f"cuda.core.{module}"), name)
-    return _found[path]
-
-
 def publish(*classes: type, package: str = "cuda.core") -> None:
     """Make pickles name these classes by the public package that exports them, so that their modules can move."""
     for cls in classes:
@@ -52,16 +42,16 @@ def lazy_exports(
     namespace: dict[str, Any], table: dict[str, str]
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
     """A package's `__getattr__`, `__dir__` and `__all__`, from a table of each module and the names that it gives."""
-    homes = {name: module for module, names in table.items() for name in names.split()}
+    module_of = {name: module for module, names in table.items() for name in names.split()}
 
     def get(name: str) -> Any:
-        if name not in homes:
+        if name not in module_of:
             raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
-        module = import_module(f"cuda.core.{homes[name]}")
-        namespace[name] = module if homes[name] == name else getattr(module, name)
+        module = import_module(f"cuda.core.{module_of[name]}")
+        namespace[name] = module if module_of[name] == name else getattr(module, name)
         return namespace[name]
 
-    return get, lambda: sorted({*namespace, *homes}), sorted(homes)
+    return get, lambda: sorted({*namespace, *module_of}), sorted(module_of)
 
 
 numpy = LazyModule("numpy")

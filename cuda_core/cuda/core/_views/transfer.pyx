@@ -12,7 +12,7 @@ from cuda.core._arrays.readers cimport is_array
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.stream cimport Stream, begin_on, default_stream_of, default_stream_on, wrap_stream
 from cuda.core._lifetime.handles cimport Submission
-from cuda.core._lifetime.waiting cimport wait_for
+from cuda.core._memory.blocking cimport check_can_block, finish_copy
 from cuda.core._memory.exchange cimport array_for
 from cuda.core._views.device_array cimport DeviceArray
 from cuda.core._views.view cimport StridedMemoryView
@@ -41,8 +41,7 @@ def copy(
         layout = source.layout.to_dense("C")
         dst = source._like(dst.allocate(layout.required_size_in_bytes(), stream=stream), layout, DeviceArray)
     target = array_for(dst, StridedMemoryView, &work, True)
-    if blocking and work.is_capturing:
-        raise RuntimeError(f"{operation.decode()}: a captured copy runs with its graph, so it cannot be waited for.")
+    check_can_block(work, blocking, operation)
     if not has_stream:
         check(work.follow(dereference(source.pin().get())), operation)
         check(work.follow(dereference(target.pin().get())), operation)
@@ -55,9 +54,7 @@ def copy(
     else:
         steps = _strided.StridedCopy(stream, work.context.device, allocator, work.is_capturing)
         steps.run(unordered(target), unordered(source))
-    check(work.finish(), operation)
-    if blocking or (blocking is None and waits_by_default and not work.is_capturing):
-        wait_for(work.stream.get(), <const char*>operation)
+    finish_copy(work, blocking, waits_by_default, operation)
     return target
 
 

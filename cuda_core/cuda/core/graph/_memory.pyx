@@ -1,3 +1,4 @@
+# cython: binding=True
 """Memory that graphs allocate as they run."""
 
 from libc.stdint cimport uint64_t

@@ -1,3 +1,4 @@
+# cython: binding=True
 """Memory resources that allocate at once, without a pool."""
 
 cimport cuda_h as cu
