@@ -55,9 +55,9 @@ def job(name: str, statement: str) -> Row:
     return Row(name, both(statement, cupy=statement), None, AHEAD, batches=25, calls=1)
 
 
-def compiling(name: str, method: str, limit: float, **how: Any) -> Row:
+def compiling(name: str, method: str, *targets: tuple[float, str], **how: Any) -> Row:
     statement = "compile(source)"
-    return Row(name, both(statement, cupy=statement), None, ((limit, "nvidia"), (1, "cupy")), method, **how)
+    return Row(name, both(statement, cupy=statement), None, targets, method, **how)
 
 
 AHEAD = ((1, "nvidia"), (1, "cupy"))
@@ -136,9 +136,10 @@ ROWS = {row.name: row for row in (
     Row("import",
         both("from cuda.core import Device, LaunchConfig, Program, launch"),
         None, ((0.05, "nvidia"),), "import_time", batches=3),
-    compiling("compile the same source again", "compile_again", 0.01),
-    compiling("compile it in a new process", "compile_in_new_process", 0.15, batches=5, lane="compile"),
-    compiling("compile it after an edit", "compile_edited", 0.35, batches=3, lane="compile"),
+    compiling("compile the same source again", "compile_again", (0.01, "nvidia")),
+    compiling("compile it in a new process", "compile_in_new_process",
+              (0.15, "nvidia"), (1, "cupy"), batches=5, lane="compile"),
+    compiling("compile it after an edit", "compile_edited", (0.35, "nvidia"), (1, "cupy"), batches=3, lane="compile"),
     job("solver, 1,000 small kernels", "solver.solve()"),
     job("solver, the same captured in a graph", "solver.solve_with_graph()"),
     threaded("launch from 1 thread", 1),

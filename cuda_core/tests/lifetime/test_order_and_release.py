@@ -184,6 +184,50 @@ def test_a_wait_does_not_ask_about_each_thing_kept_for_another_stream(device, st
         assert fake.calls().count("cuEventQuery") == 1
 
 
+def tensor_of(torch, memory, index, size):
+    tensor = torch.make(memory.handle)
+    storage = tensor.untyped_storage()
+    storage.address, storage.size = memory.handle - index, size
+    return tensor, weakref.ref(storage)
+
+
+@pytest.mark.fake
+def test_a_loop_over_the_same_arrays_shares_events(stream, memory, copy, torch, fake):
+    tensor, _ = tensor_of(torch, memory, 0, 1 << 30)
+    with busy(stream):
+        fake.clear_calls()
+        for _ in range(200):
+            launch(stream, ONE, copy, memory, tensor)
+        assert fake.calls().count("cuEventCreate") <= 5
+
+
+def test_a_shared_event_covers_the_last_operation(device, stream, memory, copy, torch):
+    idle = device.create_stream()
+    launch(stream, ONE, copy, memory, memory)
+    stream.sync()
+    (first, _), (second, storage) = (tensor_of(torch, memory, index, 256) for index in range(2))
+    launch(stream, ONE, copy, memory, first)
+    call(driver.cuStreamSynchronize, stream.handle)  # Its event has completed, unseen by us.
+    with busy(stream):
+        launch(stream, ONE, copy, memory, second)
+        del second
+        idle.sync()
+        assert storage() is not None
+    stream.sync()
+    assert storage() is None
+
+
+def test_later_work_does_not_hold_up_a_large_array(device, stream, memory, copy, torch):
+    (large, storage), (other, _) = (tensor_of(torch, memory, index, 8 << 20) for index in range(2))
+    launch(stream, ONE, copy, memory, large)
+    del large
+    done = stream.record()
+    with busy(stream):
+        launch(stream, ONE, copy, memory, other)
+        done.sync()
+        assert storage() is None
+
+
 @pytest.mark.fake
 def test_the_host_waits_rather_than_keep_unbounded_memory(stream, memory, copy, torch):
     storages, most = weakref.WeakSet(), 0

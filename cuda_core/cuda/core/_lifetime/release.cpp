@@ -18,12 +18,17 @@ constexpr size_t most_for_one_event = backlog_limit / 3;
 // A call that waits for an idle device counts for at least this much, which bounds their number too.
 constexpr size_t least_for_one_call = 1 << 20;
 
+// How much may be held up by later operations that share its event.
+constexpr size_t most_shared_boxes = 96, most_shared_bytes = 1 << 20;
+
 // What waits for one event.
 struct Waiters {
     EventRef event;
     std::vector<Ref<Resource>> boxes;
+    std::vector<Extent> extents;         // All that the boxes keep, if they are few enough to share the event.
     std::vector<CUdeviceptr> addresses;  // Of the memory that `bytes` counts.
     size_t bytes = 0;
+    uint64_t version = 0;  // New with each box, as the event may have been recorded again for it.
 };
 
 // What waits for the events of one queue. They complete in order, so only the first needs a query.
@@ -39,6 +44,7 @@ struct Pending {
     std::deque<Resource*> deferred;
     std::map<EventBox::Queue, Backlog> backlogs;
     EventBox::Queue last_drained;
+    uint64_t latest_version = 0;
     std::vector<std::function<void()>> idle_calls;
     std::atomic<size_t> deferred_count{0}, backlog_count{0}, backlog_bytes{0}, idle_bytes{0};
 };
@@ -72,20 +78,22 @@ void drain_deferred(size_t patience) {
     }
 }
 
-EventRef first_event(const EventBox::Queue& queue) {
+std::pair<EventRef, uint64_t> first_event_and_version(const EventBox::Queue& queue) {
     std::lock_guard guard(pending.lock);
     const auto found = pending.backlogs.find(queue);
-    return found == pending.backlogs.end() ? nullptr : found->second.by_serial.begin()->second.event;
+    if (found == pending.backlogs.end()) return {};
+    const Waiters& first = found->second.by_serial.begin()->second;
+    return {first.event, first.version};
 }
 
-// Returns nothing if another thread has taken them first.
-Waiters take_waiters(const EventBox::Queue& queue, const EventBox& event) {
+// Returns nothing if another thread has taken them first, or added to them.
+Waiters take_waiters(const EventBox::Queue& queue, uint64_t version) {
     std::lock_guard guard(pending.lock);
     const auto found = pending.backlogs.find(queue);
     if (found == pending.backlogs.end()) return {};
     Backlog& backlog = found->second;
     const auto first = backlog.by_serial.begin();
-    if (first->second.event.get() != &event) return {};
+    if (first->second.version != version) return {};
     Waiters waiters = std::move(first->second);
     backlog.by_serial.erase(first);
     for (CUdeviceptr address : waiters.addresses) backlog.addresses.erase(address);
@@ -96,7 +104,7 @@ Waiters take_waiters(const EventBox::Queue& queue, const EventBox& event) {
 }
 
 // The queues take turns, so that a drain which visits only a few does not always miss the same ones.
-void drain_backlogs(size_t most) {
+void drain_backlogs(size_t most, const EventBox* skipped) {
     for (size_t left = std::min<size_t>(most, pending.backlog_count); left; --left) {
         std::unique_lock guard(pending.lock);
         if (pending.backlogs.empty()) return;
@@ -104,15 +112,19 @@ void drain_backlogs(size_t most) {
         const EventBox::Queue queue = (next == pending.backlogs.end() ? pending.backlogs.begin() : next)->first;
         pending.last_drained = queue;
         guard.unlock();
-        for (EventRef event; (event = first_event(queue)) && event->is_settled();) take_waiters(queue, *event);
+        for (;;) {
+            const auto [event, version] = first_event_and_version(queue);
+            if (!event || event.get() == skipped || !event->is_settled()) break;
+            take_waiters(queue, version);
+        }
     }
 }
 
-void drain_some(size_t most) {
+void drain_some(size_t most, const EventBox* skipped) {
     const auto relaxed = std::memory_order_relaxed;
     if ((pending.deferred_count.load(relaxed) || pending.backlog_count.load(relaxed)) && may_release()) {
         drain_deferred(most);
-        drain_backlogs(most);
+        drain_backlogs(most, skipped);
     }
 }
 
@@ -131,6 +143,10 @@ bool are_known_streams_idle() {
         if (!is_idle(default_stream(CU_STREAM_LEGACY, context)) || !are_idle(library_streams(context))) return false;
     }
     return true;
+}
+
+bool has_address(const std::vector<Extent>& extents, CUdeviceptr address) {
+    return std::any_of(extents.begin(), extents.end(), [&](Extent known) { return known.address == address; });
 }
 
 void make_idle_calls() {
@@ -182,12 +198,31 @@ void release_after(const EventRef& event, Ref<Resource> box, Extent extent) {
     Waiters& waiters = backlog.by_serial[event->serial];
     if (!waiters.event) waiters.event = event;
     waiters.boxes.push_back(std::move(box));
+    waiters.version = ++pending.latest_version;
+    if (waiters.boxes.size() < most_shared_boxes && !has_address(waiters.extents, extent.address)) {
+        waiters.extents.push_back(extent);
+    }
     if (!extent.size || !backlog.addresses.insert(extent.address).second) return;
     const size_t bytes = std::min(extent.size, most_for_one_event - waiters.bytes);
     waiters.addresses.push_back(extent.address);
     waiters.bytes += bytes;
     backlog.bytes += bytes;
     pending.backlog_bytes += bytes;
+}
+
+bool may_share(const EventBox& event, const Kept& kept) {
+    std::lock_guard guard(pending.lock);
+    const auto backlog = pending.backlogs.find(event.queue);
+    if (backlog == pending.backlogs.end()) return false;
+    const Waiters& last = backlog->second.by_serial.rbegin()->second;
+    if (last.event.get() != &event || last.boxes.size() >= most_shared_boxes) return false;
+    size_t held_up = 0;
+    for (const Extent& extent : last.extents) {
+        if (!extent.size) return false;  // A callable, for instance, can keep any amount.
+        auto is_it = [&](const auto& entry) { return entry.second.address == extent.address; };
+        if (std::none_of(kept.begin(), kept.end(), is_it)) held_up += extent.size;
+    }
+    return held_up <= most_shared_bytes;
 }
 
 EventRef excess_backlog() {
@@ -205,9 +240,9 @@ void release_when_idle(size_t size, std::function<void()> call) {
     pending.idle_bytes += std::max(size, least_for_one_call);
 }
 
-void drain() { drain_some(4); }
+void drain(const EventBox* pending_event) { drain_some(4, pending_event); }
 
-void drain_all() { drain_some(SIZE_MAX); }
+void drain_all() { drain_some(SIZE_MAX, nullptr); }
 
 void release_if_idle() {
     // One call can lead to another, as when a variable's memory is the last thing to hold its library.

@@ -12,8 +12,14 @@ struct Extent {
     size_t size = 0;
 };
 
+using Kept = std::vector<std::pair<Ref<Resource>, Extent>>;
+
 // Keeps `box` until an event that we recorded has completed. This is the one way in which anything outlives its work.
 void release_after(const EventRef& event, Ref<Resource> box, Extent extent);
+
+// Whether an operation that keeps `kept` may record `event` again instead of a new one. It may if that holds up little
+// else, as in a loop over the same arrays. Making, querying and destroying an event costs about as much as a launch.
+bool may_share(const EventBox& event, const Kept& kept);
 
 // The event to wait for if too much memory is kept for one stream's work, or else null.
 EventRef excess_backlog();
@@ -22,8 +28,8 @@ EventRef excess_backlog();
 void release_when_idle(size_t size, std::function<void()> call);
 
 // Lets go of the boxes that are ready. `drain` gives up after a few that are not, so it is cheap to call often.
-// Neither ever waits.
-void drain();
+// Neither ever waits. `pending_event` is one that has just been recorded, and so is not worth a query.
+void drain(const EventBox* pending_event = nullptr);
 void drain_all();
 
 // Makes the calls given to `release_when_idle`, if every stream that we know of is idle.

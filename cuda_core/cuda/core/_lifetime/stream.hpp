@@ -89,6 +89,7 @@ struct StreamBox : Resource {
     int default_device = 0;  // For an unbound stream when no context is current.
     Ref<Resource> owner;     // What keeps a borrowed stream alive.
     StreamRef shared;        // With an owner: the ownerless box that stands for the same stream.
+    Slot<EventBox> latest_end;  // The event after the last submission that needed one.
     std::atomic<bool> closed{false};
     PythonCount submissions{0};  // Operations under way that use memory from another stream.
     // Only a true synchronisation flushes a kernel's printf, or lets a pool give back what has been freed.

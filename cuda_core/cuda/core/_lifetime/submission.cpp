@@ -103,6 +103,7 @@ int Submission::use_slowly(Tracked& thing) {
 
 void Submission::keep(Resource* box, CUdeviceptr address, size_t size) {
     if (is_capturing) return hold(box);
+    if (kept_.empty()) kept_.reserve(8);
     kept_.emplace_back(box, Extent{address, size});
     needs_finish_ = true;
 }
@@ -145,6 +146,16 @@ CUresult Submission::order_with_other(CUstream other, int device) {
     return other_captures ? find_capture() : CUDA_SUCCESS;
 }
 
+CUresult Submission::record_end(EventRef& done) {
+    // A handle that nothing keeps alive may have passed to a new stream since the last operation.
+    if (is_capturing || (stream->kind == StreamBox::borrowed && !stream->owner)) return stream->record(done);
+    done = stream->latest_end.pin();
+    if (done && may_share(*done, kept_)) return stream->record(*done);
+    CUDA_CORE_TRY(stream->record(done));
+    stream->latest_end.exchange(done);
+    return CUDA_SUCCESS;
+}
+
 CUresult Submission::finish_slowly() {
     needs_finish_ = false;
     CUresult first_failure = CUDA_SUCCESS;
@@ -158,7 +169,7 @@ CUresult Submission::finish_slowly() {
     if (std::exchange(is_counted_, false)) --tracked().submissions;
 
     EventRef done;
-    if (!followers_.empty() || (!kept_.empty() && !is_capturing)) or_wait(stream->record(done));
+    if (!followers_.empty() || (!kept_.empty() && !is_capturing)) or_wait(record_end(done));
     for (const StreamRef& follower : std::exchange(followers_, {})) {
         if (done) or_wait(follower->wait(*done));
     }
@@ -169,7 +180,7 @@ CUresult Submission::finish_slowly() {
         for (const Ref<Resource>& box : pinned_) capture_->items.try_emplace(box.get(), box);
         for (const auto& [box, extent] : kept_) capture_->items.try_emplace(box.get(), box);
     } else if (done && !is_capturing && !first_failure && !kept_.empty()) {
-        drain();
+        drain(done.get());
         for (auto& [box, extent] : kept_) release_after(done, std::move(box), extent);
     }
     return first_failure;

@@ -113,12 +113,13 @@ private:
     int use_slowly(Tracked& thing);
     void notify_of_writes();
     CUresult order_with_other(CUstream other, int device);
+    CUresult record_end(EventRef& done);
     CUresult finish_slowly();
 
     ContextRef node_context_;
     Ref<CaptureUses> capture_;  // Empty for a capture that has been invalidated.
     std::vector<Ref<Resource>> pinned_;
-    std::vector<std::pair<Ref<Resource>, Extent>> kept_;
+    Kept kept_;
     PyObject *written_ = nullptr, *notify_ = nullptr;
     std::vector<StreamRef> followers_;
     ContextScope scope_;
