@@ -179,7 +179,7 @@ cdef extern from "_lifetime/submission.hpp" namespace "cuda_core" nogil:
         void hold(Resource*)
         void keep(Resource*)
         void keep(Resource*, cu.CUdeviceptr, size_t)
-        int note_written(PyObject* array, PyObject* notify) except -1
+        void note_written(PyObject* array, PyObject* notify)
         cu.CUresult follow(Tracked&)
         bool is_on(cu.CUstream, int device)
         cu.CUresult order_with(cu.CUstream, int device)

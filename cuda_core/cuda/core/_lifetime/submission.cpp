@@ -108,18 +108,14 @@ void Submission::keep(Resource* box, CUdeviceptr address, size_t size) {
     needs_finish_ = true;
 }
 
-int Submission::note_written(PyObject* array, PyObject* notify) {
-    if (written_ && notify != notify_) notify_of_writes();
-    if (!written_ && !(written_ = PyList_New(0))) return -1;
-    notify_ = notify;
-    return PyList_Append(written_, array);
-}
-
 void Submission::notify_of_writes() {
-    PyObject* result = PyObject_CallOneArg(notify_, written_);
+    PyObject* arrays = PyTuple_New(written_count_);
+    for (int i = 0; arrays && i < written_count_; ++i) PyTuple_SET_ITEM(arrays, i, Py_NewRef(written_[i]));
+    PyObject* result = arrays ? PyObject_CallOneArg(notify_, arrays) : nullptr;
     if (!result) PyErr_WriteUnraisable(notify_);
     Py_XDECREF(result);
-    Py_CLEAR(written_);
+    Py_XDECREF(arrays);
+    while (written_count_) Py_DECREF(written_[--written_count_]);
 }
 
 CUresult Submission::follow(Tracked& thing) {

@@ -27,7 +27,7 @@ public:
     Submission(const Submission&) = delete;
     ~Submission() {
         if (needs_finish_) finish_slowly();
-        Py_XDECREF(written_);
+        while (written_count_) Py_DECREF(written_[--written_count_]);
         while (inline_count_) inline_[--inline_count_]->release();
     }
 
@@ -71,8 +71,12 @@ public:
     // This must live until the operation has run on the GPU, or for as long as a graph that captures it.
     void keep(Resource* box, CUdeviceptr address = 0, size_t size = 0);
 
-    // The operation writes another library's array. If it succeeds, `notify` is called with a list of all such arrays.
-    int note_written(PyObject* array, PyObject* notify);
+    // The operation writes another library's array. If it succeeds, `notify` is called with a tuple of such arrays.
+    void note_written(PyObject* array, PyObject* notify) {
+        if (written_count_ && (notify != notify_ || written_count_ == inline_capacity)) notify_of_writes();
+        notify_ = notify;
+        written_[written_count_++] = Py_NewRef(array);
+    }
 
     // The operation waits for the work that we have queued on `thing` on any stream, and those streams then for it.
     CUresult follow(Tracked& thing);
@@ -87,7 +91,7 @@ public:
     bool has_graph() const { return bool(capture_); }
 
     CUresult finish() {
-        if (written_) notify_of_writes();
+        if (written_count_) notify_of_writes();
         return needs_finish_ ? finish_slowly() : CUDA_SUCCESS;
     }
 
@@ -120,12 +124,12 @@ private:
     Ref<CaptureUses> capture_;  // Empty for a capture that has been invalidated.
     std::vector<Ref<Resource>> pinned_;
     Kept kept_;
-    PyObject *written_ = nullptr, *notify_ = nullptr;
+    PyObject *written_[inline_capacity], *notify_ = nullptr;
     std::vector<StreamRef> followers_;
     ContextScope scope_;
     CaptureLock capture_lock_;
     Resource* inline_[inline_capacity];
-    int inline_count_ = 0;
+    int inline_count_ = 0, written_count_ = 0;
     bool is_entered_ = false;
     bool needs_finish_ = false;
     bool is_counted_ = false;
