@@ -119,11 +119,46 @@ def knows_points(code, name="k"):
     return (points[1:9], by.kind) == (("pointer", None, False, "float32", 3, False, 12, 4), "float32")
 
 
-def test_a_struct_is_mixed_only_if_its_members_are_known_to_differ(arch):
-    mixed = ["Mixed*", "Mixed", "n::complex<float>*", "Array<Mixed, 2>*"]
-    others = ["Point*", "Padded*", "Either*", "Built*", "Span*", "Array<float, 100>*", "Incomplete*", "float*"]
-    code = program(f"{PRELUDE}__global__ void k({', '.join(mixed + others)}) {{}}", arch=arch).compile()
-    assert [each.is_mixed for each in parameters(code)] == [True] * len(mixed) + [False] * len(others)
+MEMBERS = {
+    "struct T { float a; int b; };": "0 float32 4 int32",
+    "struct T { float a; float2 b; double c; };": "0 float32 8 float32 12 float32 16 float64",
+    "struct T { const half* p; n::Mode m; char c; bool b[2]; };": "0 uint64 8 uint16 11 bool 12 bool",
+    "struct T { Mixed inner[2]; Either e; short s; };": "0 float32 4 int32 8 float32 12 int32 20 int16",
+    "struct T { cuda::std::complex<float> z; int n = 3; };": "8 int32",
+    "struct T : Mixed {};": "0 float32 4 int32",
+    "using T = Padded;": "0 float32",
+    "using T = Array<float, 100>;": "0 float32",
+    "struct T { short a; alignas(8) int b; float c; };": "0 int16",
+    "\n#pragma pack(1)\nstruct T { int a; double b; };": "0 int32",
+    "struct E {}; struct T : E { char c; int n; };": "",
+    "struct T { int n; float x; __device__ ~T() {} };": "",
+    "using T = Built;": "",
+    "using T = Either;": "",
+}
+
+
+@pytest.mark.parametrize("declaration", MEMBERS)
+def test_a_structs_members_are_known_where_their_offsets_are_certain(arch, declaration):
+    code = program(f"{PRELUDE}{declaration}\n__global__ void k(T*, int, const T*) {{}}", arch=arch).compile()
+    found = [" ".join(f"{offset} {name}" for offset, name in each.members) for each in parameters(code)]
+    assert found == [MEMBERS[declaration], "", MEMBERS[declaration]]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "__device__ void k(int) {{}}\n{}",
+        "template <class T> __device__ void k(T) {{}}\n{}",
+        "namespace m {{ __device__ void k(int) {{}}\n{} }}",
+        "{}\n#define k other",
+        "#define bool int\n#define true 1\n{}",
+        "#define const\n{}",
+    ],
+)
+def test_neither_a_namesake_nor_a_macro_hides_a_c_kernels_types(arch, source):
+    assert knows_points(
+        program(POINT + source.format('extern "C" __global__ void k(P*, float) {}'), arch=arch).compile()
+    )
 
 
 @pytest.mark.parametrize("target", ["cubin", "ltoir"])
@@ -171,7 +206,8 @@ def test_the_table_of_cudas_types_agrees_with_the_compiler(arch):
         ('#define NAME k\nextern "C" __global__ void NAME(P*, float) {}', 1),
         ('#if 0\nextern "C" __global__ void no(int) {}\n#endif\nextern "C" __global__\nvoid k(P*, float) {} // \\', 1),
         ('namespace a::b { inline namespace c { extern "C" __global__ void k(P*, float) {} } }', 1),
-        ("#define T 1\n#define type 2\n#define int long long\n__global__ void k(P*, float) {}", 1),
+        ("#define T 1\n#define type 2\n__global__ void k(P*, float) {}", 1),
+        ("#define int long long\n__global__ void k(P*, float) {}", 3),
         ('#define K(name) extern "C" __global__ void name(P*, float) {}\nK(k) K(other)', 2),
         ("#include <kernels.h>", 2),
         ("static __global__ void k(P*, float) {}", 2),
@@ -341,11 +377,11 @@ def test_a_cubin_from_elsewhere_gives_what_its_names_tell(arch):
     from support import compile_cubin
 
     source = f"{POINT}__global__ void k(size_t, float3, const double2 (*)[3], P*) {{}}"
-    assert [each[1:] for each in parameters(ObjectCode.from_cubin(compile_cubin(source)))] == [
-        ("integer", None, True, "uint64", 1, False, 0, 0, False),
-        ("record", None, True, "float32", 3, False, 0, 0, False),
-        ("pointer", "float64", True, "float64", 6, False, 48, 16, False),
-        ("pointer", None, False, None, 0, False, 0, 0, False),
+    assert [each[1:9] for each in parameters(ObjectCode.from_cubin(compile_cubin(source)))] == [
+        ("integer", None, True, "uint64", 1, False, 0, 0),
+        ("record", None, True, "float32", 3, False, 0, 0),
+        ("pointer", "float64", True, "float64", 6, False, 48, 16),
+        ("pointer", None, False, None, 0, False, 0, 0),
     ]
 
 

@@ -108,6 +108,9 @@ NUMBERS = [
     (ctypes.c_size_t(4), (4,)),
     (ctypes.c_float(2.5), (2.5,)),
     (ctypes.c_double(2.5), (2.5,)),
+    (ctypes.c_float.__ctype_be__(2.5), (2.5,)),
+    (ctypes.c_int.__ctype_be__(4), (4,)),
+    (np.array([(1, 2)], "i4,i4")[0], (1, 2)),
     *((value, (1.0, -2.0)) for value in (1 - 2j, np.complex64(1 - 2j), np.complex128(1 - 2j))),
     *((values, values) for values in ((1, 2), (1.5, 2), (1, 2, 3), (1, 2, -3), (1, 2, 3, 4), (1, 2, 3, 400), ())),
     ([1, 2, 3], (1, 2, 3)),
@@ -166,7 +169,8 @@ def is_exact(name, value, numbers, got):
     is_typed = isinstance(value, np.generic | np.ndarray) or hasattr(value, "_type_")
     if is_typed and lanes == 1 and memoryview(np.asarray(value).tobytes()).nbytes == dtype.itemsize:
         given = np.asarray(value).dtype
-        if given.kind + dtype.kind in ("iu", "ui") or (given == "u2" and name in ("__half", "__nv_bfloat16")):
+        is_other_sign = given.isnative and given.kind + dtype.kind in ("iu", "ui")
+        if is_other_sign or (given == "u2" and name in ("__half", "__nv_bfloat16")):
             return got == np.asarray(value).tobytes()  # The manual's two ways to pass bits.
     numbers = (*numbers, 0) if "complex<" in name and len(numbers) == 1 else numbers
     seen = np.frombuffer(got, dtype).tolist()
@@ -246,6 +250,7 @@ def test_these_are_converted(passed, name, value, expected):
         ("int", 3_000_000_000, OverflowError, r"3000000000.*takes int.*2147483647.*np\.uint32\(3000000000\)"),
         ("size_t", -1, OverflowError, r"-1.*takes unsigned long.*np\.int64\(-1\)"),
         ("Small", 256, OverflowError, "0 to 255"),
+        ("double", np.longdouble("1e4000"), OverflowError, "infinite"),
         ("bool", 2, OverflowError, r"bool\(x\)"),
         ("__half", 1e5, OverflowError, "infinite"),
         ("uchar4", (1, 2, 3, 400), OverflowError, "400.*0 to 255"),

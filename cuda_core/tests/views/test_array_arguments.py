@@ -168,10 +168,10 @@ def test_an_array_without_a_stream_lives_until_the_kernel_is_done(run, memory, s
 def test_a_loop_that_never_synchronises_lets_its_arrays_go(run, memory, fake):
     producer = Producer(memory.handle, (4,), device=(CUDA, 0))
     for wrap in (lambda array: array, lambda array: StridedMemoryView.from_dlpack(array, -1)):
-        for _ in range(30):
+        for _ in range(500):
             run("floats", wrap(producer))
             fake.wait_until_idle()
-        assert len(producer.loans) <= 2
+            assert len(producer.loans) <= 100  # Up to 96 launches on the same array share an event.
 
 
 @pytest.mark.gpu

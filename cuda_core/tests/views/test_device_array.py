@@ -4,6 +4,7 @@ import struct
 from functools import partial
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 import cuda.core
 from cuda.core import Device, LaunchConfig, Program, launch
-from cuda.core.utils import StridedMemoryView
+from cuda.core.utils import StridedLayout, StridedMemoryView
 
 pytestmark = [pytest.mark.extension, pytest.mark.keeps("library", "kernel")]
 HOST = np.arange(24, dtype="f4").reshape(4, 6)
@@ -108,11 +109,50 @@ def test_a_strided_fill_passes_its_element_by_value(device, stream, fake):
         ("i4", np.int64(2**31), OverflowError),
         ("f2", 1e5, OverflowError),
         ("c8", 1e40j, OverflowError),
+        ("S2", b"abc", OverflowError),
+        (ml_dtypes.int4, 9, OverflowError),
+        (ml_dtypes.float4_e2m1fn, 100.0, OverflowError),
+        (ml_dtypes.float8_e4m3fn, float("inf"), OverflowError),
     ],
 )
 def test_fill_refuses_what_it_cannot_store(device, stream, dtype, value, error):
     with pytest.raises(error, match=str(np.dtype(dtype))):
         device.empty(2, dtype, stream=stream).fill(value, stream=stream)
+
+
+@pytest.mark.parametrize(
+    ("value", "error"), [((1.5, 0), TypeError), ((300, 0), OverflowError), ((1, 1e5), OverflowError), ((1,), TypeError)]
+)
+def test_fill_checks_each_field_of_a_record(device, stream, value, error):
+    with pytest.raises(error, match="cannot be filled"):
+        device.empty(2, "u1,f2", stream=stream).fill(value, stream=stream)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i4", "f8"])
+@pytest.mark.parametrize("key", [np.s_[:], np.s_[1], np.s_[::-2, 2:]])
+def test_another_dtype_gives_what_numpy_does(array, key, dtype):
+    ours, expected = array[key].view(dtype=dtype), HOST[key].view(dtype)
+    assert ours.shape == expected.shape
+    if expected.flags.c_contiguous:
+        np.testing.assert_array_equal(ours.to_numpy(), expected)
+
+
+def test_a_layout_over_a_slice_starts_at_the_slice(array):
+    np.testing.assert_array_equal(array[2].view(StridedLayout.dense((2, 3), 4)).to_numpy(), HOST[2].reshape(2, 3))
+
+
+def test_a_copy_never_overwrites_fields_that_its_destination_leaves_out(device, stream):
+    records = np.ones(3, "i4,i4,i4")
+    some = records[["f0", "f2"]]
+    with pytest.raises(ValueError, match="only some fields"):
+        device.zeros(3, some.dtype, stream=stream).copy_to(some, stream)
+    assert records["f1"].tolist() == [1, 1, 1]
+
+
+def test_masked_elements_never_count_as_data(device, stream):
+    with pytest.raises(BufferError, match="masked"):
+        device.to_device(np.ma.masked_less(HOST, 3), stream=stream)
+    np.testing.assert_array_equal(device.to_device(np.ma.masked_less(HOST, 0), stream=stream).to_numpy(), HOST)
 
 
 def test_dlpack_copies_when_asked(array, device, stream):

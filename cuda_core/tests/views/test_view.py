@@ -82,9 +82,11 @@ def test_slicing_agrees_with_numpy():
 @extension
 def test_a_view_cannot_leave_its_memory():
     view = StridedMemoryView.from_dlpack(np.zeros(4, "f4"), -1)
-    assert view[2:].view(view._layout).ptr == view.ptr
+    assert view[2:].view(view._layout.dense((2, 1), 4)).ptr == view.ptr + 8
     with pytest.raises(ValueError, match="bytes 0 to 20, but the memory has only bytes 0 to 16"):
-        view[2:].view(view._layout.dense((5,), 4))
+        view.view(view._layout.dense((5,), 4))
+    with pytest.raises(ValueError, match="bytes 0 to 16, but the memory has only bytes 0 to 8"):
+        view[2:].view(view._layout)
     with pytest.raises(TypeError, match="immutable"):
         view.__init__(np.zeros(1), -1)
 

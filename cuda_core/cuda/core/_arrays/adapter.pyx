@@ -10,6 +10,8 @@ from cuda.core._arrays.dlpack cimport (
 )
 from cuda.core._arrays.readers cimport read_capsule, read_cuda_interface, read_host_interface, read_managed
 
+import sys
+
 cdef tuple NEWEST = (DLPACK_MAJOR, DLPACK_MINOR)
 
 
@@ -86,8 +88,15 @@ cdef object capsule_of(obj, stream):
 
 
 cdef class NumPyAdapter(Adapter):
+    cdef object plain_type
+
     def __init__(self, numpy: Any) -> None:
-        pass
+        self.plain_type = numpy.ndarray
+
+    cdef uintptr_t read(self, obj, Array out, intptr_t stream, bint only_dlpack) except? 0:
+        if type(obj) is not self.plain_type and "numpy.ma" in sys.modules and sys.modules["numpy.ma"].is_masked(obj):
+            raise BufferError("The array has masked elements, which would count as data. Pass its filled() or .data.")
+        return Adapter.read(self, obj, out, stream, only_dlpack)
 
     cdef object stream_argument(self, intptr_t stream):
         return None  # NumPy refuses any other, even for managed memory.

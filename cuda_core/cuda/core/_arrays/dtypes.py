@@ -108,13 +108,3 @@ def _count_fields(descr: object, levels: int) -> int:
         if count > MAX_FIELDS or not levels:
             raise ValueError(f"A record can have up to {MAX_FIELDS} fields, nested up to {MAX_NESTING} deep.")
     return count
-
-
-def scalars_in(dtype: DType[Any]) -> set[int]:
-    """The element types of the numbers in a dtype, through its fields, arrays and complex parts, but not raw bytes."""
-    dtype = dtype.base
-    if dtype.names:
-        return {scalar for name in dtype.names for scalar in scalars_in(dtype[name])}
-    if dtype.kind == "c":
-        return scalars_in(numpy.dtype(f"{dtype.byteorder}f{dtype.itemsize // 2}"))
-    return set() if dtype.kind == "S" or dtype.type is numpy.void else {element_of(dtype)}

@@ -1,6 +1,7 @@
 """The C++ types whose name says what they hold: the built-in ones, and CUDA's floats, vectors and complex numbers."""
 
 import os
+import re
 from typing import NamedTuple
 
 from cuda.core._code.mangling import Type
@@ -81,4 +82,5 @@ def element_of(cpp: Type) -> Element | None:
     """Describe a type, or an array's items, if the name is enough."""
     if cpp.target or (cpp.bare.endswith("*") and not cpp.bare.endswith("::*")):
         return _POINTER
-    return None if cpp.is_local or cpp.is_opaque else ELEMENTS.get(cpp.bare)
+    atomic = re.match(r"cuda::(?:std::)?atomic<([\w ]+)[,>]", cpp.bare)
+    return None if cpp.is_local or cpp.is_opaque else ELEMENTS.get(atomic[1] if atomic else cpp.bare)

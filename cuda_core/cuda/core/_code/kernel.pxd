@@ -31,7 +31,6 @@ cdef struct Parameter:
     uint32_t alignment_mask  # The bits that must be zero in a pointer.
     int8_t sign  # Of an integer: -1 if it can be negative, and 1 if it cannot.
     bint is_complex
-    bint is_mixed  # A struct with members of several types.
     bint is_number  # One real or complex number, and not a vector or a struct of them.
 
 cdef struct Accepted:  # What a device is known to accept for this kernel, so that a launch need not ask again.
@@ -51,6 +50,7 @@ cdef class Kernel:
     cdef vector[Parameter] plan
     cdef size_t plan_bytes
     cdef object known_signature
+    cdef set fitting_records  # A parameter's index with a type of record that has been found to match it.
     cdef Accepted[MAX_DEVICES] accepted
     cdef object __weakref__
 

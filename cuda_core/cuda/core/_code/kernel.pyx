@@ -57,7 +57,7 @@ cdef class Kernel:
             add_type(&plan[index], known, signature.is_partial)
         with cython.critical_section(self):
             if not self.has_plan.load():
-                self.plan, self.known_signature = plan, signature
+                self.plan, self.known_signature, self.fitting_records = plan, signature, set()
                 self.plan_bytes = plan.back().offset + plan.back().size if plan.size() else 0
                 self.has_plan.store(True)
         return 0
@@ -188,7 +188,7 @@ cdef int add_type(Parameter* parameter, known, bint is_partial) except -1:
     if parameter.kind == RECORD and is_partial and not scalar:
         parameter.kind = UNKNOWN_RECORD
     parameter.scalar, parameter.lanes, parameter.is_complex = ELEMENTS.get(scalar, 0), known.lanes, known.is_complex
-    parameter.is_mixed, parameter.pointee_size = known.is_mixed, min(known.pointee_size, 0xFFFFFFFF)
+    parameter.pointee_size = min(known.pointee_size, 0xFFFFFFFF)
     parameter.alignment_mask = max(known.pointee_alignment, 1) - 1
     parameter.is_number = known.pointee is not None and (known.lanes == 1 or known.is_complex)
     if parameter.kind == POINTER:

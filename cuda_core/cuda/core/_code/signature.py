@@ -33,8 +33,9 @@ class Parameter(NamedTuple):
 
     The other fields describe the value or, for a pointer, what it points to. It consists of `lanes` numbers of the
     dtype `scalar`: one "uint64" for `size_t`, three "float32" for `float3`, and two for `complex<float>`, which also
-    `is_complex`. `scalar` is None for anything else, such as `char`, `void` or a struct. `is_mixed` says that
-    a struct is known to have members of several types. A pointer counts as one "uint64".
+    `is_complex`. `scalar` is None for anything else, such as `char`, `void` or a mixed struct. Then `members` has
+    the offset and dtype of each number that is known to be in it, and `is_integral` says whether it is only integers,
+    without gaps, or is None if that is not known. A pointer counts as one "uint64".
     `pointee_size` and `pointee_alignment` are in bytes, and 0 where they are not known.
     """
 
@@ -47,7 +48,8 @@ class Parameter(NamedTuple):
     is_complex: bool = False
     pointee_size: int = 0
     pointee_alignment: int = 0
-    is_mixed: bool = False
+    members: tuple[tuple[int, str], ...] = ()
+    is_integral: bool | None = None
 
 
 class Signature(NamedTuple):

@@ -15,7 +15,7 @@ _HEADING = b"cuda.core types 1 "
 _COMMENT = b"\n// " + _HEADING
 _RECORD = re.compile(re.escape(_HEADING) + rb"([0-9a-f]{32}) (\{.*\})[\s\0]*+")
 _BLANKS = b" \t\r\n\0?" + bytes(range(128, 256))  # Loading PTX turns all but ASCII into question marks.
-_FIELD_TYPES = (str, str, str | None, bool, str | None, int, bool, int, int, bool)
+_FIELD_TYPES = (str, str, str | None, bool, str | None, int, bool, int, int, tuple, bool | None)
 
 
 class Answer(NamedTuple):
@@ -53,7 +53,7 @@ def decode(record: bytes, code: bytes = b"") -> Facts:
         return {}
     try:
         return {symbol: _from_json(*fields) for symbol, fields in json.loads(found[2]).items()}
-    except (TypeError, ValueError, RecursionError):
+    except (TypeError, ValueError, OverflowError, RecursionError):
         return {}
 
 
@@ -97,7 +97,10 @@ def _from_json(kinds: Any, answer: Any) -> KernelFacts:
     if answer is None:
         return KernelFacts(kinds)
     sizes, rows, is_partial = answer
-    parameters = tuple(Parameter(*row) for row in rows)
+    parameters = tuple(
+        each._replace(members=tuple((int(offset), str(scalar)) for offset, scalar in each.members))
+        for each in (Parameter(*row) for row in rows)
+    )
     for size, each in zip(sizes, parameters, strict=True):
         if not all(map(isinstance, each, _FIELD_TYPES)) or each.kind not in KINDS:
             raise ValueError

@@ -1,6 +1,5 @@
-from cuda.core._code.kernel cimport Parameter
-from cuda.core._launch.packer cimport Packer
+from cuda.core._launch.packer cimport Argument, Packer
 
 
 cdef Packer value_packer(type cls)
-cdef bint has_other_numbers(object dtype, Parameter* parameter) except -1
+cdef str record_difference(object record, Argument* argument)

@@ -3,25 +3,23 @@
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.string cimport memcpy
 
-from cuda.core._arrays.dlpack cimport CODE_UINT, same_but_for_sign, unpack_element
 from cuda.core._code.kernel cimport (
-    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGER, POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Kind,
+    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGER, POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Kernel, Kind,
 )
-from cuda.core._launch.packer cimport Argument, mismatch, pack_address, pack_bytes
+from cuda.core._launch.packer cimport mismatch, pack_address, pack_bytes
 from cuda.core._launch.scalars cimport pack_number, pack_parts
 
 import sys
 
-from cuda.core._arrays.dtypes import scalars_in
-from cuda.core._support.lazy import numpy
+from cuda.core._support.lazy import LazyModule, numpy
+
+_records = LazyModule("cuda.core._launch.records")
 
 # Sets of kinds of parameter, as bits.
 cdef unsigned UNTYPED = 1 << UNKNOWN | 1 << UNKNOWN_RECORD
 cdef unsigned INTEGERS = 1 << INTEGER | 1 << WORD
 cdef unsigned HALVES = 1 << FLOAT16 | 1 << BFLOAT16
 cdef unsigned STRUCTS = UNTYPED | HALVES | 1 << RECORD | 1 << WORD
-
-cdef dict scalars_by_dtype = {}
 
 
 cdef int copy_value(object value, Argument* argument) except -1:
@@ -36,17 +34,18 @@ cdef int copy_value(object value, Argument* argument) except -1:
         PyBuffer_Release(&view)
 
 
-cdef bint has_other_numbers(object dtype, Parameter* parameter) except -1:
-    """Whether a record is known to hold other types of number than the parameter, or its pointee, does."""
-    if not parameter.scalar and not parameter.is_mixed:
-        return False
-    if (scalars := scalars_by_dtype.get(dtype)) is None:
-        if len(scalars_by_dtype) >= 256:
-            scalars_by_dtype.clear()
-        scalars = scalars_by_dtype[dtype] = scalars_in(dtype)
-    if parameter.is_mixed:  # Integers alone may stand for enums, pointers or both signs.
-        return len(scalars) == 1 and all([unpack_element(scalar).code > CODE_UINT for scalar in scalars])
-    return not all([same_but_for_sign(scalar, parameter.scalar) for scalar in scalars])
+cdef str record_difference(object record, Argument* argument):
+    """How a dtype or a ctypes type of the right size is known to differ from the parameter or its pointee, or None."""
+    cdef Kernel kernel = <Kernel>argument.kernel
+    key = argument.index, record
+    if kernel.known_signature is None or key in kernel.fitting_records:
+        return None
+    difference = _records.difference(record, kernel.known_signature.parameters[argument.index])
+    if difference is None:
+        if len(kernel.fitting_records) >= 256:
+            kernel.fitting_records.clear()
+        kernel.fitting_records.add(key)
+    return difference
 
 
 cdef class PythonValue(Packer):
@@ -90,11 +89,10 @@ cdef class Bits(Packer):
     """A value that is no number, and is copied as it is into the `kinds` of parameter that it can stand for."""
 
     cdef unsigned kinds
-    cdef object dtype  # Of a ctypes type, if NumPy can read its fields.
-    cdef bint has_fields
+    cdef bint has_fields, is_numpy
 
-    def __cinit__(self, unsigned kinds, bint has_fields=False):
-        self.kinds, self.has_fields = kinds, has_fields
+    def __cinit__(self, unsigned kinds, bint has_fields=False, bint is_numpy=False):
+        self.kinds, self.has_fields, self.is_numpy = kinds, has_fields, is_numpy
 
     cdef int pack(self, object value, Argument* argument) except -1:
         if not self.kinds & 1 << argument.parameter.kind:
@@ -104,20 +102,11 @@ cdef class Bits(Packer):
             raise mismatch(argument, f"a {type(value).__name__}", advice)
         copy_value(value, argument)
         if self.has_fields and argument.parameter.kind == RECORD:
-            if (dtype := self.dtype_of(value)) is not None and has_other_numbers(dtype, argument.parameter):
-                advice = "Give it the members of that type, or pass bytes(x) to reinterpret it."
-                raise mismatch(argument, f"a {type(value).__name__} of {dtype}", advice)
+            record = value.dtype if self.is_numpy else type(value)
+            if (difference := record_difference(record, argument)) is not None:
+                advice = f"{difference} Give it the members of that type, or pass bytes(x) to reinterpret it."
+                raise mismatch(argument, f"a {type(value).__name__}", advice)
         return 0
-
-    cdef object dtype_of(self, value):
-        if isinstance(value, numpy.generic):
-            return value.dtype
-        if self.dtype is None and not isinstance(value, sys.modules["ctypes"].Union):
-            try:
-                self.dtype = numpy.dtype(type(value))
-            except (TypeError, NotImplementedError):  # It has a bit-field or a pointer.
-                self.has_fields = False
-        return self.dtype
 
 
 cdef unsigned integer_kinds(size_t size, bint is_unsigned) noexcept:
@@ -133,11 +122,16 @@ cdef Packer numpy_packer(dtype):
     if dtype.kind in "iu":
         return TypedNumber(integer_kinds(dtype.itemsize, dtype.kind == "u"), dtype.itemsize, int)
     if "float" in dtype.name or dtype.kind in "bfc":
-        convert = {"b": bool, "c": complex}.get(dtype.kind, float)
+        convert = {"b": bool, "c": complex}.get(dtype.kind, float if dtype.itemsize <= 8 else long_float)
         return TypedNumber(1 << SAME_KIND.get(dtype.name, UNKNOWN), dtype.itemsize, convert)
     if dtype.kind in "mM":
         return Bits(UNTYPED | INTEGERS)
-    return Bits(~(1U << POINTER)) if dtype.kind == "S" else Bits(STRUCTS, True) if dtype.kind == "V" else None
+    return Bits(~(1U << POINTER)) if dtype.kind == "S" else Bits(STRUCTS, True, True) if dtype.kind == "V" else None
+
+
+def long_float(number: Any) -> object:
+    """What is too large for a Python float stays finite, as an integer, so that it is refused."""
+    return int(number) if numpy.isfinite(number) and abs(number) > sys.float_info.max else float(number)
 
 
 def ctypes_value(number: Any) -> object:
@@ -148,6 +142,8 @@ cdef Packer ctypes_packer(type cls, ctypes):
     if issubclass(cls, (ctypes.Structure, ctypes.Union, ctypes.Array)):
         return Bits(STRUCTS, True)
     code = cls._type_ if issubclass(cls, ctypes._SimpleCData) else "P"
+    if getattr(cls, "__ctype_be__", None) is cls and ctypes.sizeof(cls) > 1:
+        return TypedNumber(0, 0, ctypes_value)
     if code in "cubBhHiIlLqQ":
         return TypedNumber(integer_kinds(ctypes.sizeof(cls), code == "H"), ctypes.sizeof(cls), ctypes_value)
     if code in CTYPES_NAMES:

@@ -85,10 +85,10 @@ struct StreamBox : Resource {
     const Kind kind;
     const CUstream handle;
     const ContextRef context;
-    uint64_t thread = 0;     // Of a per-thread stream.
-    int default_device = 0;  // For an unbound stream when no context is current.
-    Ref<Resource> owner;     // What keeps a borrowed stream alive.
-    StreamRef shared;        // With an owner: the ownerless box that stands for the same stream.
+    uint64_t thread = 0;        // Of a per-thread stream.
+    int default_device = 0;     // For an unbound stream when no context is current.
+    Ref<Resource> owner;        // What keeps a borrowed stream alive.
+    StreamRef shared;           // With an owner: the ownerless box that stands for the same stream.
     Slot<EventBox> latest_end;  // The event after the last submission that needed one.
     std::atomic<bool> closed{false};
     PythonCount submissions{0};  // Operations under way that use memory from another stream.

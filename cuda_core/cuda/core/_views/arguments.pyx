@@ -13,11 +13,11 @@ from cuda.core._arrays.dlpack cimport (
 from cuda.core._arrays.libraries cimport adapter_for, order_with_library
 from cuda.core._arrays.loans cimport TrackedArray, keep_storage
 from cuda.core._arrays.readers cimport is_array
-from cuda.core._code.kernel cimport POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Parameter
+from cuda.core._code.kernel cimport POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Kernel, Parameter
 from cuda.core._driver.runtime cimport check
 from cuda.core._launch.packer cimport Argument, Packer, check_alignment, mismatch, pack_address, role_of
 from cuda.core._launch.scalars cimport pack_parts
-from cuda.core._launch.values cimport has_other_numbers, value_packer
+from cuda.core._launch.values cimport record_difference, value_packer
 from cuda.core._lifetime.handles cimport Placement, Submission, is_reachable, locate
 from cuda.core._views.device_array cimport DeviceArray
 from cuda.core._views.view cimport StridedMemoryView
@@ -25,6 +25,9 @@ from cuda.core._views.view cimport StridedMemoryView
 import sys
 
 from cuda.core._arrays.dtypes import element_name
+from cuda.core._support.lazy import LazyModule
+
+_records = LazyModule("cuda.core._launch.records")
 
 
 def array_packer(value: object) -> object:
@@ -146,7 +149,7 @@ cdef int check_elements(TrackedArray array, str noun, Argument* argument) except
     if array.element:
         if given.code <= CODE_UINT and itemsize == 1:
             return 0
-        if not parameter.scalar and can_hold_structs(array, parameter):
+        if not parameter.scalar and can_hold_structs(array, argument):
             return 0
         advice = f"Pass records of {size} bytes, or view it as uint8 to reinterpret it."
         if parameter.scalar:
@@ -155,20 +158,25 @@ cdef int check_elements(TrackedArray array, str noun, Argument* argument) except
         advice = (
             f"Its records have {itemsize} bytes and the struct has {size}. If the fields are the same, "
             "make the dtype with align=True.")
-    elif not has_other_numbers(array.numpy_dtype, parameter):
+    elif array.numpy_dtype.names is None and array.numpy_dtype.kind not in "SV":
+        pass  # Dates, and numbers in a foreign byte order.
+    elif itemsize != size or (difference := record_difference(array.numpy_dtype, argument)) is None:
         return 0
+    else:
+        advice = f"{difference} Give it the members of that type, or view it as uint8 to reinterpret it."
     raise mismatch(argument, describe(array, noun), advice)
 
 
-cdef bint can_hold_structs(TrackedArray array, Parameter* parameter) except -1:
-    """Whether plain numbers could be the members of a struct whose members we do not know."""
+cdef bint can_hold_structs(TrackedArray array, Argument* argument) except -1:
+    """Whether rows of plain numbers could be structs that have padding, or whose members we do not know."""
     cdef size_t row = array.layout.itemsize
-    if parameter.is_mixed or row > parameter.alignment_mask + 1:
+    known = (<Kernel>argument.kernel).known_signature.parameters[argument.index]
+    if not _records.could_hold(array.type_name(), row, known):
         return False
     shape = array.layout.shape
     for extent in reversed(shape[1:] or shape):
         row *= extent
-    return row % parameter.pointee_size == 0
+    return row % argument.parameter.pointee_size == 0
 
 
 cdef int check_reach(TrackedArray array, str noun, Argument* argument) except -1:

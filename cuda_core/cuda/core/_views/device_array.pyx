@@ -1,5 +1,6 @@
 """DeviceArray."""
 
+from cuda.core._arrays.dtypes import as_dtype
 from cuda.core._support import upward
 
 
@@ -23,7 +24,13 @@ cdef class DeviceArray(StridedMemoryView):
         return DeviceArray.__new__(DeviceArray)
 
     def __getitem__(self, key: object) -> DeviceArray:
-        return self.view(self.layout.sliced(key))
+        return StridedMemoryView.__getitem__(self, key)
+
+    def view(self, layout: StridedLayout | None = None, dtype: numpy.dtype | None = None) -> DeviceArray:
+        """The same memory under another layout or dtype. A dtype of another size changes the last axis, as in NumPy."""
+        if layout is None and dtype is not None and self.layout.shape:
+            layout = self.layout.repacked(as_dtype(dtype).itemsize, self.address)
+        return StridedMemoryView.view(self, layout, dtype)
 
     def reshape(self, *shape: int | tuple[int, ...]) -> DeviceArray:
         """The same memory under another shape, given as integers or as one tuple. One extent may be -1.

@@ -113,6 +113,10 @@ cdef StridedMemoryView fitted(StridedMemoryView src, StridedMemoryView dst, str 
             "Convert first, or reinterpret with view(dtype=...).")
     if dst.read_only:
         raise ValueError(f"{operation}: the destination is read-only. {dst.write_advice('')}".strip())
+    if not dst.element and hides_fields(dst.foreign):
+        raise ValueError(
+            f"{operation}: the destination has only some fields of its records, and the others would be overwritten. "
+            "Copy to a new array, and assign from that.")
     if src.layout.shape != dst.layout.shape:
         while len(src.layout.shape) > len(dst.layout.shape) and src.layout.shape[0] == 1:
             src = src[0]
@@ -120,6 +124,13 @@ cdef StridedMemoryView fitted(StridedMemoryView src, StridedMemoryView dst, str 
     if not dst.layout.is_contiguous_c and not dst.layout.is_unique:
         raise ValueError(f"{operation}: the destination's elements overlap, with strides {dst.layout.strides}.")
     return src if dst.layout.volume else None
+
+
+cdef bint hides_fields(array) except -1:
+    """Whether this is NumPy's `records[["a", "c"]]`, whose gaps are the other fields."""
+    names, all_names = [getattr(getattr(each, "dtype", None), "names", None) for each in (
+        array, getattr(array, "base", None))]
+    return bool(names and all_names) and set(names) < set(all_names)
 
 
 cdef bint is_plain(StridedMemoryView dst, StridedMemoryView src) except -1:

@@ -197,7 +197,11 @@ cdef class StridedMemoryView(TrackedArray):
         return check_itemsize(view, self.layout.itemsize if self.element or self.numpy_dtype is not None else None)
 
     def __getitem__(self, key: object) -> StridedMemoryView:
-        return self.view(self.layout.sliced(key))
+        cdef StridedMemoryView view = self.view(self.layout.sliced(key))
+        # A layout that is later put over a slice starts at the slice, and must stay inside it.
+        view.layout = make_layout(view.layout.shape, view.layout.strides, view.layout.itemsize, False)
+        view.bounds = None
+        return view
 
     def _like(self, memory: Buffer | StridedMemoryView, StridedLayout layout not None, cls: Any = None) -> Any:
         """A view of other memory with this one's element type, which NumPy may have no name for."""

@@ -22,7 +22,7 @@ from cuda.core._compiler.probing.type_probe import Probe, Question
 
 MAX_ROUNDS = 12
 
-_OLD_DIALECT = re.compile(r"(--?std=)?c\+\+03$")
+_OLD_DIALECT = re.compile(r"(--?std=)?c\+\+(03|11)$")
 _DEBUG = re.compile(r"-G$|--device-debug$")
 _LINKAGE = re.compile(r"--?(dlto|dlink-time-opt|gen-opt-lto|rdc|relocatable-device-code|dc|device-c)(=|$)")
 _REAL_ARCH = re.compile(r"^((?:-arch=|--gpu-architecture=)?)(?:sm|lto)_(?=\d+[a-z]?$)")
@@ -80,10 +80,25 @@ def ask(session: Session, symbols: Iterable[str], lowered: Mapping[str, str]) ->
     expressions = {symbol: expression for expression, symbol in lowered.items()}
     answers = _ask(session, {symbol: _subjects(symbol, expressions.get(symbol)) for symbol in symbols})
     if lost := [symbol for symbol in symbols if symbol not in answers and _IDENTIFIER.fullmatch(symbol)]:
-        names = type_probe.qualified_names(_parse(session, type_probe.clashes(lost), ()).log)
-        answers |= _ask(session, {symbol: [f"&::{names[symbol]}"] for symbol in lost if symbol in names})
+        answers |= _ask_about_hidden(session, lost)
     # A header that was edited since the compile may describe other types.
     return answers if dependencies.unchanged(session.scan.dependencies(toolkit=False)) else {}
+
+
+def _ask_about_hidden(session: Session, symbols: Sequence[str]) -> dict[str, Answer]:
+    """Ask about `extern "C"` kernels whose symbol does not name them, for a namespace, a macro or an overload."""
+    unhide = _undefine(symbols)
+    names = type_probe.names_from_clashes(_parse(session, unhide + type_probe.clashes(symbols), ()).log)
+    answers = _ask(session, {symbol: [f"&::{name}"] for symbol, name in names.items()}, unhide)
+    if names := {symbol: name for symbol, name in names.items() if symbol not in answers}:
+        log = _parse(session, unhide + type_probe.wrong_calls(names.values()), ()).log
+        overloads = {symbol: type_probe.overloads_from_calls(log, name) for symbol, name in names.items()}
+        answers |= _ask(session, overloads, unhide)
+    return answers
+
+
+def _undefine(macros: Iterable[str]) -> str:
+    return "".join(f"\n\n#undef {macro}" for macro in macros)
 
 
 def _symbol_gives_types(symbol: str) -> bool:
@@ -94,7 +109,7 @@ def _symbol_gives_types(symbol: str) -> bool:
 def _subjects(symbol: str, expression: str | None) -> list[str]:
     """List expressions that may name the kernel, best first."""
     if expression:
-        return [expression]
+        return [expression, *_subjects(symbol, None)]
     function = demangle(symbol, as_source=True)
     address = f"&::{function.full_name}"
     if function.parameters is None:
@@ -102,7 +117,7 @@ def _subjects(symbol: str, expression: str | None) -> list[str]:
     return [f"static_cast<void (*)({', '.join(each.spelling for each in function.parameters)})>({address})", address]
 
 
-def _ask(session: Session, subjects: Mapping[str, Sequence[str]]) -> dict[str, Answer]:
+def _ask(session: Session, subjects: Mapping[str, Sequence[str]], preface: str = "") -> dict[str, Answer]:
     """Ask about each symbol through its `subjects`, in rounds, until each has an answer or nothing is left to try."""
     answers: dict[str, Answer] = {}
     nameless: set[str] = set()
@@ -112,7 +127,7 @@ def _ask(session: Session, subjects: Mapping[str, Sequence[str]]) -> dict[str, A
         if not pending:
             break
         probe = Probe(dict.fromkeys(pending.values()))
-        run = _parse(session, probe.text, probe.expressions)
+        run = _parse(session, preface + probe.text, probe.expressions)
         found = {} if run.status else probe.answers(run.lowered)
         nameless |= probe.nameless(run.log)
         # After a failure, the questions that had no part in it are asked again.
@@ -161,12 +176,12 @@ def _quiet_flags(session: Session) -> list[str]:
 
 def _parse(session: Session, appendix: str, expressions: Sequence[str]) -> Run:
     """Run only the front end, on the source followed by `appendix`."""
-    # The probe is C++11, which reads a C++03 declaration the same way.
-    flags = [flag.replace("03", "11") if _OLD_DIALECT.match(flag) else flag for flag in _quiet_flags(session)]
+    # The probe is C++14, which reads an older declaration the same way.
+    flags = [flag[:-2] + "14" if _OLD_DIALECT.match(flag) else flag for flag in _quiet_flags(session)]
     flags += ["--disable-warnings"]
     if session.compiler.version >= (12, 9):
         flags += ["--fdevice-syntax-only"]
-    return Run(session.create(session.job.source + appendix), flags, expressions)
+    return Run(session.create(session.job.source + _undefine(type_probe.KEYWORDS) + appendix), flags, expressions)
 
 
 def _has_only_plain_kernels(session: Session) -> bool:

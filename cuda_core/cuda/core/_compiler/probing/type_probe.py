@@ -6,6 +6,7 @@ So the answers are the template arguments of such names: a kernel's type, and nu
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from cuda.core._code.elements import ELEMENTS, Element, element_of
@@ -16,12 +17,16 @@ from cuda.core._compiler.probing.kernel_scan import Guess
 
 MAX_LANES = 64
 EVERY_PARAMETER = (1 << 64) - 1
+# Some sources redefine these, as in `#define float double`. A probe then fails, unless they are undefined before it.
+KEYWORDS = re.findall(
+    r"\w+", "bool true false const constexpr volatile int long short float double unsigned signed char"
+)
 
 _SCOPE = "__cuda_core_probe"
 _PREFIX = "__cc_"
 # The questions are numbered from this line. No source is that long, so a line in the log tells which question failed.
 _FIRST_LINE = 70_000_000
-# What an enum or a struct may consist of, with the macro that says that it exists.
+# What an enum or a struct may consist of, with the macro that says that it exists. A plain char may hold anything.
 _SCALARS = {
     **dict.fromkeys(("float", "double", "int", "unsigned int", "long", "unsigned long", "long long"), ""),
     **dict.fromkeys(("unsigned long long", "short", "unsigned short", "signed char", "unsigned char", "bool"), ""),
@@ -32,10 +37,7 @@ _SCALARS = {
     "__nv_bfloat16": "__CUDA_BF16_TYPES_EXIST__",
     **dict.fromkeys(("__nv_fp8_e4m3", "__nv_fp8_e5m2"), "__CUDA_FP8_TYPES_EXIST__"),
 }
-# Some sources `#define float double` or `#define int long long`, so the probe avoids those keywords.
-_SPELLINGS = {"float": "decltype(0.f)", "double": "decltype(0.)", "int": "signed", "unsigned int": "unsigned"}
-_CLASS, _ENUM, _POINTER, _CONST = 1, 2, 4, 8
-_MIXED = len(_SCALARS) + 2  # In place of a scalar, for a struct with members of several types.
+_CLASS, _ENUM, _POINTER, _CONST, _ALL_BITS_COUNT, _HAS_FLOATS_OR_GAPS = 1, 2, 4, 8, 16, 32
 
 # Each $ becomes a prefix that keeps a name clear of the user's macros. The assertion ends any unfinished declaration.
 _TEMPLATES = """static_assert(true, "");
@@ -66,21 +68,6 @@ template <class $T, class = void> struct $size : $is<0> { enum : $N { $alignment
 template <class $T>
 struct $size<$T, typename $when<(sizeof($T) > 0)>::$t> : $is<sizeof($T)> { enum : $N { $alignment = alignof($T) }; };
 
-// This initializes a member of type S, and enters an aggregate. A union or a class with constructors stops it.
-template <class $S> struct $only {
-    template <class $U, class = typename $when<$same<$U, $S>::$v>::$t> __device__ operator $U() &&;
-    template <class $U, class = void, class = typename $when<
-        !$same<$U, $S>::$v && (__is_union($U) || (__is_class($U) && !__is_aggregate($U)))>::$t>
-    __device__ operator $U() && = delete;
-};
-struct $any { template <class $U> __device__ operator $U() &&; };
-template <class $T, class $S, class, class = void> struct $takes : $is<0> {};
-template <class $T, class $S, $N... $I>
-struct $takes<$T, $S, $numbers<$I...>, decltype(void($T{(void($I), $only<$S>())...}))> : $is<1> {};
-template <class $T, class $S, class, class = void> struct $takes_more : $is<0> {};
-template <class $T, class $S, $N... $I>
-struct $takes_more<$T, $S, $numbers<$I...>, decltype(void($T{(void($I), $only<$S>())..., $any()}))> : $is<1> {};
-template <class $T, class $S, class $R, bool = $takes<$T, $S, $R>::$v> struct $takes_exactly : $is<0> {};
 // Integers can be bit-fields. Spare bits give a value several representations, and unnamed ones do not survive a copy.
 template <class $T, class = void> struct $keeps_bits : $is<1> {};
 #ifdef __has_builtin
@@ -93,61 +80,103 @@ template <class $T>
 struct $keeps_bits<$T, typename $when<__has_unique_object_representations($T)>::$t> : $copies<$T> {};
 #endif
 #endif
-template <class $T, class $S, class $R> struct $takes_exactly<$T, $S, $R, true> : $is<!$takes_more<$T, $S, $R>::$v
-    && (__is_class($S) || !__has_unique_object_representations($S)
-        || (__has_unique_object_representations($T) && $keeps_bits<$T>::$v))> {};
-template <class $T, class $S, bool = sizeof($T) % sizeof($S) == 0 && sizeof($T) / sizeof($S) <= MAX_LANES>
-struct $made_of : $is<0> {};
-template <class $T, class $S>
-struct $made_of<$T, $S, true> : $takes_exactly<$T, $S, typename $range<sizeof($T) / sizeof($S)>::$t> {};
 
-template <$N> struct $scalar;
-template <class> struct $index : $is<0> {};
+template <class $T, bool = __is_enum($T)> struct $index : $is<0> {};
 SCALARS
-// Each trial takes half a millisecond, so the search is for the first member's type, and a pointer there ends it.
-template <class $T, $N $I, class = void> struct $starts_with : $is<0> {};
-template <class $T, $N $I>
-struct $starts_with<$T, $I, decltype(void($T{$only<typename $scalar<$I>::$t>()}))> : $is<1> {};
-struct $address { template <class $U> __device__ operator $U*() &&; };
-template <class $T, class = void> struct $has_pointer : $is<0> {};
-template <class $T> struct $has_pointer<$T, decltype(void($T{$address()}))> : $is<1> {};
-template <class $T, $N $I, bool = $starts_with<$T, $I>::$v> struct $search : $search<$T, $I + 1> {};
-// Count the members of type S at the start of a struct, and see whether another follows them.
-template <class $T, class $S, $N $V, bool = $V <= MAX_LANES && $takes<$T, $S, typename $range<$V + 1>::$t>::$v>
-struct $mixed : $is<$V <= MAX_LANES && $takes_more<$T, $S, typename $range<$V>::$t>::$v ? MIXED : 0> {};
-template <class $T, class $S, $N $V> struct $mixed<$T, $S, $V, true> : $mixed<$T, $S, $V + 1> {};
-template <class $T, $N $I, class $S = typename $scalar<$I>::$t, bool = $made_of<$T, $S>::$v>
-struct $judge : $mixed<$T, $S, 1> {};
-template <class $T, $N $I, class $S> struct $judge<$T, $I, $S, true> : $is<$I> {};
-template <class $T, $N $I> struct $search<$T, $I, true> : $judge<$T, $I> {};
-template <class $T> struct $search<$T, END, false> : $is<0> {};
-// A struct with a reference among its members does not have standard layout.
-template <class $T, bool = __is_aggregate($T) && __is_standard_layout($T)> struct $members : $index<$T> {};
-template <class $T> struct $members<$T, true> : $search<$T, $has_pointer<$T>::$v ? END : 1> {};
-template <class $T, bool = __is_enum($T), bool = __is_class($T) && $size<$T>::$v> struct $content : $index<$T> {};
-template <class $T> struct $content<$T, true, false> : $index<__underlying_type($T)> {};
-template <class $T> struct $content<$T, false, true> : $members<$T> {};
+template <class $T> struct $index<$T*, false> : $index<unsigned long> {};
+template <class $T> struct $index<$T, true>
+    : $is<$same<__underlying_type($T), char>::$v ? $index<signed char>::$v : $index<__underlying_type($T)>::$v> {};
 
-template <class $T, bool> struct $measures { enum : $N { $whole = 0, $alignment = 0, $part = 0, $inside = 0 }; };
+// To learn a struct's members, initialize it at compile time with spies. Each notes the type that it is converted to.
+struct $list { $N $count, $at[MAX_LANES + 1]; };  // An entry is 256 * offset + index. The last one takes any excess.
+struct $walk { $list* $found; $N $start, $end, $alignment; };
+template <class $T, bool = __is_class($T) && __is_aggregate($T) && __is_standard_layout($T) && !$index<$T>::$v
+    && sizeof($T) <= 32768>
+struct $visit {
+    static constexpr __device__ void $add($list& $l, $N $o) {
+        if ($index<$T>::$v && $l.$count <= MAX_LANES) $l.$at[$l.$count++] = 256 * $o + $index<$T>::$v;
+    }
+};
+constexpr __device__ $N $round($N $n, $N $step) { return ($n + $step - 1) / $step * $step; }
+struct $spy {
+    $walk* $w;
+    template <class $U, class = decltype($U{})> constexpr __device__ operator $U() && {
+        const $N $o = $round($w->$end, alignof($U));
+        $visit<$U>::$add(*$w->$found, $w->$start + $o);
+        $w->$end = __is_empty($U) ? 1ul << 32 : $o + sizeof($U);  // An empty base has no place of its own.
+        if (alignof($U) > $w->$alignment) $w->$alignment = alignof($U);
+        return $U{};
+    }
+};
+template <class $T, class, class = void> struct $takes : $is<0> {};
+template <class $T, $N... $I>
+struct $takes<$T, $numbers<$I...>, decltype(void($T{(void($I), $spy())...}))> : $is<1> {};
+template <class $T, $N $L, $N $H, $N $M = ($L + $H + 1) / 2, bool = $takes<$T, typename $range<$M>::$t>::$v>
+struct $most : $most<$T, $L, $M - 1> {};
+template <class $T, $N $L, $N $H, $N $M> struct $most<$T, $L, $H, $M, true> : $most<$T, $M, $H> {};
+template <class $T, $N $L> struct $most<$T, $L, $L, $L, true> : $range<$L> {};
+template <class $T, $N $L> struct $most<$T, $L, $L, $L, false> : $as<void> {};
+template <class $T> struct $visit<$T, true> {
+    // Offsets follow from the members' alignments. If those do not explain the size, only the first offset is certain.
+    template <$N... $I> static constexpr __device__ void $with($list& $l, $N $o, $numbers<$I...>*) {
+        const $N $before = $l.$count;
+        $walk $w{&$l, $o, 0, 1};
+        void($T{(void($I), $spy{&$w})...});
+        if ($round($w.$end, $w.$alignment) != sizeof($T) && $l.$count > $before) {
+            $l.$count = $before + ($l.$at[$before] / 256 == $o);
+        }
+    }
+    static constexpr __device__ void $with($list&, $N, void*) {}
+    static constexpr __device__ void $add($list& $l, $N $o) {
+        $with($l, $o, (typename $most<$T, 0, (sizeof($T) < MAX_LANES ? sizeof($T) : MAX_LANES)>::$t*)nullptr);
+    }
+};
+template <class $T> constexpr __device__ $list $list_of() {
+    $list $l{};
+    $visit<$T>::$add($l, 0);
+    return $l;
+}
+// The list is a local, as a static member would appear in the code.
+template <class $T, $N $P, $N... $I> constexpr __device__ auto $entries($numbers<$I...>*) {
+    constexpr $list $l = $list_of<$T>();
+    return $as<$numbers<$P, $l.$count, $l.$at[$I]...>>{};
+}
+template <class $T, $N $P, class = void> struct $members : $as<void> {};
+template <class $T, $N $P> struct $members<$T, $P, typename $when<($list_of<$T>().$count > 0)>::$t>
+    : decltype($entries<$T, $P>((typename $range<$list_of<$T>().$count>::$t*)nullptr)) {};
+
+template <class $T, bool = $size<$T>::$v != 0> struct $bits : $is<0> {};
+template <class $T> struct $bits<$T, true> : $is<__has_unique_object_representations($T)
+    ? 16 * $keeps_bits<$T>::$v : 32 * (__is_class($T) && __is_trivially_copyable($T))> {};
+template <class $T, bool> struct $measures {
+    enum : $N { $whole = 0, $alignment = 0, $part = 0, $inside = 0, $traits = 0 };
+    typedef void $L;
+};
 template <class $T> struct $measures<$T, true> {
     typedef typename $bare<const volatile typename $item<$T>::$t>::$t $L;
     enum : $N { $whole = $size<$T>::$v, $alignment = $size<$L>::$alignment };
-    enum : $N { $part = $size<$L>::$v, $inside = $content<$L>::$v };
+    enum : $N { $part = $size<$L>::$v, $inside = $index<$L>::$v, $traits = $bits<$L>::$v };
 };
 template <class $T, bool $D, $N $B, $N $F> struct $row : $measures<$T, $D> {
     typedef typename $item<$T>::$t $E;
-    enum : $N { $bytes = $B };
-    enum : $N { $flags = $F + (__is_class($E) || __is_union($E)) + 2 * __is_enum($E) + 8 * $same<const $T, $T>::$v };
+    enum : $N { $bytes = $B, $kind = (__is_class($E) || __is_union($E)) + 2 * __is_enum($E) };
+    enum : $N { $flags = $F + $kind + 8 * $same<const $T, $T>::$v + $measures<$T, $D>::$traits };
 };
 template <class $T, bool $D> struct $parameter : $row<$T, $D, sizeof($T), 0> {};
 template <class $T, bool $D> struct $parameter<$T*, $D> : $row<$T, $D, 8, 4> {};
 template <class $T, bool $D> struct $parameter<$T&, $D> : $row<$T, $D, 8, 4> {};
 template <class $T, bool $D> struct $parameter<$T&&, $D> : $row<$T, $D, 8, 4> {};
-template <class... $P> struct $table
-    : $as<$numbers<$P::$bytes..., $P::$flags..., $P::$whole..., $P::$alignment..., $P::$part..., $P::$inside...>> {};
+template <class $P, $N $I, bool = $P::$kind == 1 && $P::$part != 0> struct $inner : $as<void> {};
+template <class $P, $N $I> struct $inner<$P, $I, true> : $members<typename $P::$L, $I> {};
+template <class...> struct $all;
+template <class, class...> struct $table;
+template <$N... $I, class... $P> struct $table<$numbers<$I...>, $P...> : $as<$all<
+    $numbers<sizeof...($P), $P::$bytes..., $P::$flags..., $P::$whole..., $P::$alignment..., $P::$part...,
+             $P::$inside...>,
+    typename $inner<$P, $I>::$t...>> {};
 template <$N, class, class...> struct $rows;
-template <$N $M, $N... $I, class... $A>
-struct $rows<$M, $numbers<$I...>, $A...> : $table<$parameter<$A, (($M >> ($I < 63 ? $I : 63)) & 1) != 0>...> {};
+template <$N $M, $N... $I, class... $A> struct $rows<$M, $numbers<$I...>, $A...>
+    : $table<$numbers<$I...>, $parameter<$A, (($M >> ($I < 63 ? $I : 63)) & 1) != 0>...> {};
 
 // A name expression can also name a variable, which is no kernel.
 template <class, $N> struct $ask : $as<void> { typedef void $function; };
@@ -169,12 +198,11 @@ def _prefixed(text: str) -> str:
 def _prelude() -> str:
     scalars = ""
     for index, (name, macro) in enumerate(_SCALARS.items(), 1):
-        spelt = _SPELLINGS.get(name, name)
-        lines = f"template <> struct $scalar<{index}> : $as<{spelt}> {{}};\n"
-        lines += f"template <> struct $index<{spelt}> : $is<{index}> {{}};\n"
-        scalars += f"#ifdef {macro}\n{lines}#endif\n" if macro else lines
-    text = _TEMPLATES.replace("SCALARS", scalars).replace("END", str(len(_SCALARS) + 1)).replace("MIXED", str(_MIXED))
-    return f'\n\n#line 1 "{_SCOPE}"\n' + _prefixed(text.replace("MAX_LANES", str(MAX_LANES)))
+        line = f"template <> struct $index<{name}> : $is<{index}> {{}};\n"
+        scalars += f"#ifdef {macro}\n{line}#endif\n" if macro else line
+    text = _prefixed(_TEMPLATES.replace("SCALARS", scalars).replace("MAX_LANES", str(MAX_LANES)))
+    refusal = f"#if {' || '.join(f'defined({word})' for word in KEYWORDS)}\n#error\n#endif\n"
+    return f'\n\n#line 1 "{_SCOPE}"\n{refusal}{text}'
 
 
 _PRELUDE = _prelude()
@@ -245,15 +273,27 @@ def is_mentioned(log: str) -> bool:
 
 
 def clashes(symbols: Iterable[str]) -> str:
-    """Return text whose errors name the namespaces of `extern "C"` kernels, which nothing else reveals."""
+    """Return text whose errors spell the declarations of `extern "C"` kernels, with their namespaces."""
     declarations = "".join(f'extern "C" __device__ char {symbol};\n' for symbol in symbols)
     return f'\n\n#line 1 "{_SCOPE}"\nnamespace {_SCOPE} {{\n{declarations}}}\n'
 
 
-def qualified_names(log: str) -> dict[str, str]:
-    """Read the errors that `clashes` caused."""
-    pattern = rf'^{_SCOPE}\(\d+\): error.*?[" ]((?:\w+::)+(\w+))["(]'
+def names_from_clashes(log: str) -> dict[str, str]:
+    """Read the errors that `clashes` caused, as the qualified name of each symbol."""
+    pattern = rf'^{_SCOPE}\(\d+\): error.*?[" ]((?:\w+::)*(\w+))(?:\(.*?\)(?: C)?"|" \(decl)'
     return {symbol: name for name, symbol in re.findall(pattern, log, re.MULTILINE)}
+
+
+def wrong_calls(names: Iterable[str]) -> str:
+    """Return text whose errors list the overloads of each name."""
+    calls = "".join(f"::{name}({'0, ' * 999}0);\n" for name in names)
+    return f"\n\n__device__ void {_SCOPE}() {{\n{calls}}}\n"
+
+
+def overloads_from_calls(log: str, name: str) -> list[str]:
+    """Read the errors that `wrong_calls` caused, as an expression for each overload of `name`."""
+    lists = re.findall(rf'parameters of function "{re.escape(name)}(\(.*\))(?: C)?" does not match', log)
+    return [f"static_cast<void (*){parameters}>(&::{name})" for parameters in lists]
 
 
 def _decoy(guess: Guess, number: int) -> str:
@@ -270,15 +310,17 @@ def _decoy(guess: Guess, number: int) -> str:
 
 def _read(symbol: str, rows_symbol: str, function_symbol: str) -> Answer:
     """Decode the two mangled names that answer a question: one holds the measures, and one the kernel's type."""
-    numbers = [int(number) for number in re.findall(r"Lm(\d+)E", rows_symbol)]
-    count = len(numbers) // len(_Row._fields)
-    rows = [_Row(*numbers[index::count]) for index in range(count)]
+    numbers = map(int, re.findall(r"Lm(\d+)E", rows_symbol))
+    count = next(numbers)
+    rows = list(map(_Row, *(list(islice(numbers, count)) for _ in _Row._fields)))
+    # Then come the structs whose members are known: each one's position, how many entries follow, and those.
+    entries = {index: list(islice(numbers, next(numbers))) for index in numbers}
     types = next((argument.parameters for argument in demangle(function_symbol).arguments), None)
     if types is None:
         types = demangle(symbol).parameters or []
     if is_partial := len(types) != count:  # A type such as a lambda's has no spelling, but it was measured.
         types = [_unspelt(row) for row in rows]
-    parameters = tuple(map(_parameter, types, rows))
+    parameters = tuple(map(_parameter, types, rows, (entries.get(index, []) for index in range(count))))
     # The device passes some of the remaining types, such as long double, in fewer bytes than sizeof says.
     sizes = tuple(0 if each.kind == "unknown" else row.size for each, row in zip(parameters, rows, strict=True))
     return Answer(sizes, parameters, is_partial)
@@ -297,15 +339,30 @@ def _kind(row: _Row) -> str:
     return "record" if row.flags & _CLASS else "integer" if row.flags & _ENUM else "unknown"
 
 
-def _parameter(cpp: Type, row: _Row) -> Parameter:
+def _scalar(position: int) -> Element:
+    return ELEMENTS[list(_SCALARS)[position - 1]]
+
+
+def _parameter(cpp: Type, row: _Row, entries: Sequence[int]) -> Parameter:
     element = element_of(cpp.target or cpp)
     if element and row.item not in (0, element.size):  # The user's own type, under one of CUDA's names.
         element = None
-    if element is None and row.scalar not in (0, _MIXED):
-        one = ELEMENTS[list(_SCALARS)[row.scalar - 1]]
-        dtype = one.dtype if row.flags & _ENUM else None
-        element = Element(_kind(row), row.item, row.alignment, one.scalar, row.item // one.size, dtype)
+    members = [(entry >> 8, _scalar(entry & 255)) for entry in entries]
+    if element is None and row.scalar:
+        element = _scalar(row.scalar)
+    elif element is None and _are_lanes(members, row):
+        element = Element("record", row.item, row.alignment, members[0][1].scalar, len(members))
     parameter = from_type(cpp, element, _kind(row))
     if cpp.target and row.item:
         parameter = parameter._replace(pointee_size=row.whole, pointee_alignment=row.alignment)
-    return parameter._replace(is_mixed=element is None and row.scalar == _MIXED)
+    if parameter.scalar and not parameter.scalar.endswith("int128"):
+        return parameter
+    is_integral = True if row.flags & _ALL_BITS_COUNT else False if row.flags & _HAS_FLOATS_OR_GAPS else None
+    return parameter._replace(members=tuple((at, str(one.scalar)) for at, one in members), is_integral=is_integral)
+
+
+def _are_lanes(members: Sequence[tuple[int, Element]], row: _Row) -> bool:
+    """Whether a struct is numbers of one type and nothing else. Integers with spare bits are bit-fields."""
+    if len({one for _, one in members}) != 1 or len(members) * members[0][1].size != row.item:
+        return False
+    return members[0][1].kind != "integer" or bool(row.flags & _ALL_BITS_COUNT)
