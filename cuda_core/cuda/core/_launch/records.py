@@ -59,7 +59,7 @@ def _number_at(dtype: np.dtype[Any], offset: int) -> str:
     return "the middle of a field" if offset else "int64" if dtype.kind in "mM" else dtype.name
 
 
-def _dtype_of_ctype(cls: Any) -> np.dtype[Any]:
+def _dtype_of_ctype(cls: Any) -> Any:
     """NumPy's own conversion refuses pointers and bit-fields. What is no plain number counts as bytes here."""
     if issubclass(cls, ctypes.Array):
         return np.dtype((_dtype_of_ctype(cls._type_), cls._length_))

@@ -43,7 +43,7 @@ def _as_element(value: Any, dtype: Any) -> Any:
         value = value[()]
     element = np.zeros((), dtype)
     if dtype.names:
-        parts = value if isinstance(value, tuple | np.void) else (value,) * len(dtype.names)
+        parts: Any = value if isinstance(value, tuple | np.void) else (value,) * len(dtype.names)
         if len(parts) != len(dtype.names):
             raise TypeError(f"An array of {dtype} cannot be filled with {len(parts)} values for each record.")
         for name, part in zip(dtype.names, parts, strict=True):
