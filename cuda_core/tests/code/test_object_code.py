@@ -91,7 +91,11 @@ def test_a_kernel_pickled_in_format_1_still_opens_with_its_types(device):
 def golden(name):
     code = pickle.loads((Path(__file__).parent / f"fixtures/{name}.pickle").read_bytes())
     code = pickle.loads(pickle.dumps(code))
-    return link(code, link_time_optimization=True) if code.code_type == "ltoir" else code
+    if code.code_type != "ltoir":
+        return code
+    if pytest.importorskip("cuda.bindings.nvjitlink").version() < (13, 5):
+        pytest.skip("nvJitLink cannot read LTO IR from a newer compiler")
+    return link(code, link_time_optimization=True)
 
 
 @pytest.mark.extension
