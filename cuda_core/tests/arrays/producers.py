@@ -170,12 +170,27 @@ def torch_stand_in():
     return SimpleNamespace(Tensor=Tensor, autograd=autograd, cuda=cuda, strided=None, _C=None)
 
 
+def older_torch_stand_in():
+    """The same without the C exchange API, so that a tensor is read through its attributes."""
+    torch = torch_stand_in()
+    Tensor, kinds = torch.Tensor, {0: "int", 1: "uint", 2: "float"}
+    vars(torch).update({name: name for kind in kinds.values() for name in (f"{kind}{8 << n}" for n in range(4))})
+    Tensor.__dlpack_c_exchange_api__, Tensor.layout = None, torch.strided
+    Tensor.device = property(lambda self: SimpleNamespace(type="cuda", index=self.tensor.device[1]))
+    Tensor.dtype = property(lambda self: f"{kinds[self.tensor.code]}{self.tensor.bits}")
+    Tensor.shape = property(lambda self: self.tensor.shape[: self.tensor.ndim])
+    Tensor.stride = lambda self: self.tensor.strides[: self.tensor.ndim]
+    Tensor.data_ptr = lambda self: self.tensor.data or 0
+    return torch
+
+
 def stand_in(library, monkeypatch):
     """`make(address, shape, strides, dtype, device)` for arrays that take `library`'s route, and `set_stream`."""
     codes = {"i": 0, "u": 1, "f": 2}
     state = exchange_type() if library == "exchange" else SimpleNamespace(stream=0)
-    if library == "torch":
-        monkeypatch.setitem(sys.modules, "torch", torch := torch_stand_in())
+    if library in ("torch", "older torch"):
+        torch = torch_stand_in() if library == "torch" else older_torch_stand_in()
+        monkeypatch.setitem(sys.modules, "torch", torch)
         state = torch.Tensor
 
     MemoryPointer = make_dataclass("MemoryPointer", ["ptr", "device_id"], slots=True, weakref_slot=True)

@@ -223,7 +223,7 @@ def test_the_cuda_interface_gives_the_device(device, stream):
 
 @extension
 @pytest.mark.fake
-@pytest.mark.parametrize("route", ["torch", "exchange", "cupy", "interface"])
+@pytest.mark.parametrize("route", ["torch", "older torch", "exchange", "cupy", "interface"])
 @pytest.mark.unsanitized
 @pytest.mark.driver(12050)
 def test_a_view_waits_for_its_producer_unless_told_not_to(route, device, stream, monkeypatch):
@@ -267,7 +267,7 @@ def test_viewing_fresh_arrays_keeps_none_of_them():
 
 @extension
 @pytest.mark.fake
-@pytest.mark.parametrize("route", ["torch", "exchange", "cupy", "interface"])
+@pytest.mark.parametrize("route", ["torch", "older torch", "exchange", "cupy", "interface"])
 def test_viewing_fresh_device_arrays_keeps_none_of_them(route, device, stream, monkeypatch):
     library, buffer = stand_in(route, monkeypatch), device.allocate(16, stream=stream)
     for stream_ptr in (-1, stream):

@@ -25,7 +25,7 @@ def accumulate(device):
     return Program(SOURCE).compile().get_kernel("accumulate")
 
 
-@pytest.fixture(params=["torch", "exchange", "cupy", "interface"])
+@pytest.fixture(params=["torch", "older torch", "exchange", "cupy", "interface"])
 def library(request, monkeypatch):
     return stand_in(request.param, monkeypatch)
 

@@ -40,7 +40,7 @@ def memory(device, stream):
     return buffer
 
 
-@pytest.fixture(params=["torch", "exchange", "cupy", "interface"])
+@pytest.fixture(params=["torch", "older torch", "exchange", "cupy", "interface"])
 def library(request, monkeypatch):
     return stand_in(request.param, monkeypatch)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import cuda.core
 from cuda.core import Device, LaunchConfig, Program, launch
-from cuda.core.utils import StridedLayout, StridedMemoryView
+from cuda.core.utils import StridedMemoryView
 
 pytestmark = [pytest.mark.extension, pytest.mark.keeps("library", "kernel")]
 HOST = np.arange(24, dtype="f4").reshape(4, 6)
@@ -138,7 +138,7 @@ def test_another_dtype_gives_what_numpy_does(array, key, dtype):
 
 
 def test_a_layout_over_a_slice_starts_at_the_slice(array):
-    np.testing.assert_array_equal(array[2].view(StridedLayout.dense((2, 3), 4)).to_numpy(), HOST[2].reshape(2, 3))
+    np.testing.assert_array_equal(array[2].view(array._layout.dense((2, 3), 4)).to_numpy(), HOST[2].reshape(2, 3))
 
 
 def test_a_copy_never_overwrites_fields_that_its_destination_leaves_out(device, stream):

@@ -56,9 +56,10 @@ cdef class TorchAdapter(ExchangeAdapter):
             raise BufferError(f"A tensor of {obj.dtype} is not supported. Use view() to choose a dtype of its size.")
         for axis, (extent, stride) in enumerate(zip(shape, obj.stride())):
             out.shape[axis], out.strides[axis] = extent, stride
+        # Given a whole array for a pointer field, Cython would copy its elements through that pointer.
         out.tensor = DLTensor(
             <void*><uintptr_t>obj.data_ptr(), DLDevice(DEVICE_KINDS[device.type], device.index or 0), len(shape),
-            unpack_element(self.elements[obj.dtype]), out.shape, out.strides, 0)
+            unpack_element(self.elements[obj.dtype]), &out.shape[0], &out.strides[0], 0)
         return 0
 
     cdef bint glance(self, obj, Glance* out) except -1:
