@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t, intptr_t, uintptr_t
 from cuda.core._arrays.adapter cimport ExchangeAdapter, Glance, exchange_api_of
 from cuda.core._arrays.array cimport LEGACY_STREAM, Array, Bytes
 from cuda.core._arrays.dlpack cimport (
-    CODE_COMPLEX, CODE_FLOAT, DEVICE_CPU, DEVICE_CUDA, DLDevice, DLTensor, pack_element, unpack_element,
+    CODE_COMPLEX, CODE_FLOAT, DEVICE_CPU, DEVICE_CUDA, DLDataType, DLDevice, DLTensor, pack_element, unpack_element,
 )
 from cuda.core._arrays.layout cimport MAX_NDIM, in_c_order
 from cuda.core._arrays.readers cimport read_tensor
@@ -34,7 +34,8 @@ cdef class TorchAdapter(ExchangeAdapter):
         if self.api and not self.api.describe:
             self.api = NULL
         self.cuda, self.untyped_storage, self.strided = torch.cuda, torch.Tensor.untyped_storage, torch.strided
-        self.elements = {getattr(torch, name, None): element for name, element in ELEMENTS.items()}
+        named = {**ELEMENTS, "complex32": pack_element(DLDataType(CODE_COMPLEX, 32, 1))}  # NumPy has no such type.
+        self.elements = {getattr(torch, name, None): element for name, element in named.items()}
         # The public functions cost from twice to twenty times as much as the private ones that they call.
         self.note_written = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
         self.raw_stream = getattr(
