@@ -2,6 +2,7 @@
 
 from functools import cached_property as fixture
 from importlib import import_module
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,13 @@ class Contender:
     source = EDITED_SOURCE % 1
     TemporaryDirectory = imported("tempfile", "TemporaryDirectory")
     ta, tb, tc = three(lambda self: self.torch.zeros(1024, device="cuda"))
+    host_large = fixture(lambda self: np.ones(256 << 20, "u1"))
+    host_medium = fixture(lambda self: np.ones(16 << 20, "u1"))
+    host_small = fixture(lambda self: np.ones(4096, "u1"))
+    large = fixture(lambda self: self.upload(self.host_large))
+    medium = fixture(lambda self: self.upload(self.host_medium))
+    small = fixture(lambda self: self.upload(self.host_small))
+    values, turns = tuple(map(float, range(200))), cycle((1, -1))  # Each batch changes every launch's value.
     ca, cb, cc = three(lambda self: self.cupy.zeros(1024, "f4"))
 
     # Each library works on a non-blocking stream, as the floor does.
@@ -61,6 +69,7 @@ class Ours(Contender):
     is_ours = True
     launch = imported("cuda.core", "launch")
     LaunchConfig = imported("cuda.core", "LaunchConfig")
+    ObjectCode = imported("cuda.core", "ObjectCode")
     Program = imported("cuda.core", "Program")
     Stream = imported("cuda.core", "Stream")
     GraphDefinition = imported("cuda.core.graph", "GraphDefinition")
@@ -73,6 +82,7 @@ class Ours(Contender):
     code = fixture(lambda self: self.compile(KERNELS))
     empty = fixture(lambda self: self.code.get_kernel("empty"))
     add = fixture(lambda self: self.code.get_kernel("add"))
+    store = fixture(lambda self: self.code.get_kernel("store"))
     a, b, c = three(lambda self: self.device.allocate(4096, stream=self.stream))
     da, db, dc = three(lambda self: self.device.empty(1024, "f4", stream=self.stream))
     matrix = fixture(lambda self: self.square((SIDE, 1)))
@@ -104,6 +114,15 @@ class Ours(Contender):
         """By its number of parameters, a kernel and its arguments."""
         sources = {n: f'extern "C" __global__ void wide({", ".join(["float*"] * n)}) {{}}' for n in (20, 200)}
         return {n: (self.compile(source).get_kernel("wide"), *[self.a] * n) for n, source in sources.items()}
+
+    @fixture
+    def libraries(self):
+        """By its number of kernels, a cubin whose kernels have the C++ names k0, k1 and so on."""
+        sources = {n: "".join(f"__global__ void k{i}(int*) {{}}\n" for i in range(n)) for n in (100, 1000)}
+        return {n: self.compile(source).code for n, source in sources.items()}
+
+    def upload(self, array):
+        return self.device.to_device(array, stream=self.stream)
 
     def new_stream(self):
         return self.device.create_stream()
@@ -138,6 +157,9 @@ class CuPy(Contender):
     solver = fixture(lambda self: CuPySolver(self.cupy))
     stream = fixture(lambda self: self.new_stream())
 
+    def upload(self, array):
+        return self.cupy.asarray(array)
+
     def new_stream(self):
         return self.cupy.cuda.Stream(non_blocking=True)
 
@@ -154,6 +176,9 @@ class Torch(Contender):
     device = fixture(lambda self: self.torch.device("cuda", 0))
     matrix = fixture(lambda self: self.torch.empty(SIDE, SIDE, device="cuda"))
     transposed = fixture(lambda self: self.torch.empty(SIDE, SIDE, device="cuda").T)
+
+    def upload(self, array):
+        return self.torch.from_numpy(array).to(self.device)
 
 
 class Triton(Contender):

@@ -9,7 +9,7 @@ static const size_t SMALL = 4096, LARGE = 256 << 20;
 static CUstream stream;
 static CUevent event;
 static CUmemoryPool pool;
-static CUfunction empty, add;
+static CUfunction empty, add, store;
 static CUgraph captured;
 static CUgraphExec one_node;
 static CUdeviceptr a, b, c, large;
@@ -48,6 +48,11 @@ static int allocate_all(int count) {
     return 0;
 }
 
+static int launch_changing(CUfunction kernel, void** parameters) {
+    for (scale = 0; scale < 200; scale++) TRY(cuLaunchKernelEx(&config, kernel, parameters, 0));
+    return cuStreamSynchronize(stream);
+}
+
 int set_up(const void* cubin) {
     CUcontext context;
     CUlibrary library;
@@ -61,6 +66,7 @@ int set_up(const void* cubin) {
     TRY(cuLibraryLoadData(&library, cubin, 0, 0, 0, 0, 0, 0));
     TRY(cuLibraryGetModule(&module, library));
     TRY(cuModuleGetFunction(&empty, module, "empty"));
+    TRY(cuModuleGetFunction(&store, module, "store"));
     TRY(cuModuleGetFunction(&add, module, "add"));
 
     // A pool of its own: raising the default pool's threshold would speed up the contender too.
@@ -76,6 +82,9 @@ int set_up(const void* cubin) {
 
 LOOP(launch_empty, TRY(cuLaunchKernelEx(&config, empty, 0, 0)))
 LOOP(launch_add, TRY(cuLaunchKernelEx(&config, add, arguments, 0)))
+LOOP(launch_and_wait, TRY(cuLaunchKernelEx(&config, empty, 0, 0)); TRY(cuStreamSynchronize(stream)))
+LOOP(many_stores, TRY(launch_changing(store, (void*[]){&c, &scale})))
+LOOP(many_adds, TRY(launch_changing(add, arguments)))
 LOOP(launch_graph,
      if (!one_node) {
          TRY(capture(1, empty, 0));

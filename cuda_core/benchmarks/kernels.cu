@@ -4,3 +4,5 @@ extern "C" __global__ void add(const float* a, const float* b, float* c, float s
     int i = threadIdx.x;
     if (i < n) c[i] = a[i] + scale * b[i];
 }
+
+extern "C" __global__ void store(float* x, float value) { *x = value; }

@@ -36,12 +36,18 @@ kept.append(builder.end_building())"""
 
 
 def growth(
-    name: str, statement: str, usual: int, floors: tuple[str | None, ...] = (None, None), **how: Any
+    name: str, statement: str, usual: int, floors: tuple[str | None, ...] = (None, None), only: str = "", **how: Any
 ) -> list[Row]:
     """An operation at its usual size and at ten times that. `name` and `statement` have a field for the size."""
     targets = (), ((12, name.format(usual)),)
     return [
-        Row(name.format(size), both(statement.format(size)), floor, target, **how)
+        Row(
+            name.format(size),
+            {only: statement.format(size)} if only else both(statement.format(size)),
+            floor,
+            target,
+            **how,
+        )
         for size, floor, target in zip((usual, 10 * usual), floors, targets, strict=True)
     ]
 
@@ -60,6 +66,42 @@ def compiling(name: str, method: str, *targets: tuple[float, str], **how: Any) -
     return Row(name, both(statement, cupy=statement), None, targets, method, **how)
 
 
+def batched(name: str, arguments: str, floor: str) -> Row:
+    statement = f"""
+with stream.batch() as batch:
+    for value in values[::next(turns)]:
+        launch(batch, config, {arguments})
+stream.sync()"""
+    return Row(name, {"ours": statement}, floor, ((0.25, "floor"),), calls=1)
+
+
+def transfers(size: str, array: str, up: float, down: float, **how: Any) -> list[Row]:
+    """Both directions, with the most that ours may take of a peer's time. The result is dropped off the clock."""
+    uploads = {
+        "ours": f"kept.append(device.to_device(host_{array}, stream=stream))",
+        "cupy": f"kept.append(cupy.asarray(host_{array}))",
+        "torch": f"kept.append(torch.from_numpy(host_{array}).to(device))",
+    }
+    downloads = {"ours": "to_numpy()", "cupy": "get()", "torch": "cpu().numpy()"}
+    downloads = {name: f"kept.append({array}.{call})" for name, call in downloads.items()}
+    return [
+        Row(f"to_device, {size}", uploads, None, ((up, "cupy"), (up, "torch")), "device_time", **how),
+        Row(f"to_numpy, {size}", downloads, None, ((down, "cupy"),), "device_time", **how),
+    ]
+
+
+def allocation(name: str, size: int) -> Row:
+    statements = both(
+        f"device.allocate({size}, stream=stream).close()",
+        cupy=f"cupy.cuda.alloc({size})",
+        torch=f"torch.empty({size}, dtype=torch.uint8, device=device)",
+    )
+    return Row(f"allocate and free {name}", statements, "allocate" if size == 4096 else None, ((1, "cupy"),))
+
+
+BY_NAME = """
+code = ObjectCode.from_cubin(libraries[{0}])
+kept.append([code.get_kernel(f"k{{i}}") for i in range({0})])"""
 AHEAD = ((1, "nvidia"), (1, "cupy"))
 CHAIN = """
 node = GraphDefinition().empty()
@@ -101,16 +143,27 @@ ROWS = {row.name: row for row in (
          "cupy": "add((1,), (256,), (ca, cb, cc, scale, n))",
          "numba": "add[1, 256, stream](a, b, c, scale, n)"},
         "launch_add", ((1.30, "floor"),)),
+    Row("launch and wait",
+        both("launch(stream, config, empty); stream.sync()"),
+        "launch_and_wait", ((1.06, "floor"),)),
+    batched("200 launches in a batch, until done", "store, c, value", "many_stores"),
+    batched("the same, of a kernel that also reads", "add, a, b, c, value, n", "many_adds"),
     Row("graph launch, one node",
         both("graph.launch(stream)"),
         "launch_graph", ((1.15, "floor"),)),
     Row("4 KiB device copy",
         both("b.copy_from(a, stream=stream)"),
         "copy_small", ((1.08, "floor"),)),
-    Row("allocate and free 4 KiB",
-        both("device.allocate(4096, stream=stream).close()",
-             cupy="cupy.cuda.alloc(4096)", torch="torch.empty(4096, dtype=torch.uint8, device=device)"),
-        "allocate", ((1.1, "floor"),)),
+    allocation("4 KiB", 4096),
+    allocation("1 MiB", 1 << 20),
+    allocation("64 MiB", 64 << 20),
+    Row("an empty array",
+        {"ours": "device.empty((32, 32), 'f4', stream=stream)", "cupy": "cupy.empty((32, 32), 'f4')",
+         "torch": "torch.empty((32, 32), device=device)"},
+        None, ((1, "cupy"), (1, "torch"))),
+    *transfers("4 KiB", "small", 1, 1, batches=25, calls=50),
+    *transfers("16 MiB", "medium", 1, 1, batches=25, calls=1),
+    *transfers("256 MiB", "large", 0.333, 0.167, batches=11, calls=1),
     Row("record an event",
         both("stream.record(event)", cupy="event.record()"),
         "record_event", ((1.7, "floor"),)),
@@ -149,6 +202,10 @@ ROWS = {row.name: row for row in (
             batches=3, calls=1, lane="graphs"),
     *growth("allocate {:,} buffers, then free them", "[device.allocate(512, stream=stream) for _ in range({})]", 10_000,
             ("allocate_few", "allocate_many"), batches=3, calls=1, lane="buffers"),
+    *growth("get_kernel by C++ name for each of {:,}", BY_NAME, 100, only="ours", batches=3, calls=1, lane="names"),
+    Row("a process's first cache miss, beside 100,000 entries",
+        {"ours": "compile(source)"},
+        None, (), "first_miss", batches=3, lane="full cache"),
     *growth("store {:,} cache entries", FILL_CACHE, 200, batches=3, calls=1, lane="cache"),
     Row("resident KiB gained over a million kernels",
         both(LAUNCH_BUFFERS),

@@ -14,7 +14,7 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 from statistics import median
-from threading import Barrier
+from threading import Barrier, Event, Thread
 from time import perf_counter
 
 from contenders import CONTENDERS, EDITED_SOURCE
@@ -171,12 +171,23 @@ from contenders import CONTENDERS
 compile, source = CONTENDERS[{self.name!r}]().compile, {self.contender.source!r}"""
         return nanoseconds([seconds_in_new_process(set_up, row.statements[self.name]) for _ in range(row.batches)])
 
+    def first_miss(self, row):
+        """In a new process, of a kernel with no headers."""
+        entries = Path(os.environ["CUDA_CORE_CACHE_DIR"], "programs/entries")
+        for number in range(100_000):
+            (entries / f"{number % 256:02x}").mkdir(0o700, parents=True, exist_ok=True)
+            (entries / f"{number % 256:02x}/{number:062x}").write_bytes(bytes(100))
+        set_up = "from cuda.core import Device, Program\nDevice().set_current()"
+        statements = [f"Program('__global__ void k{number}() {{}}').compile()" for number in range(row.batches)]
+        return nanoseconds([seconds_in_new_process(set_up, statement) for statement in statements])
+
     def compile_edited(self, row):
         return nanoseconds([seconds(self.compile, EDITED_SOURCE % next(self.edits)) for _ in range(row.batches)])
 
 
 def main():
     worker = Worker(sys.argv[1], Path(sys.argv[2]))
+    Thread(target=Event().wait, daemon=True).start()  # As in any notebook or server.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not be taken for an answer.
     for line in sys.stdin:

@@ -12,6 +12,7 @@ __getattr__, __dir__, __all__ = _lazy_exports(
     globals(),
     {
         "_driver.errors": "CUDAError CUDAOutOfMemoryError CUDAVersionError CUDAWarning NVRTCError",
+        "_execution.batch": "Batch",
         "_execution.callbacks": "host_launch",
         "_execution.context": "Context",
         "_execution.device": "Device",

@@ -19,7 +19,7 @@ from arrays.producers import (
 )
 from cuda.core import Buffer
 from cuda.core.utils import StridedMemoryView
-from support import busy, call, driver, read, run_script, write
+from support import UNCACHED, busy, call, driver, read, run_script, write
 
 extension = pytest.mark.extension
 FLOAT32 = np.dtype("f4")
@@ -96,7 +96,7 @@ def test_an_export_makes_pending_work_visible(consumer, as_view, device, stream)
 @pytest.mark.driver(12050)
 def test_memory_outlives_a_consumer_and_its_queued_work(on_legacy, device, stream, fake):
     consumer = 1 if on_legacy else int(call(driver.cuStreamCreate, 1))
-    buffer = device.allocate(1 << 24, stream=stream)
+    buffer = device.allocate(UNCACHED, stream=stream)
     address, capsule = buffer.handle, buffer.__dlpack__(stream=consumer)
     buffer.close()
     stream.sync()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from cuda.core import Buffer, CUDAOutOfMemoryError, MemoryResource
-from support import busy, call, current_context, driver, read, write
+from support import UNCACHED, busy, call, current_context, driver, read, write
 
 DATA = bytes(range(64))
 
@@ -260,10 +260,10 @@ def test_a_buffer_outlives_the_stream_that_allocated_it(device, stream):
 
 @pytest.mark.fake
 def test_a_free_waits_for_its_stream(device, stream, fake):
-    buffer = device.allocate(1 << 24, stream=stream)
+    buffer = device.allocate(UNCACHED, stream=stream)
     address = buffer.handle
     with fake.held(stream):
-        buffer.fill(0, stream=stream)
+        buffer[:64].fill(0, stream=stream)
         buffer.close()
         assert fake.is_live(address)
     stream.sync()

@@ -17,7 +17,7 @@ from cuda.core import (
     VirtualMemoryResource,
     launch,
 )
-from support import busy, compile_kernel, gpu_library, read, run_script
+from support import UNCACHED, busy, compile_kernel, gpu_library, read, run_script
 
 pytestmark = pytest.mark.extension
 
@@ -52,10 +52,10 @@ def successor(pool, stream):
 def test_a_free_on_another_stream_follows_the_work_on_the_allocating_one(device, stream, foreign, fake, kind):
     own = device.create_stream()
     home = {"own": own, "foreign": foreign, "per thread": PER_THREAD_DEFAULT_STREAM}[kind]
-    buffer = device.allocate(1 << 20, stream=home)
+    buffer = device.allocate(UNCACHED, stream=home)
     address = buffer.handle
     with fake.held(home):
-        buffer.fill(STALE, stream=home)
+        buffer[:64].fill(STALE, stream=home)
         buffer.close(stream)
         assert fake.is_live(address)
     device.sync()
@@ -187,7 +187,7 @@ def test_memory_that_is_freed_at_once_waits_for_every_stream(device, stream, fak
 @pytest.mark.fake
 def test_one_stream_pays_for_no_events(device, stream, fake):
     fake.clear_calls()
-    for size in (SIZE, 1 << 20):
+    for size in (SIZE, UNCACHED):
         with device.allocate(size, stream=stream) as first, device.allocate(size, stream=stream) as second:
             first.fill(1, stream=stream)
             second.copy_from(first, stream=stream)

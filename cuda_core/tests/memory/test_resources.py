@@ -19,7 +19,7 @@ from cuda.core import (
     VirtualMemoryResource,
     launch,
 )
-from support import busy, call, compile_kernel, current_context, driver, read, run_script, write
+from support import UNCACHED, busy, call, compile_kernel, current_context, driver, read, run_script, write
 
 MIB = 1 << 20
 POOLS = {
@@ -146,7 +146,7 @@ def test_a_failure_of_any_driver_call_leaks_nothing(stream, fake, kind):
     from cuda.core import CUDAError
 
     def use():
-        return RESOURCES[kind]().allocate(MIB, stream=stream)
+        return RESOURCES[kind]().allocate(UNCACHED if kind == "device" else MIB, stream=stream)
 
     use()
     failures = 0
@@ -419,3 +419,17 @@ def test_a_resource_that_the_device_lacks_fails_at_creation_and_names_the_featur
             make(*arguments)
     """
     run_script(script, driver="fake")
+
+
+@pytest.mark.fake
+@pytest.mark.extension
+def test_freed_blocks_are_reused_up_to_a_bound(device, stream, fake):
+    for size in (1, MIB + 1, 64 * MIB):
+        device.allocate(size, stream=stream).close()
+        fake.clear_calls()
+        device.allocate(size, stream=stream).close()
+        assert not [name for name in fake.calls() if "Mem" in name]
+    for sizes in ([60 * MIB] * 7, range(1, 400)):
+        addresses = [buffer.handle for buffer in [device.allocate(size, stream=stream) for size in sizes]]
+        stream.sync()
+        assert sum(map(fake.is_live, addresses)) == min(256, 256 * MIB // sizes[0])

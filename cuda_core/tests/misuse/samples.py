@@ -101,6 +101,7 @@ SAMPLES = {
     "device": lambda w: restored_device(),
     "host": lambda w: core.Host(),
     "stream": lambda w: w.device.create_stream(),
+    "batch": lambda w: w.stream.batch().__enter__(),
     "default_stream": lambda w: core.LEGACY_DEFAULT_STREAM,
     "event": lambda w: w.stream.record(options={"timing_enabled": True}),
     "shared_event": lambda w: w.device.create_event({"ipc_enabled": True}),

@@ -19,7 +19,7 @@ from cuda import core
 from cuda.core import Buffer, CUDAError, CUDAWarning, Device, LaunchConfig, Stream, host_launch, launch, utils
 from cuda.core.graph import GraphDefinition
 from cuda.core.texture import ResourceDescriptor
-from support import call, compile_cubin, current_context, driver
+from support import UNCACHED, call, compile_cubin, current_context, driver
 
 pytestmark = [pytest.mark.fake, pytest.mark.extension]
 
@@ -44,7 +44,10 @@ ANOTHER_WAY = {
     "cuThreadExchangeStreamCaptureMode cuPointerGetAttribute": "only a precaution is lost",
     "cuLogsCurrent cuLogsDumpToMemory": "only an error's detail is lost",
 }
+# A batch whose graph cannot be made or patched is sent step by step.
+ANOTHER_WAY_IN = {"batches": "cuGraphCreate cuGraphAddNode cuGraphInstantiateWithParams cuGraphExecNodeSetParams"}
 UNREACHED = {
+    "cuMemHostRegister": "once in a process, for the ring that memory/test_large_copies.py fails in every way",
     "cuGetErrorName cuGetErrorString cuUserObjectRelease": "called only after a failure",
     "cuDevicePrimaryCtxGetState cuCtxGetDevice": "only for a context that another library made",
     "cuGraphNodeGetDependentNodes cuGraphNodeGetParams": "only for an unjoined split, or a foreign conditional",
@@ -117,7 +120,7 @@ def green_contexts(device, stream):
 def frees_after_other_streams(device, stream):
     """The host function keeps the fills waiting, so the fake driver would see a free that came too early."""
     other = device.create_stream()
-    buffers = [device.allocate(MIB, stream=stream), core.LegacyPinnedMemoryResource().allocate(256)]
+    buffers = [device.allocate(UNCACHED, stream=stream), core.LegacyPinnedMemoryResource().allocate(256)]
     host_launch(other, lambda: time.sleep(0.002))
     host_launch(foreign := Stream.from_handle(foreign_handle()), lambda: time.sleep(0.002))
     for buffer, target in itertools.product(buffers, [other, foreign]):
@@ -235,6 +238,7 @@ def compiling(device, stream):
     assert sorted(code.kernel_names) == ["add", "take"] and code.get_module()
     assert code.get_global("counter").size == 4
     assert core.Kernel.from_handle(code.get_kernel("add").handle, code).num_arguments == 2
+    assert core.Kernel.from_handle(code.get_kernel("add").handle, core.ObjectCode.from_cubin(code.code)).name == "add"
 
 
 @workload
@@ -244,6 +248,17 @@ def launches(device, stream):
     launch(SimpleNamespace(__cuda_stream__=stream.__cuda_stream__), ONE, add, buffer, 1)
     host_launch(stream, lambda: None)
     stream.sync()
+
+
+@workload
+def batches(device, stream):
+    add, first, second = kernel(), device.allocate(256, stream=stream), device.allocate(256, stream=stream)
+    for value in range(4):
+        with stream.batch() as batch:
+            first.fill(value, stream=batch)
+            second.copy_from(first, stream=batch)
+            launch(batch, ONE, add, first, value)
+        assert second.copy_to(bytearray(256), stream=stream) == bytes([value]) * 256
 
 
 @workload
@@ -433,7 +448,7 @@ NEEDS = {"green_contexts": 12050, "checkpoints": 12080, "compiling": 12090, "man
 )
 def test_every_failure_is_reported_and_leaves_nothing_behind(fake, elsewhere, name):
     faults, before = [], surroundings(fake)
-    unheard = " ".join(ANOTHER_WAY).split()
+    unheard = " ".join([*ANOTHER_WAY, ANOTHER_WAY_IN.get(name, "")]).split()
     for entry, count in calls_of(name, fake).items():
         for nth in range(1, 0 if NOT_SWEPT.match(entry) else count + 1):
             fake.begin_test()

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cuda.core import PER_THREAD_DEFAULT_STREAM, Buffer, LegacyPinnedMemoryResource, host_launch
+from support import UNCACHED
 
 pytestmark = [pytest.mark.extension, pytest.mark.filterwarnings("error")]
 
@@ -93,13 +94,13 @@ def test_memory_returns_while_another_library_s_stream_stays_busy(device, foreig
 
 
 def freed_there(device, stream):
-    return device.allocate(MIB, stream=stream)
+    return device.allocate(UNCACHED, stream=stream)
 
 
 def used_there(resource, stream):
     home = stream.device.create_stream()
-    buffer = resource.allocate(MIB, stream=home)
-    buffer.fill(1, stream=stream)
+    buffer = resource.allocate(UNCACHED, stream=home)
+    buffer[:64].fill(1, stream=stream)
     return buffer
 
 

@@ -6,7 +6,10 @@ from support.libraries import gpu_library, import_library
 from support.raw import call, current_context, driver, foreign_stream, read, write
 from support.scripts import cap_memory, run_script, start_script
 
+UNCACHED = 65 << 20  # A freed block of this size goes straight back to the driver.
+
 __all__ = [
+    "UNCACHED",
     "FakeDriver",
     "Launch",
     "busy",

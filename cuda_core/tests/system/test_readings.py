@@ -129,7 +129,7 @@ def test_failure_names_its_cause(stand_in, source, error, words):
 
 @pytest.mark.extension
 def test_function_that_the_driver_lacks_asks_for_a_newer_one(stand_in):
-    outcome = stand_in.run("system._nvml.call('device_get_vbios_version', GPU0)")
+    outcome = stand_in.run("system._calls.call('device_get_vbios_version', GPU0)")
     assert issubclass(outcome.error, RuntimeError)
     assert "device_get_vbios_version" in outcome.message
     assert "newer" in outcome.message
@@ -196,12 +196,12 @@ def test_import_does_not_load_nvml():
 
 @pytest.mark.extension
 def test_missing_nvml_says_what_to_install(monkeypatch):
-    from cuda.core.system._nvml import initialize
+    from cuda.core.system._calls import _start_again
 
     def not_found():
         raise RuntimeError("a long list of the places searched")
 
     monkeypatch.setattr(nvml, "init_v2", not_found)
-    initialize.cache_clear()
+    _start_again()
     with pytest.raises(RuntimeError, match="Install the NVIDIA driver"):
         system.get_num_devices()

@@ -33,6 +33,9 @@ cdef class Array:
     cdef int describe(self, DLTensor* tensor) except -1
 
 
+cdef object checked_dtype(value)
+
+
 cdef class CapturedArray:
     cdef object key(self)
     cdef int join(self, Submission* work) except -1

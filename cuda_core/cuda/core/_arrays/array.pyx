@@ -6,7 +6,10 @@ from libc.stdint cimport int64_t
 
 from cuda.core._arrays.dlpack cimport unpack_element
 
-from cuda.core._arrays.dtypes import dtype_of, element_name, element_of
+from cuda.core._arrays.dtypes import KNOWN_ELEMENTS, as_dtype, dtype_of, element_name, element_of
+
+cdef dict known_elements = KNOWN_ELEMENTS
+cdef set plain_kinds = set()  # The classes of those dtypes.
 
 
 cdef class Array:
@@ -18,7 +21,8 @@ cdef class Array:
         return self.numpy_dtype
 
     cdef int set_dtype(self, dtype) except -1:
-        self.numpy_dtype, self.element = dtype, 0 if dtype is None else element_of(dtype)
+        element = 0 if dtype is None else known_elements.get(dtype)
+        self.numpy_dtype, self.element = dtype, element_of(dtype) if element is None else element
         return 0
 
     cdef str type_name(self):
@@ -49,6 +53,17 @@ cdef class Array:
         tensor.shape = <int64_t*>PyBytes_AS_STRING(self.dimensions)
         tensor.strides = tensor.shape + ndim
         return 0
+
+
+cdef object checked_dtype(value):
+    """`as_dtype`, which a dtype that has been met before does not need."""
+    return value if type(value) in plain_kinds and value in known_elements else note_kind(as_dtype(value))
+
+
+cdef object note_kind(dtype):
+    if element_of(dtype):
+        plain_kinds.add(type(dtype))
+    return dtype
 
 
 cdef class CapturedArray:

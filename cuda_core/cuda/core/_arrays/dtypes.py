@@ -28,17 +28,17 @@ ELEMENTS = {name: code | bits << 8 | 1 << 16 for name, code, bits in _ROWS}
 _NAMES = {element: name for name, element in ELEMENTS.items()}
 
 # Filled as types are met, because naming a dtype is slow. Both hold at most one entry for each row.
-_known_elements: dict[DType[Any], int] = {}
+KNOWN_ELEMENTS: dict[DType[Any], int] = {}
 _known_dtypes: dict[int, DType[Any]] = {}
 
 
 def element_of(dtype: DType[Any]) -> int:
     """The element type of `dtype`, or NO_ELEMENT for one that DLPack lacks: records, dates, foreign byte orders."""
-    element = _known_elements.get(dtype)
+    element = KNOWN_ELEMENTS.get(dtype)
     if element is None:
         element = ELEMENTS.get(dtype.name, NO_ELEMENT) if dtype.isnative else NO_ELEMENT
         if element:
-            _known_elements[dtype] = element
+            KNOWN_ELEMENTS[dtype] = element
     return element
 
 

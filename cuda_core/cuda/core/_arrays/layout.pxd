@@ -33,6 +33,8 @@ cdef class StridedLayout:
 
 cdef StridedLayout layout_from_c(int ndim, const int64_t* shape, const int64_t* strides, int64_t itemsize)
 cdef StridedLayout make_layout(tuple shape, tuple strides, int64_t itemsize, bint divide_strides)
+cdef StridedLayout checked_layout(shape, strides, itemsize)
+cdef StridedLayout c_order_layout(shape, int64_t itemsize)
 
 
 cdef inline bint in_c_order(int ndim, const int64_t* shape, const int64_t* strides) noexcept nogil:

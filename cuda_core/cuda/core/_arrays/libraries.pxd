@@ -21,6 +21,6 @@ cdef inline int order_with_library(Adapter adapter, int device, Submission* work
     cdef cu.CUstream stream = <cu.CUstream>adapter.current_stream(device)
     check(work.order_with(stream, device), "Ordering an array's stream")
     work.ordered_libraries |= bit
-    if work.is_on(stream, device):
+    if work.is_on(stream, device) and work.pending == NULL:  # Pending work is not yet in the order of that stream.
         work.libraries_on_stream |= bit
     return 0

@@ -22,6 +22,7 @@ cdef dict LIBRARIES = {
 }
 cdef dict by_library = {}  # A module's name, and the module with its adapter.
 cdef dict by_type = {}
+cdef dict modules = sys.modules
 
 
 cdef Adapter adapter_for(obj):
@@ -44,7 +45,7 @@ cdef Adapter choose_adapter(type kind):
 
 cdef Adapter adapter_of_library(str name):
     cdef Adapter adapter
-    module, known = sys.modules[name], by_library.get(name)
+    module, known = modules[name], by_library.get(name)
     if known is None or known[0] is not module:
         adapter = LIBRARIES[name][1](module)
         adapter.bit = LIBRARIES[name][2]
@@ -58,12 +59,17 @@ cdef bint is_torch(obj) except -1:
 
 cdef list stream_libraries(unsigned bits):
     """The adapters of those libraries in a set that the program has imported and started."""
-    adapters = [adapter_of_library(name) for name, row in LIBRARIES.items() if row[2] & bits and is_imported(name)]
-    return [adapter for adapter in adapters if (<Adapter>adapter).has_started()]
+    cdef list started = []
+    for name, row in LIBRARIES.items():
+        if <unsigned>(<tuple>row)[2] & bits and is_imported(name) and adapter_of_library(name).has_started():
+            started.append(adapter_of_library(name))
+    return started
 
 
 cdef bint is_imported(str name) except -1:
-    module = sys.modules.get(name)
+    module = modules.get(name)
+    if module is not None and name in by_library and by_library[name][0] is module:
+        return True
     # A collection in the middle of a library's import must not find it half made.
     return module is not None and not getattr(getattr(module, "__spec__", None), "_initializing", False)
 

@@ -7,12 +7,12 @@ from libc.stdint cimport int64_t
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._arrays.array cimport LEGACY_STREAM
+from cuda.core._arrays.array cimport LEGACY_STREAM, checked_dtype
 from cuda.core._arrays.dlpack cimport (
     DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST, DEVICE_CUDA_MANAGED, DLPACK_MAJOR, FLAG_READ_ONLY, DLDevice,
     DLManagedTensor, pack_element,
 )
-from cuda.core._arrays.layout cimport StridedLayout, layout_from_c
+from cuda.core._arrays.layout cimport StridedLayout, checked_layout, layout_from_c
 from cuda.core._driver.runtime cimport check
 from cuda.core._lifetime.handles cimport Placement, locate
 
@@ -21,6 +21,8 @@ from operator import index
 from cuda.core._arrays import dtypes
 from cuda.core._driver.errors import CUDAError
 from cuda.core._support.lazy import numpy
+
+cdef dict plain_dtypes = {}  # By the typestrs that have been met, if they name a number.
 
 
 cdef bint is_array(obj) except -1:
@@ -111,11 +113,19 @@ cdef int read_interface(obj, interface, Array out) except -1:
             raise BufferError(f"The array interface of {type(obj).__name__} lacks {key!r}.")
     # The typestr of an ml_dtypes type does not name it, so the object's own dtype is better where it agrees.
     dtype = getattr(obj, "dtype", None)
-    if isinstance(dtype, numpy.dtype) and dtype.str == interface["typestr"]:
-        out.set_dtype(dtypes.as_dtype(dtype))
+    typestr, strides = interface["typestr"], interface.get("strides")
+    if dtype is not None and isinstance(dtype, numpy.dtype) and dtype.str == typestr:
+        out.set_dtype(checked_dtype(dtype))
+    elif type(typestr) is str and typestr in plain_dtypes:
+        out.set_dtype(plain_dtypes[typestr])
     else:
         out.set_dtype(dtypes.interface_dtype(interface))
-    out.layout = StridedLayout(interface["shape"], interface.get("strides"), out.numpy_dtype.itemsize, True)
+        if out.element and out.numpy_dtype.kind != "V":
+            plain_dtypes[typestr] = out.numpy_dtype
+    if strides is None:
+        out.layout = checked_layout(interface["shape"], None, out.numpy_dtype.itemsize)
+    else:
+        out.layout = StridedLayout(interface["shape"], strides, out.numpy_dtype.itemsize, True)
     if not isinstance(interface["data"], (tuple, list)) or len(interface["data"]) != 2:
         raise BufferError(f"The data in the array interface of {type(obj).__name__} must be (address, read_only).")
     address, out.read_only = interface["data"]

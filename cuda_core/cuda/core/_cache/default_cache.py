@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cuda.core._cache.stores import FileStreamProgramCache, Key, RecentlyUsed, user_cache_folder
+from cuda.core._cache.stores import FileStreamProgramCache, Key, RecentlyUsed, user_cache_folder, walk
 
 Entry = tuple[Any, bytes]
 
@@ -27,6 +27,8 @@ _PREFIX = struct.Struct("<8sII32s")
 _MEMORY_BYTES = 64 << 20
 _DISK_BYTES = 512 << 20
 _MAX_RECORD_BYTES = 64 << 20
+_TALLY_UNIT = 1024
+_SAMPLE_FILES = 512
 
 
 class _Folder(FileStreamProgramCache):
@@ -39,6 +41,39 @@ class _Folder(FileStreamProgramCache):
 
     def _make_durable(self, descriptor: int) -> None:
         """Do not wait for the disk: the checksum catches an entry that a power cut tore."""
+
+    def _evict(self, written: int, replaced: int = 0) -> None:
+        """Listing a full folder takes a second, so the processes share a tally, and list only when that is too high."""
+        with open(self._tally, "ab", buffering=0) as tally:
+            used = written + (0 if tally.tell() else self._estimate_size())
+            tally.write(bytes(-(-used // _TALLY_UNIT)))
+            if tally.tell() * _TALLY_UNIT <= self._limit:
+                return
+            counted = tally.tell()
+            files = sorted(self._files(), key=lambda file: file[1].st_atime_ns, reverse=True)
+            size = sum(status.st_size for _, status in files)
+            # Leaving an eighth free lets one listing serve many writes.
+            while size * 8 > self._limit * 7 and len(files) > 1:
+                path, status = files.pop()
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(path)
+                size -= status.st_size
+            written_meanwhile = max(os.fstat(tally.fileno()).st_size - counted, 0)
+            tally.truncate(size // _TALLY_UNIT + 1 + written_meanwhile)
+
+    def _estimate_size(self) -> int:
+        """For a folder with no tally. Entries are spread evenly over its parts, so a few of those tell enough."""
+        parts, sizes = os.listdir(self._entries), []
+        for count, part in enumerate(parts, 1):
+            sizes += [status.st_size for _, status in walk(os.path.join(self._entries, part))]
+            if len(sizes) >= _SAMPLE_FILES and count < len(parts):
+                return sum(sizes) * len(parts) // count * 9 // 8
+        return sum(sizes)
+
+    @property
+    def _tally(self) -> str:
+        """A file whose length is at least the entries' size, in `_TALLY_UNIT`. Appending to it needs no lock."""
+        return os.path.join(os.path.dirname(self._entries), "tally-1")
 
 
 class _Levels(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import hashlib
+import math
 import os
 import threading
 import time
@@ -42,12 +43,13 @@ class RecentlyUsed(Generic[T]):
 
     def put(self, key: bytes, value: T, size: int) -> None:
         with self._lock:
-            self.pop(key)
+            if key in self._items:
+                self._size -= self._items.pop(key)[1]
             if size <= self._limit:
                 self._items[key] = value, size
                 self._size += size
             while self._size > self._limit:
-                self.pop(next(iter(self._items)))
+                self._size -= self._items.popitem(last=False)[1][1]
 
     def pop(self, key: bytes) -> T | None:
         with self._lock:
@@ -97,7 +99,7 @@ class ProgramCacheResource(abc.ABC):
 
     def update(self, items: Mapping[Key, Value] | Iterable[tuple[Key, Value]], /) -> None:
         """Store each item of a mapping, or each pair of a key and a value."""
-        for key, value in items.items() if isinstance(items, Mapping) else items:
+        for key, value in items.items() if isinstance(items, (dict, Mapping)) else items:
             self[key] = value
 
     def close(self) -> None:  # noqa: B027
@@ -208,7 +210,7 @@ class FileStreamProgramCache(ProgramCacheResource):
         except BaseException:
             _remove(staged)
             raise
-        if self._limit != float("inf"):
+        if self._limit != math.inf:
             with self._lock:
                 self._evict(len(data), replaced)
 
@@ -220,7 +222,7 @@ class FileStreamProgramCache(ProgramCacheResource):
         self._written_since_listing = self._limit
 
     def __len__(self) -> int:
-        return sum(1 for _ in self._files())
+        return sum([len(_names_in(os.path.join(self._entries, part))) for part in _names_in(self._entries)])
 
     def clear(self) -> None:
         """Remove all entries."""
@@ -237,11 +239,11 @@ class FileStreamProgramCache(ProgramCacheResource):
         return os.path.join(self._entries, name[:2], name[2:])
 
     def _files(self) -> Iterator[tuple[str, os.stat_result]]:
-        return _walk(self._entries)
+        return walk(self._entries)
 
     def _drop_abandoned_writes(self) -> None:
         """Remove the temporary files of writers that were killed."""
-        for path, status in _walk(self._staging):
+        for path, status in walk(self._staging):
             if time.time() - status.st_mtime > _ABANDONED_AFTER_S:
                 _remove(path)
 
@@ -269,11 +271,18 @@ def user_cache_folder(*parts: str) -> str:
     return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), *parts)
 
 
-def _walk(root: str) -> Iterator[tuple[str, os.stat_result]]:
+def walk(root: str) -> Iterator[tuple[str, os.stat_result]]:
     for folder, _, names in os.walk(root):
         for name in names:
             with contextlib.suppress(FileNotFoundError):
                 yield os.path.join(folder, name), os.stat(os.path.join(folder, name))
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
 
 
 def _mark_used(path: str) -> None:
@@ -297,20 +306,20 @@ def _remove(path: str) -> None:
 def _as_limit(max_size_bytes: int | None) -> float:
     if max_size_bytes is not None and max_size_bytes <= 0:
         raise ValueError(f"max_size_bytes must be positive, or None for no limit, not {max_size_bytes}.")
-    return float("inf") if max_size_bytes is None else max_size_bytes
+    return math.inf if max_size_bytes is None else max_size_bytes
 
 
 def _as_key(key: object) -> bytes:
     if isinstance(key, str):
         return key.encode()
-    if isinstance(key, bytes | bytearray):
+    if isinstance(key, (bytes, bytearray)):
         return bytes(key)
     raise TypeError(f"A cache key is bytes or str, not {type(key).__name__}.")
 
 
 def _as_value(value: object) -> bytes:
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return value if type(value) is bytes else bytes(value)
     if isinstance(value, ObjectCode):
         return value._read()
-    if isinstance(value, bytes | bytearray | memoryview):
-        return bytes(value)
     raise TypeError(f"A cache value is bytes-like or an ObjectCode, not {type(value).__name__}.")

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from cuda.core._driver.attribute_rows import AttributeOwner
 from cuda.core._driver.attributes import Attribute, WritableAttribute
 from cuda.core._execution.device import Device
-
-if TYPE_CHECKING:
-    from cuda.core._code.kernel import Kernel
 
 
 class ParamInfo(NamedTuple):
@@ -18,10 +16,18 @@ class ParamInfo(NamedTuple):
     size: int
 
 
-class KernelAttributes:
+class MaxPotentialBlockSizeOccupancyResult(NamedTuple):
+    """The smallest grid and the largest block that fill a device."""
+
+    min_grid_size: int
+    max_block_size: int
+
+
+class KernelAttributes(AttributeOwner):
     """A kernel's attributes on the current device. `attributes[device]` gives those on another."""
 
-    __slots__ = ("_device", "_kernel")
+    __slots__ = ()
+    _made_by = "Kernel.attributes"
 
     max_threads_per_block = Attribute(int, 0, "The largest block that can be launched.")
     shared_size_bytes = Attribute(int, 1, "Static shared memory per block.")
@@ -41,26 +47,5 @@ class KernelAttributes:
     cluster_scheduling_policy_preference = WritableAttribute(int, 15, "A `CUclusterSchedulingPolicy`.")
     device_node_update_supported = Attribute(bool, 16, "Whether device code can update its graph nodes.", since=13030)
 
-    def __init__(self, kernel: Kernel, device: Device | None = None) -> None:
-        self._kernel, self._device = kernel, device
-
     def __getitem__(self, device: Device | int) -> KernelAttributes:
-        return KernelAttributes(self._kernel, Device(device))
-
-    def _read(self, code: int) -> int:
-        return self._kernel._get_attribute(code, Device(self._device).device_id)
-
-    def _write(self, code: int, value: int) -> None:
-        self._kernel._set_attribute(code, Device(self._device).device_id, value)
-
-
-def allow_shared_memory(kernel: Kernel, device: int, size: int) -> int:
-    """Let the kernel use `size` bytes of dynamic shared memory if the device has them, and return its limit."""
-    attributes = kernel.attributes[device]
-    allowed = attributes.max_dynamic_shared_size_bytes
-    if size > allowed:
-        # Allow all there is, so that two threads which ask for different sizes cannot lower each other's limit.
-        allowed = Device(device).properties.max_shared_memory_per_block_optin - attributes.shared_size_bytes
-        if size <= allowed:
-            attributes.max_dynamic_shared_size_bytes = allowed
-    return allowed
+        return self._on(Device(device).device_id)

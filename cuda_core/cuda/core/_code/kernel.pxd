@@ -1,63 +1,15 @@
-from libc.stdint cimport int8_t, uint32_t
-from libcpp.atomic cimport atomic
-from libcpp.vector cimport vector
-
-cimport cuda_h as cu
-
-from cuda.core._lifetime.handles cimport Resource, ResourceRef
-
-cdef enum Kind:
-    UNKNOWN
-    INTEGER
-    WORD  # Eight bytes that are an integer or a pointer.
-    POINTER
-    BOOL
-    FLOAT16
-    BFLOAT16
-    FLOAT32
-    FLOAT64
-    RECORD
-    UNKNOWN_RECORD  # A struct that may stand for a number, as only PTX has told of it.
-
-cdef struct Parameter:
-    uint32_t offset
-    uint32_t size
-    Kind kind
-    bint is_const
-    # The rest describes the value or, for a pointer, what it points to. Zero always means that it is not known.
-    uint32_t scalar  # The element type (see dlpack.pxd) of the numbers that it consists of.
-    uint32_t lanes  # How many of those there are.
-    uint32_t pointee_size
-    uint32_t alignment_mask  # The bits that must be zero in a pointer.
-    int8_t sign  # Of an integer: -1 if it can be negative, and 1 if it cannot.
-    bint is_complex
-    bint is_number  # One real or complex number, and not a vector or a struct of them.
-
-cdef struct Accepted:  # What a device is known to accept for this kernel, so that a launch need not ask again.
-    uint32_t threads
-    uint32_t shared_bytes
-
-cdef enum:
-    MAX_DEVICES = 256
+from cuda.core._code.plan cimport Plan
 
 
 cdef class Kernel:
-    cdef cu.CUkernel kernel
-    cdef ResourceRef library
+    cdef Plan plan
     cdef object code
-    cdef str symbol
-    cdef atomic[int] has_plan
-    cdef vector[Parameter] plan
-    cdef size_t plan_bytes
-    cdef object known_signature
-    cdef set fitting_records  # A parameter's index with a type of record that has been found to match it.
-    cdef Accepted[MAX_DEVICES] accepted
+    cdef object known_attributes, known_occupancy
     cdef object __weakref__
 
-    cdef int make_plan(self) except -1
+    cdef Plan made_plan(self)
     cdef str describe(self)
     cdef str spelling(self, size_t index)
 
 
-cdef Kernel wrap_kernel(cu.CUkernel handle, Resource* library, object code, str symbol)
-cdef str kernel_symbol(cu.CUkernel handle)
+cdef Kernel wrap_kernel(Plan plan, object code)

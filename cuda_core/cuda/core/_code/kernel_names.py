@@ -1,7 +1,7 @@
 """The names by which people ask for kernels. `lowered` maps the name expressions of a compile to their symbols."""
 
 import difflib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from cuda.core._code.load_errors import not_found
@@ -21,33 +21,50 @@ def readable(symbols: Sequence[str], lowered: Mapping[str, str]) -> list[str]:
     )
 
 
-def resolve(name: str, symbols: Sequence[str], lowered: Mapping[str, str]) -> str:
-    """Return the one symbol that a C++ name means. Namespaces and template arguments can be left out."""
-    functions = {symbol: demangle(symbol) for symbol in symbols}
-    wanted = _normalized(name)
-    spellings = [(_normalized(expression), symbol) for expression, symbol in lowered.items() if symbol in functions]
-    spellings += [(_normalized(text), symbol) for symbol, f in functions.items() for text in (f.name, f.full_name)]
-    matches = {symbol for text, symbol in spellings if text == wanted} or {
-        symbol for text, symbol in spellings if text.endswith(f"::{wanted}")
-    }
-    if len(matches) == 1:
-        return matches.pop()
-    if matches:
+class Names:
+    """Every C++ name of some kernels. Namespaces and template arguments can be left out."""
+
+    def __init__(self, symbols: Sequence[str], lowered: Mapping[str, str]) -> None:
+        self._lowered, self._functions = lowered, {symbol: demangle(symbol) for symbol in symbols}
+        spellings = [(expression, symbol) for expression, symbol in lowered.items() if symbol in self._functions]
+        spellings += [(text, symbol) for symbol, f in self._functions.items() for text in (f.name, f.full_name)]
+        self._whole: defaultdict[str, set[str]] = defaultdict(set)
+        # A name that lacks some namespaces is looked for among those with the same last part.
+        self._by_last_part: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
+        for text, symbol in spellings:
+            text = _normalized(text)
+            self._whole[text].add(symbol)
+            self._by_last_part[text.rpartition("::")[2]].add((text, symbol))
+
+    def resolve(self, name: str) -> str:
+        """Return the one symbol that a name means."""
+        wanted = _normalized(name)
+        matches = self._whole.get(wanted) or {
+            symbol
+            for text, symbol in self._by_last_part.get(wanted.rpartition("::")[2], ())
+            if text.endswith(f"::{wanted}")
+        }
+        if len(matches) == 1:
+            return next(iter(matches))
+        raise not_found(self._ambiguity(name, matches) if matches else self._absence(name))
+
+    def _ambiguity(self, name: str, matches: set[str]) -> str:
         rows = [
             f"\n  {symbol}: {f.full_name}({', '.join(each.spelling for each in f.parameters or ())})"
-            for symbol, f in functions.items()
+            for symbol, f in self._functions.items()
             if symbol in matches
         ]
-        problem = f"{name!r} could mean {len(rows)} kernels. Ask for one by its symbol:{''.join(rows[:_MOST_LISTED])}"
-    else:
-        names = readable(symbols, lowered)
+        return f"{name!r} could mean {len(rows)} kernels. Ask for one by its symbol:{''.join(rows[:_MOST_LISTED])}"
+
+    def _absence(self, name: str) -> str:
+        names = readable(list(self._functions), self._lowered)
         nearest = difflib.get_close_matches(name, names, _MOST_LISTED, cutoff=0.5 * (len(names) > _MOST_LISTED))
         problem = f"there is no kernel named {name!r}."
         if nearest:
             problem += f" Nearest: {', '.join(nearest)}."
         if "<" in name or not names:
             problem += " A template is compiled only for the instances in compile(name_expressions=[...])."
-    raise not_found(problem)
+        return problem
 
 
 def variable_symbol(name: str) -> str:

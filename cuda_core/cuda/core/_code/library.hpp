@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "_lifetime/release.hpp"
+#include "_execution/batch_graphs.hpp"
 
 #pragma GCC visibility push(default)
 namespace cuda_core {
@@ -12,6 +12,7 @@ class LibraryBox : public Resource {
 public:
     explicit LibraryBox(bool wants_log) : log_(wants_log ? new Log : nullptr) {}
     ~LibraryBox() override {
+        forget_batch_graphs(this);
         if (is_exposed) {
             log_.release();
         } else if (handle) {

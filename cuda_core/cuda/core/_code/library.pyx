@@ -7,7 +7,8 @@ from libcpp.vector cimport vector
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._code.kernel cimport kernel_symbol, wrap_kernel
+from cuda.core._code.kernel cimport wrap_kernel
+from cuda.core._code.plan cimport Plan, kernel_symbol, new_plan
 from cuda.core._lifetime.handles cimport (
     AFTER_WORK, ContextRef, ContextScope, MemoryBox, MemoryRef, Ref, RelaxedCapture,
     Resource,  # no-cython-lint
@@ -30,8 +31,12 @@ cdef class Library:
     """A cubin, fatbin or PTX image, loaded for every context. Its bounds must have been checked."""
 
     cdef Ref[LibraryBox] box
+    cdef bint may_print
+    cdef dict plans  # By the names that have found them, and by their handles.
 
     def __cinit__(self, bytes image not None):
+        is_plain = image.startswith(b"\x7fELF") or b".version" in image[:4096]  # A fatbin may be compressed.
+        self.plans, self.may_print = {}, not is_plain or b"vprintf" in image or b"__assertfail" in image
         self.box.reset(new LibraryBox(not image.startswith(b"\x7fELF")))
         self.found(self.box.get().load(<const char*>image, len(image)), "Loading device code")
 
@@ -78,14 +83,23 @@ cdef class Library:
             )
         return [kernel_symbol(kernel) for kernel in kernels]
 
-    def find_kernel(self, symbol: str, code: ObjectCode) -> Kernel | None:
+    def find_kernel(self, symbol: str, alias: str, code: ObjectCode) -> Kernel | None:
+        """The kernel with that symbol, which from now on is also known as `alias`."""
         cdef RelaxedCapture relaxed
         cdef cu.CUkernel kernel
         cdef bytes name = symbol.encode(errors="surrogateescape")
         relaxed.enter()
         if not self.found(driver.cuLibraryGetKernel(&kernel, self.box.get().handle, name), "get_kernel"):
             return None
-        return wrap_kernel(kernel, self.box.get(), code, symbol)
+        cdef Plan plan = new_plan(kernel, self.box.get(), symbol)
+        plan.may_print, plan.is_ours = self.may_print, True
+        plan = self.plans[alias] = self.plans.setdefault(<size_t>kernel, plan)
+        return wrap_kernel(plan, code)
+
+    def known_kernel(self, key: object, code: ObjectCode) -> Kernel | None:
+        """The kernel that was found before under this name, or that has this address."""
+        plan = self.plans.get(key)
+        return None if plan is None else wrap_kernel(<Plan>plan, code)
 
     def find_global(self, symbol: str) -> Buffer | None:
         """The variable's memory in the current context."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from cuda.core._code import load_errors
@@ -17,6 +16,7 @@ from cuda.core._support import upward
 
 if TYPE_CHECKING:
     from cuda.core._code.kernel import Kernel
+    from cuda.core._code.kernel_names import Names
     from cuda.core._code.library import Library
     from cuda.core._code.signature import Signature
     from cuda.core._code.type_record import Facts
@@ -40,6 +40,14 @@ class ObjectCode:
 
     __module__ = "cuda.core"  # Pickles name the class by this, so they survive a move of this file.
 
+    # These are filled in on first use. None is a `Kernel`, which refers to its code: the cycle would delay the
+    # unloading until a garbage collection.
+    _checked_image: bytes | None = None
+    _library: Library | None = None
+    _facts: Facts | None = None
+    _names: Names | None = None
+    _mapping_as_text: dict[str, str] | None = None
+
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise RuntimeError("An ObjectCode comes from Program.compile, Linker.link or an ObjectCode.from_* method.")
 
@@ -51,15 +59,10 @@ class ObjectCode:
         symbol_mapping: dict[Any, Any] | None = None,
         record: str = "",
     ) -> ObjectCode:
-        if isinstance(code, str | os.PathLike):
-            code = os.fsdecode(code)
-        elif not isinstance(code, bytes):
-            try:
-                code = bytes(memoryview(code))
-            except TypeError:
-                raise TypeError(f"module must be bytes or a file's path, not {type(code).__name__}.") from None
-        self = ObjectCode.__new__(ObjectCode)
-        self.__setstate__((_PICKLE_FORMAT, code, code_type, name or "", dict(symbol_mapping or {}), record))
+        self = object.__new__(ObjectCode)
+        self._code = code if isinstance(code, bytes) else _as_bytes_or_path(code)
+        self._code_type, self._name, self._record = code_type, name or "", record
+        self._symbol_mapping = dict(symbol_mapping) if symbol_mapping else {}
         return self
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -74,16 +77,6 @@ class ObjectCode:
         self._symbol_mapping: dict[Any, Any] = state[4]
         # This holds the kernels' types for code whose bytes cannot, such as LTO IR. Otherwise it is empty.
         self._record: str = state[5]
-
-        # The rest is filled in on first use. The lock makes sure that the code is loaded only once.
-        self._lock = threading.Lock()
-        self._checked_image: bytes | None = None
-        self._library: Library | None = None
-        self._facts: Facts | None = None
-        # These remember names and types rather than kernels. A kernel refers to its code, and the cycle would delay
-        # the unloading until a garbage collection.
-        self._symbols: dict[str, str] = {}
-        self._signatures: dict[tuple[str, tuple[int, ...]], Signature | None] = {}
 
     @staticmethod
     def from_cubin(module: Module, *, name: str = "", symbol_mapping: dict[str, str] | None = None) -> ObjectCode:
@@ -135,7 +128,7 @@ class ObjectCode:
     @property
     def symbol_mapping(self) -> dict[str, str]:
         """A copy of the map from name expressions to symbols."""
-        return dict(self._symbol_mapping)
+        return self._symbol_mapping.copy()
 
     @property
     def handle(self) -> object:
@@ -176,15 +169,15 @@ class ObjectCode:
             >>> print(code.get_kernel("blur").signature)
             image::blur(float*, int)
         """
+        if type(name) is str and self._library and (kernel := self._library.known_kernel(name, self)):
+            return kernel
         name = _as_text(name)
-        symbol = self._symbols.get(name) or self._lowered().get(name, name)
-        if (kernel := self._find_kernel(symbol)) is None:
+        if (kernel := self._find_kernel(self._lowered().get(name, name), name)) is None:
             from cuda.core._code import kernel_names
 
-            symbol = kernel_names.resolve(name, self._kernel_symbols(), self._lowered())
-            if (kernel := self._find_kernel(symbol)) is None:
+            self._names = self._names or kernel_names.Names(self._kernel_symbols(), self._lowered())
+            if (kernel := self._find_kernel(self._names.resolve(name), name)) is None:
                 raise load_errors.not_found(f"the driver does not offer the kernel {name!r}.")
-        self._symbols[name] = symbol
         return kernel
 
     def get_global(self, name: str | bytes) -> Buffer:
@@ -248,16 +241,20 @@ class ObjectCode:
 
             image = self._image()
             try:
-                with self._lock:
-                    self._library = self._library or Library(image)
+                # If two threads get here, both use the library that was stored first.
+                return vars(self).setdefault("_library", Library(image))  # type: ignore[no-any-return]
             except CUDAError as error:
                 raise load_errors.with_advice(error, self._label(), image) from None
         return self._library
 
-    def _find_kernel(self, symbol: str) -> Kernel | None:
+    def _kernel_at(self, address: int) -> Kernel | None:
+        """Return the kernel with that handle, if `get_kernel` has given it out."""
+        return self._library.known_kernel(address, self) if self._library else None
+
+    def _find_kernel(self, symbol: str, alias: str) -> Kernel | None:
         library = self._load()
         try:
-            return library.find_kernel(symbol, self)
+            return library.find_kernel(symbol, alias, self)
         except CUDAError as error:  # The driver may put off loading until a kernel is asked for.
             raise load_errors.with_advice(error, self._label(), self._image()) from None
 
@@ -271,7 +268,9 @@ class ObjectCode:
 
     def _lowered(self) -> dict[str, str]:
         """Return `symbol_mapping` with every name expression and symbol as text."""
-        return {_as_text(name): _as_text(symbol) for name, symbol in self._symbol_mapping.items()}
+        if self._mapping_as_text is None:
+            self._mapping_as_text = {_as_text(name): _as_text(symbol) for name, symbol in self._symbol_mapping.items()}
+        return self._mapping_as_text
 
     def _kernel_facts(self) -> Facts:
         if self._facts is None:
@@ -282,11 +281,18 @@ class ObjectCode:
 
     def _signature(self, symbol: str, sizes: tuple[int, ...]) -> Signature | None:
         """Describe a kernel whose parameters, according to the driver, have these sizes."""
-        if (key := (symbol, sizes)) not in self._signatures:
-            from cuda.core._code import kernel_facts
+        from cuda.core._code import kernel_facts
 
-            self._signatures[key] = kernel_facts.signature(self._kernel_facts(), symbol, sizes)
-        return self._signatures[key]
+        return kernel_facts.signature(self._kernel_facts(), symbol, sizes)
+
+
+def _as_bytes_or_path(code: Any) -> bytes | str:
+    if isinstance(code, str | os.PathLike):
+        return os.fsdecode(code)
+    try:
+        return bytes(memoryview(code))
+    except TypeError:
+        raise TypeError(f"module must be bytes or a file's path, not {type(code).__name__}.") from None
 
 
 def _as_text(name: object) -> str:

@@ -1,42 +1,43 @@
 """How many blocks and clusters of a kernel fit on a device."""
 
+from cpython.number cimport PyNumber_Index as index
+
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport ContextRef, ContextScope, RelaxedCapture
+from cuda.core._lifetime.handles cimport ContextRef, ContextScope, RelaxedCapture, current_context
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport any_context
 
-from collections import namedtuple
-from operator import index
-
-from cuda.core._code.attributes import allow_shared_memory
 from cuda.core._support import upward
+from cuda.core._support.lazy import LazyModule
 
-MaxPotentialBlockSizeOccupancyResult = namedtuple(
-    "MaxPotentialBlockSizeOccupancyResult", ("min_grid_size", "max_block_size")
-)
+_attributes = LazyModule("cuda.core._code.attributes")
 
 
 cdef class KernelOccupancy:
     """Occupancy calculators for one kernel, on the current device."""
 
-    cdef object kernel
-    cdef cu.CUkernel handle
+    cdef Plan plan
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise RuntimeError("KernelOccupancy objects are not constructed directly: use Kernel.occupancy.")
 
     cdef cu.CUfunction function(self, ContextScope& scope, size_t shared_bytes) except NULL:
         """The kernel in the current context, allowed that much shared memory so that the answer matches a launch."""
-        cdef ContextRef context = any_context("Occupancy")
+        cdef ContextRef context
         cdef RelaxedCapture relaxed
         cdef cu.CUfunction function
-        check(scope.enter(context), "Occupancy")
+        if self.plan is None:
+            self.__init__()
+        check(current_context(context), "Occupancy")
+        if context.get() == NULL:
+            context = any_context("Occupancy")
+            check(scope.enter(context), "Occupancy")
         relaxed.enter()
-        check(driver.cuKernelGetFunction(&function, self.handle), "Occupancy")
+        check(driver.cuKernelGetFunction(&function, self.plan.kernel), "Occupancy")
         if shared_bytes:
-            allow_shared_memory(self.kernel, context.get().device, shared_bytes)
+            self.plan.allow_shared_memory(context.get().device, shared_bytes)
         return function
 
     def max_active_blocks_per_multiprocessor(self, block_size: int, dynamic_shared_memory_size: int) -> int:
@@ -88,7 +89,7 @@ cdef class KernelOccupancy:
             ),
             "max_potential_block_size",
         )
-        return MaxPotentialBlockSizeOccupancyResult(grid, block)
+        return tuple.__new__(_attributes.MaxPotentialBlockSizeOccupancyResult, (grid, block))
 
     def available_dynamic_shared_memory_per_block(self, num_blocks_per_multiprocessor: int, block_size: int) -> int:
         """Return the most bytes of dynamic shared memory that each block may use.
@@ -109,15 +110,14 @@ cdef class KernelOccupancy:
 
     def max_potential_cluster_size(self, config: LaunchConfig, *, stream: IsStreamType) -> int:
         """Return the most blocks that a cluster could have in a launch with `config` on `stream`."""
-        return upward.limits.cluster_occupancy(self.kernel, config, stream, False)
+        return upward.limits.cluster_occupancy(self.plan, config, stream, False)
 
     def max_active_clusters(self, config: LaunchConfig, *, stream: IsStreamType) -> int:
         """Return how many clusters can run at once in a launch with `config` on `stream`."""
-        return upward.limits.cluster_occupancy(self.kernel, config, stream, True)
+        return upward.limits.cluster_occupancy(self.plan, config, stream, True)
 
 
-def occupancy_of(kernel: Kernel, size_t handle) -> KernelOccupancy:
-    """`handle` is the kernel's `CUkernel`, which stays valid while `kernel` is referenced."""
+cdef object occupancy_of(Plan plan):
     cdef KernelOccupancy occupancy = KernelOccupancy.__new__(KernelOccupancy)
-    occupancy.kernel, occupancy.handle = kernel, <cu.CUkernel>handle
+    occupancy.plan = plan
     return occupancy

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import Any, TypeVar, get_args, get_origin
 
 from cuda.core._driver.errors import CUDAError
@@ -39,6 +41,11 @@ def table(cls: type) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(cls) if "flag" in field.metadata]
 
 
+@functools.lru_cache(maxsize=16)
+def _read_all(cls: type) -> Callable[[Any], tuple[Any, ...]]:
+    return attrgetter(*(field.name for field in table(cls)))
+
+
 def given(options: Any) -> list[tuple[dataclasses.Field[Any], Any]]:
     """Return the options that ask for something: not None, and not False where False is merely the default.
 
@@ -46,9 +53,8 @@ def given(options: Any) -> list[tuple[dataclasses.Field[Any], Any]]:
     """
     kind: type = type(options)
     chosen = []
-    for field in table(kind):
-        if (value := getattr(options, field.name)) is None:
-            continue
+    values = _read_all(kind)(options)
+    for field, value in compress(zip(table(kind), values, strict=True), map(is_not, values, repeat(None))):
         if not isinstance(value, (str, bytes, int)) and _is_many(value) and not _takes_many(field):
             raise TypeError(
                 f"Option {field.name} takes one value, not {value!r}. Build once for each value that you need."
@@ -82,6 +88,8 @@ def render(name: str, flag: str | None, value: Any) -> list[str]:
         if "{" not in flag and not value:
             return []
         return [flag.format(bool=str(bool(value)).lower(), bit=int(bool(value)), level=3 * bool(value))]
+    if type(value) is str and "\0" not in value:
+        return [flag.format(value=value)]
     items = [os.fsdecode(item) if isinstance(item, bytes | os.PathLike) else item for item in as_list(value)]
     for item in items:
         if not (isinstance(item, str) or hasattr(item, "__index__")) or "\0" in str(item):

@@ -118,8 +118,10 @@ class Linker:
         return link
 
     def _log(self, kind: str) -> str:
+        if self._final_logs:
+            return self._final_logs[kind]
         with self._lock:
-            return self._final_logs[kind] if self._final_logs else self._open().log(kind)
+            return self._open().log(kind)
 
     def _check_target(self, target: str) -> None:
         if target not in ("cubin", "ptx", "ltoir"):

@@ -6,7 +6,7 @@ from cuda_h cimport driver
 
 from cuda.core._driver.runtime cimport as_address, check
 from cuda.core._execution.stream cimport StreamHolder, begin_on
-from cuda.core._lifetime.handles cimport Submission, run_callback
+from cuda.core._lifetime.handles cimport Submission, drain, run_callback
 
 import sys
 
@@ -71,6 +71,10 @@ def host_launch(
     cdef Submission work
     begin_on(work, stream, "host_launch")
     cdef Ref[CallbackBox] box = make_callback(fn, user_data)
-    work.keep(box.get())
-    check(driver.cuLaunchHostFunc(work.handle, run_callback, box.get()), "host_launch")
+    if work.is_capturing:
+        work.hold(box.get())
+        check(driver.cuLaunchHostFunc(work.handle, run_callback, box.get()), "host_launch")
+    else:
+        drain()  # Earlier callbacks, in a loop that never synchronises.
+        check(box.get().queue(work.handle), "host_launch")
     check(work.finish(), "host_launch")

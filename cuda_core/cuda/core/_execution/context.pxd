@@ -13,4 +13,5 @@ cdef class Context(Handle):
 cdef Context wrap_context(ContextRef box)
 cdef ContextRef context_on(int device, const char* operation) except *
 cdef ContextRef any_context(const char* operation) except *
+cdef int current_device() except -1
 cdef int checked_priority(ContextRef context, object priority) except? 1

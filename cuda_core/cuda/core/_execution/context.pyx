@@ -80,6 +80,13 @@ cdef ContextRef any_context(const char* operation) except *:
     return context
 
 
+cdef int current_device() except -1:
+    """The device of the current context, or 0 where there is none."""
+    cdef ContextRef context
+    check(current_context(context), "Device()")
+    return 0 if context.get() == NULL else context.get().device
+
+
 cdef int checked_priority(ContextRef context, object priority) except? 1:
     cdef ContextScope scope
     cdef int lowest, highest

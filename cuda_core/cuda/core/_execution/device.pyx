@@ -1,19 +1,24 @@
 # cython: binding=True
 """Devices."""
 
+cimport cython
+from libc.string cimport memcmp
+
 cimport cuda_h as cu
 from cuda_h cimport driver
 
+from cuda.core._driver.attribute_rows cimport AttributeOwner, attribute_owner
 from cuda.core._driver.runtime cimport check
-from cuda.core._execution.context cimport Context, context_on, wrap_context
+from cuda.core._execution.context cimport Context, context_on, current_device, wrap_context
 from cuda.core._execution.event cimport new_event
 from cuda.core._execution.stream cimport adopt_stream, default_stream_of, new_stream
 from cuda.core._lifetime.handles cimport (
-    ContextRef, EventRef, RelaxedScope, any_capture, choose_context, create_event, current_context, drain_all,
-    may_call_driver, primary_context, release_if_idle,
+    ContextRef, EventRef, RelaxedScope, any_capture, any_shared_stream, choose_context, create_event, current_context,
+    device_has_work, drain_all, may_call_driver, primary_context, release_if_idle, send_pending,
 )
 from cuda.core._lifetime.waiting cimport wait_for
 
+import sys
 from _thread import _local
 
 from cuda.core._driver.errors import CUDAError
@@ -23,6 +28,8 @@ from cuda.core._support.lazy import LazyModule, publish
 
 _properties = LazyModule("cuda.core._execution.properties")
 cdef object this_thread = _local()
+cdef dict modules = sys.modules
+cdef tuple GPU_LIBRARIES = ("torch", "cupy", "jax", "numba")
 
 
 cdef int device_count() except -1:
@@ -31,12 +38,49 @@ cdef int device_count() except -1:
     return count
 
 
-def device_attribute(int device_id, int attribute) -> int:
+cpdef int device_attribute(int device_id, int attribute) except? -2:
     cdef int value = 0
     cdef cu.CUresult status = driver.cuDeviceGetAttribute(&value, <cu.CUdevice_attribute>attribute, device_id)
     if status != cu.CUDA_ERROR_INVALID_VALUE:  # A driver that does not know of a feature does not have it.
         check(status, "Reading a device property")
     return value
+
+
+cdef object read_property(AttributeOwner owner, int code):
+    return device_attribute(owner.device, code)
+
+
+@cython.final
+cdef class ThreadState:
+    cdef dict devices
+    cdef Context context  # As it was given to `set_current`.
+
+
+cdef inline ThreadState thread_state():
+    cdef ThreadState state
+    try:
+        return <ThreadState>this_thread.state
+    except AttributeError:
+        state = this_thread.state = ThreadState()
+        state.devices = {}
+        return state
+
+
+cdef object device_at(object cls, object device_id):
+    cdef dict devices = thread_state().devices
+    if (device := devices.get(device_id)) is None:
+        count = device_count()
+        if not 0 <= device_id < count:
+            raise ValueError(f"There is no device {device_id}: device_id must be from 0 to {count - 1}.")
+        device = devices[device_id] = object.__new__(cls)
+        device._id, device._uuid = device_id, (None, None)
+        device._memory_resource = device._properties = device._compute_capability = device._resources = None
+    return device
+
+
+cdef bint may_have_unseen_work() except -1:
+    """Whether another library may have queued work, as far as we can tell."""
+    return any_shared_stream.load() or not modules.keys().isdisjoint(GPU_LIBRARIES)
 
 
 class Device:
@@ -56,31 +100,23 @@ class Device:
         0
     """
 
-    __slots__ = ("__weakref__", "_id", "_memory_resource", "_properties")
+    __slots__ = ("__weakref__", "_compute_capability", "_id", "_memory_resource", "_properties", "_resources", "_uuid")
 
     def __new__(cls, device_id: Device | int | None = None) -> Device:
-        cdef ContextRef current
-        if isinstance(device_id, Device):
-            return device_id
         if device_id is None:
-            check(current_context(current), "Device()")
-            device_id = 0 if current.get() == NULL else current.get().device
-        elif not hasattr(device_id, "__index__"):
-            raise TypeError(f"device_id must be an int, a Device or None, not {type(device_id).__name__}")
-        device_id = device_id.__index__()
-        devices = this_thread.__dict__.setdefault("devices", {})
-        if device_id not in devices:
-            count = device_count()
-            if not 0 <= device_id < count:
-                raise ValueError(f"There is no device {device_id}: device_id must be from 0 to {count - 1}.")
-            device = devices[device_id] = object.__new__(cls)
-            device._id, device._memory_resource, device._properties = device_id, None, None
-        return devices[device_id]
+            device_id = current_device()
+        elif type(device_id) is not int:
+            if isinstance(device_id, Device):
+                return device_id
+            if not hasattr(device_id, "__index__"):
+                raise TypeError(f"device_id must be an int, a Device or None, not {type(device_id).__name__}")
+            device_id = device_id.__index__()
+        return device_at(cls, device_id)
 
     @classmethod
     def get_all_devices(cls) -> tuple[Device, ...]:
         """Every GPU that this process can use."""
-        return tuple([cls(device_id) for device_id in range(device_count())])
+        return tuple([device_at(cls, device_id) for device_id in range(device_count())])
 
     @property
     def device_id(self) -> int:
@@ -99,8 +135,13 @@ class Device:
         """The UUID, as nvidia-smi shows it but without a prefix. A MIG instance has its own."""
         cdef cu.CUuuid uuid
         check(driver.cuDeviceGetUuid(&uuid, self._id), "Device.uuid")
-        digits = (<char*>&uuid)[:sizeof(uuid)].hex()
-        return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+        raw, text = self._uuid
+        if raw is None or memcmp(<char*>raw, &uuid, sizeof(uuid)):  # A checkpoint can be restored on another GPU.
+            raw = (<char*>&uuid)[:sizeof(uuid)]
+            digits = raw.hex()
+            text = f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+            self._uuid = raw, text
+        return text
 
     @property
     def pci_bus_id(self) -> str:
@@ -112,15 +153,17 @@ class Device:
     @property
     def properties(self) -> DeviceProperties:
         """The device's limits and features."""
-        if self._properties is None:
-            self._properties = _properties.DeviceProperties._of(self._id, device_attribute)
-        return self._properties
+        if (known := self._properties) is None:
+            known = self._properties = attribute_owner(_properties.DeviceProperties, read_property, NULL, None, self._id)
+        return known
 
     @property
     def compute_capability(self) -> ComputeCapability:
         """The (major, minor) version of the architecture."""
-        properties = self.properties
-        return _properties.ComputeCapability(properties.compute_capability_major, properties.compute_capability_minor)
+        if (known := self._compute_capability) is None:
+            version = self.properties.compute_capability_major, self.properties.compute_capability_minor
+            known = self._compute_capability = _properties.ComputeCapability(*version)
+        return known
 
     @property
     def arch(self) -> str:
@@ -130,7 +173,7 @@ class Device:
 
     def can_access_peer(self, peer: Device | int) -> bool:
         """Whether this device can be given access to the memory of `peer`."""
-        cdef int other = Device(peer)._id, can_access = 1
+        cdef int other = device_of(peer)._id, can_access = 1
         if other != self._id:
             check(driver.cuDeviceCanAccessPeer(&can_access, self._id, other), "Device.can_access_peer")
         return can_access != 0
@@ -138,9 +181,7 @@ class Device:
     @property
     def context(self) -> Context:
         """Where this device's methods work: the context that `set_current` chose on this thread, or the primary one."""
-        cdef Context context = wrap_context(context_on(self._id, "Device.context"))
-        current = getattr(this_thread, "context", None)
-        return current if current == context else context
+        return as_context(context_on(self._id, "Device.context"), thread_state())
 
     def set_current(self, ctx: Context | None = None) -> Context | None:
         """Make the primary context, which torch and CuPy share, current on this thread.
@@ -161,8 +202,10 @@ class Device:
             raise TypeError(f"ctx must be a Context or None, not {type(ctx).__name__}")
         check(driver.cuCtxSetCurrent(target.get().handle), "Device.set_current")
         choose_context(target)
-        this_thread.context = wrap_context(target) if ctx is None else ctx
-        return None if previous.get() == NULL else wrap_context(previous)
+        cdef ThreadState state = thread_state()
+        replaced = None if previous.get() == NULL else as_context(previous, state)
+        state.context = as_context(target, state) if ctx is None else ctx
+        return replaced
 
     def __enter__(self) -> Self:
         cdef ContextRef context = context_on(self._id, "with Device")
@@ -190,10 +233,20 @@ class Device:
                 <int>cu.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
             )
         check(scope.enter(context), "Device.sync")
-        if driver_version() >= 12050:
-            check(create_event(context, cu.CU_EVENT_DISABLE_TIMING, event), "Device.sync")
-            check(driver.cuCtxRecordEvent(context.get().handle, event.get().handle), "Device.sync")
-            wait_for(event.get(), "Device.sync")
+        check(send_pending(context.get()[0]), "Sending a batch")
+        # The driver's own wait ignores Ctrl-C, so unless there is nothing to wait for, we first poll an event.
+        cdef int device = context.get().device
+        if (device_has_work[device].load() or may_have_unseen_work()) and driver_version() >= 12050:
+            if context.get().green == NULL:
+                device_has_work[device].store(False)
+            try:
+                check(create_event(context, cu.CU_EVENT_DISABLE_TIMING, event), "Device.sync")
+                check(driver.cuCtxRecordEvent(context.get().handle, event.get().handle), "Device.sync")
+                event.get().needs_sync.store(False)
+                wait_for(event.get(), "Device.sync")
+            except BaseException:
+                device_has_work[device].store(True)
+                raise
         check(driver.cuCtxSynchronize(), "Device.sync")
         drain_all()
         release_if_idle()
@@ -243,7 +296,7 @@ class Device:
 
     @memory_resource.setter
     def memory_resource(self, mr: MemoryResource) -> None:
-        self._memory_resource = upward.pool.checked_resource(mr)
+        self._memory_resource = mr if mr is self._memory_resource is not None else upward.pool.checked_resource(mr)
 
     def allocate(self, size: int, *, stream: IsStreamType) -> Buffer:
         """Allocate uninitialised memory from `memory_resource`.
@@ -311,7 +364,9 @@ class Device:
     @property
     def resources(self) -> DeviceResources:
         """The device's multiprocessors and work queues, to divide among green contexts."""
-        return upward.green.device_resources(self._id)
+        if (known := self._resources) is None:
+            known = self._resources = upward.green.device_resources(self._id)
+        return known
 
     def create_context(self, options: ContextOptions | dict[str, Any] | None = None) -> Context:
         """Create a green context from the resources in `options`. It does not become current.
@@ -364,6 +419,17 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<Device {self._id} ({self.name})>"
+
+
+cdef inline object device_of(object device):
+    return device_at(Device, device) if type(device) is int else Device(device)
+
+
+cdef Context as_context(ContextRef box, ThreadState state):
+    """The object that this thread last made current if it stands for `box`, and otherwise a new one."""
+    if state.context is not None and state.context.slot.pin().get() == box.get():
+        return state.context
+    return wrap_context(box)
 
 
 publish(Device)

@@ -1,5 +1,6 @@
 """Events."""
 
+cimport cython
 from libc.string cimport memcpy
 
 cimport cuda_h as cu
@@ -78,7 +79,7 @@ cdef class Event(Handle):
         cdef EventRef start = (<Event>other).pin_to_query("Subtracting events")
         cdef ContextScope scope
         cdef float milliseconds
-        if not (self.is_timing_enabled and other.is_timing_enabled):
+        if (end.get().flags | start.get().flags) & cu.CU_EVENT_DISABLE_TIMING:
             raise RuntimeError("Both events need timing to be subtracted: create them with timing_enabled=True.")
         check(scope.enter(end.get().context), "Subtracting events")
         cdef cu.CUresult status = driver.cuEventElapsedTime(&milliseconds, start.get().handle, end.get().handle)
@@ -94,6 +95,9 @@ cdef class Event(Handle):
     @property
     def handle(self) -> CUevent:
         """The driver's handle, which is null once closed."""
+        cdef EventRef event = self.slot.pin()
+        if event.get() != NULL:
+            event.get().is_shared.store(True)
         return binding("CUevent", 0 if self.closed else self.address)
 
     @property
@@ -127,11 +131,17 @@ cdef class Event(Handle):
         cdef EventRef event = self.pin()
         cdef ContextScope scope
         cdef cu.CUipcEventHandle name
+        with cython.critical_section(self):
+            if self.descriptor is not None:
+                return self.descriptor
         if not self.is_ipc_enabled:
             raise RuntimeError("This event cannot be shared: create it with ipc_enabled=True.")
         check(scope.enter(event.get().context), "Event.ipc_descriptor")
         check(driver.cuIpcGetEventHandle(&name, event.get().handle), "Event.ipc_descriptor")
-        return Event._describe((<char*>&name)[:sizeof(name)], self.is_blocking_sync)
+        descriptor = Event._describe((<char*>&name)[:sizeof(name)], self.is_blocking_sync)
+        with cython.critical_section(self):
+            self.descriptor = descriptor
+        return descriptor
 
     @classmethod
     def from_ipc_descriptor(cls, ipc_descriptor: IPCEventDescriptor) -> Event:
@@ -192,7 +202,8 @@ cdef Event wrap_event(EventBox* box):
 
 
 cdef unsigned event_flags(object options) except? 0:
-    options = as_options(_options.EventOptions, options)
+    if type(options) is not _options.EventOptions:
+        options = as_options(_options.EventOptions, options)
     if options.timing_enabled and options.ipc_enabled:
         raise TypeError("An event cannot have both timing_enabled and ipc_enabled.")
     return (

@@ -11,7 +11,6 @@ from cuda.core._execution.stream cimport new_stream
 from cuda.core._lifetime.handles cimport ContextBox, ContextRef, RelaxedCapture, primary_context
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import gcd
 
 from cuda.core._driver.errors import CUDAError
@@ -20,6 +19,7 @@ from cuda.core._execution.device import Device
 from cuda.core._execution.green_options import ContextOptions, SMResourceOptions, WorkqueueResourceOptions, groups_of
 from cuda.core._support.enums import WorkqueueSharingScopeType
 from cuda.core._support.options import as_options
+from cuda.core._support.values import rechecked
 
 cdef list SCOPES = list(WorkqueueSharingScopeType)  # In the order of CUdevWorkqueueConfigScope.
 cdef cu.CUdevResource BLANK  # C sets a global to zeros.
@@ -156,7 +156,7 @@ cdef SMResource sm_resource(cu.CUdevResource* parts, size_t count, int device_id
     resource.parts.assign(parts, parts + count)
     resource.device_id, resource.sm_count = device_id, parts.sm.smCount * count
     # Drivers before 13.0 report 0 for these two, as does an even split, so we fall back on the documented values.
-    major = Device(device_id).compute_capability[0]
+    cdef int major = Device(device_id).compute_capability[0]
     resource.min_partition_size = parts.sm.minSmPartitionSize or (8 if major >= 9 else 4 if major == 8 else 2)
     resource.coscheduled_alignment = parts.sm.smCoscheduledAlignment or (8 if major >= 9 else 2)
     resource.flags = parts.sm.flags if driver_version() >= 13010 else 0
@@ -171,7 +171,7 @@ cdef class WorkqueueResource(DevicePart):
 
     def configure(self, options: WorkqueueResourceOptions | dict[str, Any]) -> None:
         """Change the settings, for contexts that are created from this object afterwards."""
-        options = replace(as_options(WorkqueueResourceOptions, options))  # The copy checks fields that were set later.
+        options = rechecked(as_options(WorkqueueResourceOptions, options))
         if options.sharing_scope is not None:
             self.parts[0].wqConfig.sharingScope = <cu.CUdevWorkqueueConfigScope>SCOPES.index(options.sharing_scope)
         if options.concurrency_limit is not None:

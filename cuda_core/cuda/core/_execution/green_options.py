@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from cuda.core._support.construction import quickly_constructed
 from cuda.core._support.enums import WorkqueueSharingScopeType
 from cuda.core._support.lazy import publish
 from cuda.core._support.values import as_integer, as_member
@@ -12,7 +13,8 @@ if TYPE_CHECKING:
     from cuda.core.typing import DeviceResourcesType
 
 
-@dataclass
+@quickly_constructed
+@dataclass(slots=True, weakref_slot=True)
 class ContextOptions:
     """How to create a green context.
 
@@ -23,7 +25,8 @@ class ContextOptions:
     resources: "DeviceResourcesType"
 
 
-@dataclass
+@quickly_constructed
+@dataclass(slots=True, weakref_slot=True)
 class SMResourceOptions:
     """How to split multiprocessors (SMs). `count` has an entry for each group, and the others one for each or for all.
 
@@ -46,7 +49,7 @@ class WorkqueueResourceOptions:
     """What to change in a `WorkqueueResource`. None leaves a setting as it is.
 
     Args:
-        sharing_scope: DevicePart the device's queues, or where possible avoid those of other balanced green contexts.
+        sharing_scope: Share the device's queues, or where possible avoid those of other balanced green contexts.
         concurrency_limit: How many streams are expected to have work at once.
     """
 
@@ -70,6 +73,9 @@ class Group(NamedTuple):
 
 
 def groups_of(options: SMResourceOptions) -> list[Group]:
+    usual = options.coscheduled_sm_count is options.preferred_coscheduled_sm_count is None and options.backfill is False
+    if usual and type(options.count) is int:
+        return [Group(as_integer("count", options.count, 0), 0, 0, False)]
     length = len(options.count) if isinstance(options.count, Sequence) else 1
     if not length:
         raise ValueError("count is empty, but a split makes at least one group.")

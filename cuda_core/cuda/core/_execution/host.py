@@ -18,6 +18,8 @@ class Host:
     _instances: ClassVar[dict[tuple[int | None, bool], Host]] = {}
 
     def __new__(cls, numa_id: int | None = None, *, is_numa_current: bool = False) -> Host:
+        if numa_id is None and (known := cls._instances.get((None, bool(is_numa_current)))):
+            return known
         if numa_id is not None and is_numa_current:
             raise ValueError("Give either numa_id or is_numa_current, not both.")
         if numa_id is not None and (isinstance(numa_id, bool) or not isinstance(numa_id, int) or numa_id < 0):
@@ -29,7 +31,7 @@ class Host:
     @classmethod
     def numa_current(cls) -> Host:
         """The NUMA node of whichever thread uses this location."""
-        return cls(is_numa_current=True)
+        return cls._instances.get((None, True)) or cls(is_numa_current=True)
 
     @property
     def numa_id(self) -> int | None:

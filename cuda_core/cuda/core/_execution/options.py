@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from cuda.core._support.construction import quickly_constructed
 from cuda.core._support.lazy import publish
 
 
-@dataclass
+@quickly_constructed
+@dataclass(slots=True, weakref_slot=True)
 class StreamOptions:
     """How to create a stream.
 
@@ -18,7 +20,8 @@ class StreamOptions:
     priority: int | None = None
 
 
-@dataclass
+@quickly_constructed
+@dataclass(slots=True, weakref_slot=True)
 class EventOptions:
     """How to create an event.
 

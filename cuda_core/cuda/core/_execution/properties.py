@@ -1,8 +1,8 @@
 """What the driver reports about a device."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
+from cuda.core._driver.attribute_rows import AttributeOwner
 from cuda.core._driver.attributes import Attribute
 
 
@@ -13,12 +13,11 @@ class ComputeCapability(NamedTuple):
     minor: int
 
 
-class DeviceProperties:
+class DeviceProperties(AttributeOwner):
     """A device's limits and features, named as in `CUdevice_attribute`. What an old driver does not know reads as 0."""
 
-    __slots__ = ("__weakref__", "_device_id", "_query")
-    _device_id: int
-    _query: Callable[[int, int], int]
+    __slots__ = ()
+    _made_by = "Device.properties"
 
     async_engine_count = Attribute(int, 40, "Copy engines that run beside kernels.")
     can_flush_remote_writes = Attribute(bool, 98, "Whether a stream wait can flush remote writes.")
@@ -163,15 +162,3 @@ class DeviceProperties:
     virtual_memory_management_supported = Attribute(bool, 102, "Whether addresses can be mapped by hand.")
     vulkan_cig_supported = Attribute(bool, 138, "Whether it can share a Vulkan context.")
     warp_size = Attribute(int, 10, "Threads in a warp.")
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        raise RuntimeError("DeviceProperties objects are not constructed directly: use Device.properties.")
-
-    @classmethod
-    def _of(cls, device_id: int, query: Callable[[int, int], int]) -> Self:
-        properties = cls.__new__(cls)
-        properties._device_id, properties._query = device_id, query
-        return properties
-
-    def _read(self, code: int) -> int:
-        return self._query(self._device_id, code)

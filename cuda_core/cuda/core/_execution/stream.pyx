@@ -1,20 +1,20 @@
 """Streams."""
 
 from cpython.object cimport PyObject
+from libc.stdlib cimport getenv
 
 cimport cuda_h as cu
 from cuda_h cimport driver
 
 from cuda.core._driver.runtime cimport as_address, binding, check
+from cuda.core._execution.batch cimport new_batch
 from cuda.core._execution.context cimport Context, checked_priority, wrap_context
 from cuda.core._execution.event cimport Event, new_event
 from cuda.core._lifetime.handles cimport (
     ContextScope, EventRef, OpenStream, PythonBox, RelaxedCapture, any_capture, bind, borrow_stream, create_stream,
-    current_context, default_stream, drain, drain_all, primary_context, unbound_stream,
+    current_context, default_stream, drain, drain_all, open_pending_work, primary_context, send_pending, unbound_stream,
 )
 from cuda.core._lifetime.waiting cimport wait_for
-
-import os
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._support import upward
@@ -94,6 +94,7 @@ cdef class Stream(Handle):
         cdef StreamRef stream = self.pin()
         cdef ContextScope scope
         check(bind(stream), "Stream.record")
+        check(send_pending(stream.get()[0]), "Sending a batch")
         if event is None:
             event = new_event(stream.get().context, options)
         elif not isinstance(event, Event):
@@ -103,6 +104,10 @@ cdef class Stream(Handle):
             check(scope.enter(stream.get().context), "Stream.record")
         check(stream.get().record(box.get()[0]), "Stream.record")
         (<Event>event).is_captured = any_capture() and stream.get().is_capturing()
+        if (<Event>event).is_captured:
+            box.get().is_shared.store(True)
+        elif not box.get().needs_sync.load() and (stream.get().needs_sync.load() or stream.get().is_shared.load()):
+            box.get().needs_sync.store(True)
         return event
 
     def wait(self, event_or_stream: Event | Stream | IsStreamType) -> None:
@@ -118,13 +123,30 @@ cdef class Stream(Handle):
             raise ValueError(f"Stream.wait takes an Event or a stream, not {type(event_or_stream).__name__}")
         check(stream.get().wait(event.get()[0]), "Stream.wait")
 
+    def batch(self) -> Batch:
+        """Gather launches, device copies and fills, so that a sequence which repeats runs at the speed of a graph.
+
+        Inside the `with` block, pass the batch in place of the stream. Each operation is checked at once, and all are
+        queued in order by the end of the block, also after an exception. Any other use of the stream through
+        `cuda.core` first sends what is pending. Other libraries cannot see that, so use their results after the block.
+
+        Example:
+            >>> x = device.empty(4, "i4", stream=stream)
+            >>> with stream.batch() as batch:
+            ...     x.fill(1, stream=batch)
+            ...     x[2:].fill(2, stream=batch)
+            >>> x.to_numpy().tolist()
+            [1, 1, 2, 2]
+        """
+        return new_batch(self, bound_stream(self, "Stream.batch"))
+
     def create_graph_builder(self) -> GraphBuilder:
         """A builder that captures this stream's work as a graph."""
         self.pin()
         return upward._builder.builder_on(self)
 
     def __cuda_stream__(self) -> tuple[int, int]:
-        self.pin()
+        share(self.pin())
         return 0, self.address
 
     @staticmethod
@@ -144,6 +166,7 @@ cdef class Stream(Handle):
     @property
     def handle(self) -> CUstream:
         """The driver's handle, which is null once closed."""
+        share(self.slot.pin())
         return binding("CUstream", 0 if self.closed else self.address)
 
     @property
@@ -154,7 +177,7 @@ cdef class Stream(Handle):
     @property
     def device(self) -> Device:
         """The stream's device. For a default stream, that is the current one."""
-        return upward.device.Device(self.context.device_id)
+        return upward.device.Device(bound_stream(self, "Stream.device").get().context.get().device)
 
     @property
     def resources(self) -> DeviceResources:
@@ -164,20 +187,24 @@ cdef class Stream(Handle):
     @property
     def is_nonblocking(self) -> bool:
         """Whether the stream runs independently of the legacy default stream."""
-        cdef Submission work
-        cdef unsigned flags
-        check(work.begin(self.pin()), "Stream.is_nonblocking")
-        check(driver.cuStreamGetFlags(work.handle, &flags), "Stream.is_nonblocking")
-        return flags & cu.CU_STREAM_NON_BLOCKING != 0
+        if not self.is_described or self.closed:
+            self.describe("Stream.is_nonblocking")
+        return self.flags & cu.CU_STREAM_NON_BLOCKING != 0
 
     @property
     def priority(self) -> int:
         """The stream's priority. Lower numbers run first."""
+        if not self.is_described or self.closed:
+            self.describe("Stream.priority")
+        return self.known_priority
+
+    cdef int describe(self, const char* operation) except -1:
         cdef Submission work
-        cdef int priority
-        check(work.begin(self.pin()), "Stream.priority")
-        check(driver.cuStreamGetPriority(work.handle, &priority), "Stream.priority")
-        return priority
+        check(work.begin(self.pin()), operation)
+        check(driver.cuStreamGetFlags(work.handle, &self.flags), operation)
+        check(driver.cuStreamGetPriority(work.handle, &self.known_priority), operation)
+        self.is_described = True
+        return 0
 
     def __repr__(self) -> str:
         cdef StreamRef box = self.slot.pin()
@@ -187,6 +214,22 @@ cdef class Stream(Handle):
         elif box.get() != NULL:
             driver.cuCtxGetCurrent(&context)  # It stays null without a driver.
         return f"<Stream handle={0 if self.closed else self.address:#x} context={<size_t>context:#x}>"
+
+
+cdef int share(StreamRef stream) except -1:
+    """The handle of a stream, which may be closed or unbound, is about to leave our hands."""
+    if stream.get() != NULL:
+        stream.get().share()
+        if open_pending_work.load():
+            check(bind(stream), "Sending a batch")
+            check(send_pending(stream.get()[0]), "Sending a batch")
+    return 0
+
+
+cdef size_t shared_handle(object stream) except? 1:
+    cdef StreamRef box = as_stream(stream)
+    share(box)
+    return <size_t>box.get().handle
 
 
 cdef class StreamHolder:
@@ -267,6 +310,8 @@ cdef bint is_stream(object value) except -1:
 cdef size_t protocol_address(object stream) except? 1:
     protocol = getattr(stream, "__cuda_stream__", None)
     if protocol is None:
+        if type(stream) is Batch:
+            raise TypeError("A batch is not a stream: it takes launches, device copies and fills. Pass its stream.")
         if (address := _foreign_streams.address_of(stream)) is not None:
             return address
         raise TypeError(
@@ -294,6 +339,7 @@ cdef StreamRef bound_stream(object stream, const char* operation) except *:
     """Pin any stream argument, and give a default stream the current context."""
     cdef StreamRef box = as_stream(stream)
     check(bind(box), operation)
+    check(send_pending(box.get()[0]), "Sending a batch")
     return box
 
 
@@ -304,6 +350,7 @@ PER_THREAD_DEFAULT_STREAM: Stream = wrap_stream(unbound_stream(<cu.CUstream>PER_
 cdef Stream default_stream_of(int device):
     """The default stream that the environment selects. Where no context is current, it runs on `device`."""
     cdef Stream stream = LEGACY_DEFAULT_STREAM
-    if os.environ.get("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM", "0").strip() not in ("", "0"):
+    cdef const char* choice = getenv("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM")
+    if choice != NULL and choice.strip() not in (b"", b"0"):
         stream = PER_THREAD_DEFAULT_STREAM
     return wrap_stream(unbound_stream(<cu.CUstream>stream.address, device)) if device else stream

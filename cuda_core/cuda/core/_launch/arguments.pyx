@@ -62,20 +62,21 @@ cdef int pack_arguments(
 ) except -1:
     cdef Argument argument
     cdef size_t index
-    if not kernel.has_plan.load():
+    if not kernel.plan.is_made.load():
         check(work.enter(), "launch")
-        kernel.make_plan()
-    if count != kernel.plan.size():
-        takes = f"{kernel.plan.size()} argument{'' if kernel.plan.size() == 1 else 's'}"
+        kernel.made_plan()
+    cdef size_t wanted = kernel.plan.parameters.size()
+    if count != wanted:
+        takes = f"{wanted} argument{'' if wanted == 1 else 's'}"
         given = "1 was given." if count == 1 else f"{count} were given."
         if count == 1 and isinstance(<object>values[0], (tuple, list)):
             given += " Unpack the sequence with *."
         raise TypeError(f"{kernel.describe()} takes {takes}, but {given}")
-    packed.reserve(count, kernel.plan_bytes)
+    packed.reserve(count, kernel.plan.size)
     argument.kernel, argument.work = <PyObject*>kernel, work
     for index in range(count):
         value = <object>values[index]
-        argument.index, argument.parameter = index, &kernel.plan[index]
+        argument.index, argument.parameter = index, &kernel.plan.parameters[index]
         argument.destination = packed.bytes + argument.parameter.offset
         packed.pointers[index] = argument.destination
         if type(value) is int:

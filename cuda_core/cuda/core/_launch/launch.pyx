@@ -2,13 +2,15 @@
 """`launch`: the tuned path."""
 
 from cpython.sequence cimport PySequence_Fast_ITEMS
-from libc.stdint cimport INT32_MAX, UINT16_MAX
+from libc.stdint cimport INT32_MAX, UINT16_MAX, uint32_t
 
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._code.kernel cimport Accepted, Kernel
+from cuda.core._code.kernel cimport Kernel
+from cuda.core._code.plan cimport MAX_PROVEN_BLOCKS, Accepted, Plan
 from cuda.core._driver.runtime cimport check, driver_error
+from cuda.core._execution.batch cimport Batch, BatchBox
 from cuda.core._execution.stream cimport begin_bare_on
 from cuda.core._launch.arguments cimport pack_arguments
 from cuda.core._launch.config cimport LaunchConfig, threads_in
@@ -54,7 +56,7 @@ cdef int prepare(
         raise TypeError(f"kernel must be a Kernel, from ObjectCode.get_kernel(), not {type(kernel).__name__}")
     (<LaunchConfig>config).fill(native)
     pack_arguments(<Kernel>kernel, values, count, work, packed)
-    cdef Accepted* accepted = &(<Kernel>kernel).accepted[work.context.device]
+    cdef Accepted* accepted = &(<Kernel>kernel).plan.accepted[work.context.device]
     if not (
         0 < threads_in(native) <= accepted.threads
         and native.sharedMemBytes <= accepted.shared_bytes
@@ -65,7 +67,7 @@ cdef int prepare(
         check(work.enter(), "launch")
         _limits.check_shape(kernel, config, work.context.device)
     if work.is_capturing:
-        work.hold((<Kernel>kernel).library.get())
+        work.hold((<Kernel>kernel).plan.library.get())
         if native.numAttrs:  # A refusal by the driver would end the capture.
             _limits.check_attributes(kernel, config, work.context.device)
     native.hStream = work.handle
@@ -76,21 +78,60 @@ cdef inline int submit(object stream, object config, object kernel, PyObject** v
     cdef Submission work
     cdef NativeConfig native
     cdef ArgumentBuffer packed
-    begin_bare_on(work, stream, "launch")
+    cdef cu.CUlaunchConfig* shape = <cu.CUlaunchConfig*>&native
+    cdef cu.CUresult status
+    if type(stream) is Batch:
+        (<Batch>stream).begin(work, "launch")
+    else:
+        begin_bare_on(work, stream, "launch")
     prepare(&work, config, kernel, values, count, &native, &packed)
-    cdef cu.CUresult status = driver.cuLaunchKernelEx(
-        <cu.CUlaunchConfig*>&native, <cu.CUfunction>(<Kernel>kernel).kernel, packed.pointers, NULL)
+    cdef Plan plan = (<Kernel>kernel).plan
+    if work.pending != NULL and not is_proven(plan, &native):
+        check(work.stop_pending(), "Sending a batch")
+    if plan.may_print:
+        work.stream.get().note_printing()
+    if work.pending != NULL:
+        status = (<BatchBox*>work.pending).add_launch(
+            work, shape[0], plan.kernel, plan.library.get(), packed.bytes, plan.size, packed.pointers, count)
+        return check(status, "Sending a batch")
+    status = driver.cuLaunchKernelEx(shape, <cu.CUfunction>plan.kernel, packed.pointers, NULL)
     if status != cu.CUDA_SUCCESS:
         error = driver_error(status, f"Launching {(<Kernel>kernel).describe()}".encode())
         if native.numAttrs and work.enter() == cu.CUDA_SUCCESS:
             _limits.check_attributes(kernel, config, work.context.device)
         raise error
-    work.stream.get().note_launch()
+    if plan.may_print:  # Again, as another thread may have synchronised just before the launch.
+        work.stream.get().note_printing()
+    if type(stream) is Batch and not native.numAttrs:
+        prove(plan, &native, work.context.device)
     return check(work.finish(), "launch")
 
 
-def launch(stream: IsStreamType, config: LaunchConfig, kernel: Kernel, *kernel_args: object) -> None:
-    """Queue `kernel` on `stream`, and return without waiting for it.
+# A batch must refuse a launch at its line, and only the driver knows all that a kernel demands. So a launch may wait in
+# a batch only if it has no attributes, and the driver has accepted the kernel with a block of that shape before.
+cdef inline uint32_t shape_of_block(NativeConfig* native) noexcept:
+    return native.blockDimX | native.blockDimY << 11 | native.blockDimZ << 22
+
+
+cdef inline bint is_proven(Plan plan, NativeConfig* native) noexcept:
+    cdef int index
+    for index in range(0 if native.numAttrs else <int>MAX_PROVEN_BLOCKS):
+        if plan.proven_blocks[index] == shape_of_block(native):
+            return True
+    return False
+
+
+cdef int prove(Plan plan, NativeConfig* native, int device) except -1:
+    # A kernel with a fixed size of cluster also depends on its grid.
+    if plan.is_ours and not is_proven(plan, native):
+        if not plan.attribute(cu.CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH, device):
+            plan.proven_blocks[plan.proven_count % MAX_PROVEN_BLOCKS] = shape_of_block(native)
+            plan.proven_count += 1
+    return 0
+
+
+def launch(stream: IsStreamType | Batch, config: LaunchConfig, kernel: Kernel, *kernel_args: object) -> None:
+    """Queue `kernel` on a stream or in a batch, and return without waiting for it.
 
     The arguments are checked against the kernel's parameters. Numbers, and tuples of them for vector types, are
     converted by value. Buffers and arrays of any library pass their address: they are ordered with that library's work,

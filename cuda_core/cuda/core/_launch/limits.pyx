@@ -4,6 +4,7 @@ cimport cuda_h as cu
 from cuda_h cimport driver
 
 from cuda.core._code.kernel cimport Kernel
+from cuda.core._code.plan cimport Plan
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.stream cimport begin_on
 from cuda.core._launch.config cimport LaunchConfig, NativeConfig
@@ -11,7 +12,6 @@ from cuda.core._lifetime.handles cimport RelaxedCapture, Submission
 
 from math import prod
 
-from cuda.core._code.attributes import allow_shared_memory
 from cuda.core._driver.errors import CUDAError
 from cuda.core._execution.device import Device
 
@@ -47,14 +47,14 @@ def check_shape(Kernel kernel, LaunchConfig config, int device) -> None:
         )
     if threads > limit:
         raise refusal(kernel, f"the block has {threads} threads, but its launch bounds or registers allow {limit}")
-    allowed = allow_shared_memory(kernel, device, config.shmem_size)
+    allowed = kernel.plan.allow_shared_memory(device, config.shared_bytes)
     if config.shmem_size > allowed:
         raise refusal(
             kernel,
             f"it asks for {config.shmem_size} bytes of dynamic shared memory, but beside its "
             f"{attributes.shared_size_bytes} static bytes the limit is {allowed}",
         )
-    kernel.accepted[device].threads, kernel.accepted[device].shared_bytes = limit, allowed
+    kernel.plan.accepted[device].threads, kernel.plan.accepted[device].shared_bytes = limit, allowed
 
 
 def check_attributes(Kernel kernel, LaunchConfig config, int device) -> None:
@@ -65,7 +65,7 @@ def check_attributes(Kernel kernel, LaunchConfig config, int device) -> None:
             raise refusal(kernel, f"clusters need compute capability 9.0, and this device is sm_{Device(device).arch}")
         size, limit = prod(config.cluster), PORTABLE_CLUSTER_SIZE
         if size > limit and attributes.non_portable_cluster_size_allowed:
-            limit = cluster_occupancy(kernel, config, Device(device).default_stream, False)
+            limit = cluster_occupancy(kernel.plan, config, Device(device).default_stream, False)
         fixed = tuple([getattr(attributes, f"required_cluster_{axis}") for axis in ("width", "height", "depth")])
         if size > limit or (fixed[0] and fixed != config.cluster):
             reason = f"the cluster has {size} blocks, but the limit is {limit}"
@@ -88,7 +88,7 @@ def check_attributes(Kernel kernel, LaunchConfig config, int device) -> None:
         raise refusal(kernel, f"the L2 window has {config.l2_window[0].size} bytes, but the limit is {limit}")
 
 
-def cluster_occupancy(Kernel kernel, LaunchConfig config not None, stream: object, bint count_clusters) -> int:
+def cluster_occupancy(Plan plan not None, LaunchConfig config not None, stream: object, bint count_clusters) -> int:
     """How many of the launch's clusters fit at once, or else how large its clusters could be."""
     cdef Submission work
     cdef RelaxedCapture relaxed
@@ -97,10 +97,11 @@ def cluster_occupancy(Kernel kernel, LaunchConfig config not None, stream: objec
     cdef int answer
     begin_on(work, stream, "Cluster occupancy")
     relaxed.enter()
-    allow_shared_memory(kernel, work.context.device, config.shmem_size)
+    if config.shared_bytes:
+        plan.allow_shared_memory(work.context.device, config.shared_bytes)
     config.fill(&native)
     native.hStream = work.handle
-    check(driver.cuKernelGetFunction(&function, kernel.kernel), "Cluster occupancy")
+    check(driver.cuKernelGetFunction(&function, plan.kernel), "Cluster occupancy")
     if count_clusters:
         check(
             driver.cuOccupancyMaxActiveClusters(&answer, function, <cu.CUlaunchConfig*>&native), "max_active_clusters"

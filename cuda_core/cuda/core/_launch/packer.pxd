@@ -1,6 +1,6 @@
 from cpython.object cimport PyObject
 
-from cuda.core._code.kernel cimport Parameter
+from cuda.core._code.plan cimport Parameter
 from cuda.core._lifetime.handles cimport Submission
 
 

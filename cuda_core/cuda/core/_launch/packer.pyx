@@ -2,7 +2,8 @@
 
 from libc.string cimport memcpy
 
-from cuda.core._code.kernel cimport FLOAT64, RECORD, Kernel
+from cuda.core._code.kernel cimport Kernel
+from cuda.core._code.plan cimport FLOAT64, RECORD
 
 
 cdef class Packer:

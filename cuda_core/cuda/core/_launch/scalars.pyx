@@ -6,9 +6,9 @@ from libc.stdint cimport int64_t, uint16_t
 from libc.string cimport memcpy
 
 from cuda.core._arrays.dlpack cimport CODE_BFLOAT, CODE_BOOL, CODE_FLOAT, CODE_UINT, DLDataType, unpack_element
-from cuda.core._code.kernel cimport (
-    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGER, POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, Kernel, Kind,
-    Parameter,
+from cuda.core._code.kernel cimport Kernel
+from cuda.core._code.plan cimport (
+    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGER, POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, Kind, Parameter,
 )
 from cuda.core._launch.packer cimport mismatch, pack_bytes, role_of
 

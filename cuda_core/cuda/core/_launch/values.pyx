@@ -3,8 +3,9 @@
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.string cimport memcpy
 
-from cuda.core._code.kernel cimport (
-    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGER, POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Kernel, Kind,
+from cuda.core._code.kernel cimport Kernel
+from cuda.core._code.plan cimport (
+    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGER, POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Kind,
 )
 from cuda.core._launch.packer cimport mismatch, pack_address, pack_bytes
 from cuda.core._launch.scalars cimport pack_number, pack_parts
@@ -38,13 +39,13 @@ cdef str record_difference(object record, Argument* argument):
     """How a dtype or a ctypes type of the right size is known to differ from the parameter or its pointee, or None."""
     cdef Kernel kernel = <Kernel>argument.kernel
     key = argument.index, record
-    if kernel.known_signature is None or key in kernel.fitting_records:
+    if kernel.plan.signature is None or key in kernel.plan.fitting_records:
         return None
-    difference = _records.difference(record, kernel.known_signature.parameters[argument.index])
+    difference = _records.difference(record, kernel.plan.signature.parameters[argument.index])
     if difference is None:
-        if len(kernel.fitting_records) >= 256:
-            kernel.fitting_records.clear()
-        kernel.fitting_records.add(key)
+        if len(kernel.plan.fitting_records) >= 256:
+            kernel.plan.fitting_records.clear()
+        kernel.plan.fitting_records.add(key)
     return difference
 
 

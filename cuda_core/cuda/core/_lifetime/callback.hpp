@@ -14,6 +14,9 @@ struct CallbackBox : PythonBox {
 
     static void run(void* box) noexcept;
 
+    // Queues one call on a stream. The box is kept until the call has been made.
+    CUresult queue(CUstream stream);
+
     const CUhostFn function;
     void* const data;
 };

@@ -75,6 +75,7 @@ cdef extern from "_lifetime/stream.hpp" namespace "cuda_core" nogil:
         cu.CUevent handle
         ContextRef context
         unsigned flags
+        atomic[bool] needs_sync, is_shared
 
     ctypedef Ref[EventBox] EventRef
 
@@ -84,7 +85,9 @@ cdef extern from "_lifetime/stream.hpp" namespace "cuda_core" nogil:
         int default_device
         bool is_default()
         bool is_capturing()
-        void note_launch()
+        atomic[bool] needs_sync, is_shared
+        void note_printing()
+        void share()
         cu.CUresult record(EventRef&)
         cu.CUresult record(EventBox&)
         cu.CUresult wait(EventBox&)
@@ -102,6 +105,21 @@ cdef extern from "_lifetime/stream.hpp" namespace "cuda_core" nogil:
     StreamRef unbound_stream(cu.CUstream, int default_device)
     StreamRef default_stream(cu.CUstream, ContextRef&)
     cu.CUresult bind "cuda_core::bind"(StreamRef&)
+    atomic[bool]* device_has_work
+    atomic[bool] any_shared_stream
+
+
+cdef extern from "_lifetime/pending.hpp" namespace "cuda_core" nogil:
+    cdef cppclass PendingWork(Resource):
+        StreamRef stream
+        bool open()
+        bool close()
+        bool is_open()
+        cu.CUresult send()
+
+    atomic[int] open_pending_work
+    cu.CUresult send_pending(StreamBox&)
+    cu.CUresult send_pending(ContextBox&)
 
 
 cdef extern from "_lifetime/release.hpp" namespace "cuda_core" nogil:
@@ -172,6 +190,9 @@ cdef extern from "_lifetime/submission.hpp" namespace "cuda_core" nogil:
         cu.CUresult begin(StreamRef)
         cu.CUresult begin_bare(StreamRef)
         cu.CUresult enter()
+        PendingWork* pending
+        cu.CUresult begin_pending(PendingWork&)
+        cu.CUresult stop_pending()
         cu.CUresult begin_node(ContextRef&)
         Ref[Bundle] take()
         int use(MemoryRef) except -1
@@ -202,5 +223,6 @@ cdef extern from "_lifetime/callback.hpp" namespace "cuda_core" nogil:
         CallbackBox(object, cu.CUhostFn, void* data)
         cu.CUhostFn function
         void* data
+        cu.CUresult queue(cu.CUstream)
 
     void run_callback "cuda_core::CallbackBox::run"(void*) noexcept

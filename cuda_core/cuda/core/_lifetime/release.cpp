@@ -262,6 +262,7 @@ void reclaim() {
     drain_all();
     release_if_idle();
     flush_cached_blocks.load()(nullptr);
+    flush_cached_graphs.load()();
     forget_streams();
 }
 

@@ -39,6 +39,8 @@ StreamRef find_own(CUstream handle) {
 }  // namespace
 
 std::atomic<void (*)(const StreamBox*)> flush_cached_blocks{nullptr};
+std::atomic<void (*)()> flush_cached_graphs{nullptr};
+std::atomic<bool> device_has_work[max_devices], any_shared_stream{false};
 
 uint64_t thread_serial() {
     static std::atomic<uint64_t> latest{0};
@@ -84,6 +86,12 @@ StreamBox::~StreamBox() {
     report(relaxed_in(context, [this] { return driver.cuStreamDestroy(handle); }), "Destroying a stream");
 }
 
+void StreamBox::share() {
+    for (std::atomic<bool>* flag : {&needs_sync, &is_shared, &any_shared_stream}) {
+        flag->store(true, std::memory_order_relaxed);
+    }
+}
+
 bool StreamBox::is_capturing() const {
     ContextScope scope;
     CUstreamCaptureStatus state = CU_STREAM_CAPTURE_STATUS_NONE;
@@ -112,6 +120,7 @@ CUresult StreamBox::wait(const EventBox& event) const {
     ContextScope scope;
     CUDA_CORE_TRY(scope.enter(context));
     SharedCaptureLock capture_lock;
+    note_work(context->device);
     return driver.cuStreamWaitEvent(reachable_handle(), event.handle, 0);
 }
 
@@ -208,6 +217,7 @@ CUresult borrow_stream(CUstream handle, PyObject* owner, StreamRef& stream) {
     CUDA_CORE_TRY(driver.cuStreamGetCtx(handle, &context_handle));
     CUDA_CORE_TRY(find_context(context_handle, context));
     if (!context) return CUDA_ERROR_INVALID_HANDLE;
+    any_shared_stream.store(true, std::memory_order_relaxed);
     stream = context->green ? new StreamBox(StreamBox::borrowed, handle, context) : intern(handle, context);
     if (owner) {
         StreamRef shared = std::exchange(stream, new StreamBox(StreamBox::borrowed, handle, context));

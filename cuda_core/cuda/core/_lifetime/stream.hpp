@@ -19,6 +19,8 @@ struct EventBox : Resource {
     const CUevent handle;
     const ContextRef context;
     const unsigned flags;
+    // As for a stream. An event that is `is_shared` can also be recorded by a graph or another library.
+    std::atomic<bool> needs_sync{true}, is_shared{false};
 
     // For the events that we record for ourselves. Those of one queue complete in the order of their serial numbers.
     using Queue = std::tuple<CUcontext, CUstream, uint64_t>;
@@ -61,7 +63,9 @@ struct StreamBox : Resource {
 
     bool is_default() const { return kind != owned && kind != borrowed; }
     bool is_capturing() const;
-    void note_launch() { needs_sync.store(true, std::memory_order_relaxed); }
+    void note_printing() { needs_sync.store(true, std::memory_order_relaxed); }
+    // Its handle goes to someone else, who may queue anything.
+    void share();
 
     // Records a new event after the work queued so far.
     CUresult record(EventRef& event) const;
@@ -94,6 +98,7 @@ struct StreamBox : Resource {
     PythonCount submissions{0};  // Operations under way that use memory from another stream.
     // Only a true synchronisation flushes a kernel's printf, or lets a pool give back what has been freed.
     std::atomic<bool> needs_sync{false};
+    std::atomic<bool> is_shared{kind != owned};
 
 private:
     PythonLock lock_;
@@ -111,6 +116,14 @@ struct OpenStream : Resource {
 
 // Set by the allocator as the library loads. It gives back the blocks cached for one stream, or with null for all.
 extern std::atomic<void (*)(const StreamBox*)> flush_cached_blocks;
+// Likewise for the graphs of batches.
+extern std::atomic<void (*)()> flush_cached_graphs;
+
+// Whether we may have queued work on a device since it was last synchronised.
+extern std::atomic<bool> device_has_work[max_devices];
+inline void note_work(int device) { device_has_work[device].store(true, std::memory_order_relaxed); }
+// Whether any stream has ever passed between us and someone else.
+extern std::atomic<bool> any_shared_stream;
 
 CUresult create_stream(const ContextRef& context, unsigned flags, int priority, StreamRef& stream);
 

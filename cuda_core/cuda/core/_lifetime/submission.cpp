@@ -74,6 +74,58 @@ CUresult Submission::find_capture() {
     return CUDA_SUCCESS;
 }
 
+CUresult Submission::begin_pending(PendingWork& work) {
+    stream = work.stream;
+    if (open_pending_work > 1) CUDA_CORE_TRY(send_pending_slowly(*stream->context, stream.get(), &work));
+    CUDA_CORE_TRY(look_at_stream());
+    // Any thread may have to send the work, which only its own can do on a per-thread stream.
+    if (is_capturing || stream->kind == StreamBox::per_thread) return work.send();
+    pending = &work;
+    return CUDA_SUCCESS;
+}
+
+// No reference is dropped here, as the caller holds a lock.
+void Submission::hand_over(PendingUses& uses) {
+    auto move_all = [](auto& from, auto& to) {
+        std::move(from.begin(), from.end(), std::back_inserter(to));
+        from.clear();
+    };
+    if (uses.pinned.empty()) uses.pinned.reserve(128);
+    while (inline_count_) uses.pinned.push_back(Ref<Resource>::adopt(inline_[--inline_count_]));
+    move_all(pinned_, uses.pinned);
+    move_all(kept_, uses.kept);
+    move_all(written_later_, uses.written);
+    for (const StreamRef& follower : followers_) {
+        auto is_it = [&](const StreamRef& known) { return known->same_as(*follower); };
+        if (std::none_of(uses.followers.begin(), uses.followers.end(), is_it)) uses.followers.push_back(follower);
+    }
+    if (!uses.is_counted) std::swap(uses.is_counted, is_counted_);
+    uses.needs_last_use |= needs_last_use_;
+}
+
+CUresult Submission::stop_pending() {
+    if (!pending) return CUDA_SUCCESS;
+    CUDA_CORE_TRY(std::exchange(pending, nullptr)->send());
+    return wait_for_followers();
+}
+
+CUresult Submission::begin_sending(StreamRef target, PendingUses uses) {
+    stream = std::move(target);
+    pinned_ = std::move(uses.pinned), kept_ = std::move(uses.kept);
+    followers_ = std::move(uses.followers), written_later_ = std::move(uses.written);
+    is_counted_ = uses.is_counted, needs_last_use_ = uses.needs_last_use, needs_finish_ = true;
+    CUDA_CORE_TRY(look_at_stream());
+    CUDA_CORE_TRY(enter());
+    return wait_for_followers();
+}
+
+// Does what `order_with` and `note_written` left undone while the operation was pending.
+CUresult Submission::wait_for_followers() {
+    for (const auto& [array, notify] : std::exchange(written_later_, {})) note_written(array->object, notify);
+    for (const StreamRef& follower : followers_) CUDA_CORE_TRY(stream->wait_again(*follower));
+    return CUDA_SUCCESS;
+}
+
 CUresult Submission::begin_node(const ContextRef& target) {
     node_context_ = target;
     context = target.get();
@@ -136,7 +188,9 @@ CUresult Submission::order_with_other(CUstream other, int device) {
     bool other_captures = follower->kind != StreamBox::legacy && follower->is_capturing();
     // A capture cannot depend on work outside it. In the other direction, waiting makes our stream join the capture.
     if (is_capturing && !other_captures) return CUDA_SUCCESS;
-    CUDA_CORE_TRY(stream->wait_again(*follower));
+    if (other_captures) CUDA_CORE_TRY(stop_pending());
+    if (open_pending_work) CUDA_CORE_TRY(send_pending_slowly(*follower->context, follower.get(), pending));
+    if (!pending) CUDA_CORE_TRY(stream->wait_again(*follower));
     needs_finish_ = true;
     followers_.push_back(std::move(follower));
     return other_captures ? find_capture() : CUDA_SUCCESS;
@@ -154,6 +208,10 @@ CUresult Submission::record_end(EventRef& done) {
 
 CUresult Submission::finish_slowly() {
     needs_finish_ = false;
+    if (pending) {  // It was handed over or refused, so nothing is on the stream.
+        if (std::exchange(is_counted_, false)) --tracked().submissions;
+        return CUDA_SUCCESS;
+    }
     CUresult first_failure = CUDA_SUCCESS;
     // Where the usual protection cannot be set up, waiting here gives the same safety.
     auto or_wait = [&](CUresult status) {

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "memory.hpp"
+#include "pending.hpp"
 
 #pragma GCC visibility push(default)
 namespace cuda_core {
@@ -41,14 +42,18 @@ public:
     CUresult begin_bare(StreamRef target) {
         stream = std::move(target);
         CUDA_CORE_TRY(bind(stream));
-        context = stream->context.get();
-        handle = stream->handle;
-        if (stream->is_default()) CUDA_CORE_TRY(enter());
-        if (any_capture()) return find_capture();
-        CUstreamCaptureStatus state;
-        CUDA_CORE_TRY(driver.cuStreamIsCapturing(handle, &state));
-        return state == CU_STREAM_CAPTURE_STATUS_NONE ? CUDA_SUCCESS : find_capture();
+        CUDA_CORE_TRY(send_pending(*stream));
+        return look_at_stream();
     }
+
+    // For an operation that may wait in `work` to be queued later. If `pending` is still set once the operation has
+    // been checked, it must be handed over, or else queued after a call of `stop_pending`.
+    CUresult begin_pending(PendingWork& work);
+    void hand_over(PendingUses& uses);
+    CUresult stop_pending();
+    // For queuing the operations that were handed over.
+    CUresult begin_sending(StreamRef target, PendingUses uses);
+
     CUresult enter() { return std::exchange(is_entered_, true) ? CUDA_SUCCESS : scope_.enter(context->handle); }
 
     // For a graph node, which has no stream. The node must keep what take() returns.
@@ -73,6 +78,7 @@ public:
 
     // The operation writes another library's array. If it succeeds, `notify` is called with a tuple of such arrays.
     void note_written(PyObject* array, PyObject* notify) {
+        if (pending) return written_later_.emplace_back(new PythonBox(array), notify), void();
         if (written_count_ && (notify != notify_ || written_count_ == inline_capacity)) notify_of_writes();
         notify_ = notify;
         written_[written_count_++] = Py_NewRef(array);
@@ -99,6 +105,7 @@ public:
     ContextBox* context = nullptr;
     CUstream handle = nullptr;
     bool is_capturing = false;
+    PendingWork* pending = nullptr;
     // The libraries whose current stream on this device has been ordered with, and those for which it is this stream.
     Libraries ordered_libraries = 0, libraries_on_stream = 0;
 
@@ -112,6 +119,17 @@ private:
             pinned_.push_back(Ref<Resource>::adopt(box));
         }
     }
+    CUresult look_at_stream() {
+        context = stream->context.get();
+        handle = stream->handle;
+        note_work(context->device);
+        if (stream->is_default()) CUDA_CORE_TRY(enter());
+        if (any_capture()) return find_capture();
+        CUstreamCaptureStatus state;
+        CUDA_CORE_TRY(driver.cuStreamIsCapturing(handle, &state));
+        return state == CU_STREAM_CAPTURE_STATUS_NONE ? CUDA_SUCCESS : find_capture();
+    }
+    CUresult wait_for_followers();
     StreamBox& tracked() const { return stream->shared ? *stream->shared : *stream; }
     CUresult find_capture();
     int use_slowly(Tracked& thing);
@@ -125,6 +143,7 @@ private:
     std::vector<Ref<Resource>> pinned_;
     Kept kept_;
     PyObject *written_[inline_capacity], *notify_ = nullptr;
+    decltype(PendingUses::written) written_later_;
     std::vector<StreamRef> followers_;
     ContextScope scope_;
     CaptureLock capture_lock_;

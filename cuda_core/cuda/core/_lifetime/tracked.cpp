@@ -94,12 +94,14 @@ CUresult Tracked::order_before(StreamBox& follower, std::vector<StreamRef>* wait
     guard.unlock();
     if (own) streams.push_back(own);
     for (const StreamRef& stream : streams) {
+        CUDA_CORE_TRY(send_pending(*stream));
         if (stream->same_as(follower)) continue;
         // On a capturing stream only the work from before the capture runs, and our builders record its end.
         if ((stream.get() != own.get() && stream->may_vanish()) || stream->is_capturing()) {
             if (EventRef event = stream->last_use()) CUDA_CORE_TRY(follower.wait(*event));
         } else {
-            CUDA_CORE_TRY(follower.wait(*stream));
+            // Asking costs a small part of what an event and a wait for it do.
+            if (stream->may_vanish() || !stream->is_idle()) CUDA_CORE_TRY(follower.wait(*stream));
             if (waited_for) waited_for->push_back(stream);
         }
     }
@@ -240,6 +242,9 @@ bool Tracked::fence_streams() {
     auto is_capturing = [](const StreamRef& stream) { return !stream->may_vanish() && stream->is_capturing(); };
     if (free_stream_ && free_stream_->is_capturing()) return false;
     if (std::any_of(others_.begin(), others_.end(), is_capturing)) return false;
+    // A launch that waits in a batch may reach this through a bare address.
+    auto is_waiting = [](const StreamRef& stream) { return stream && has_pending(*stream); };
+    if (is_waiting(free_stream_) || std::any_of(others_.begin(), others_.end(), is_waiting)) return false;
     quick_stream_.store(nullptr, std::memory_order_relaxed);
     // A new event takes a moment to complete even on an idle stream, which would put off a release that is due.
     auto is_done = [&](StreamBox& stream) { return order_ != in_stream && !stream.may_vanish() && is_over(stream); };

@@ -39,9 +39,11 @@ CUresult Wait::resume(StreamBox* stream) {
         CUresult status = poll(query, true);
         if (status == CUDA_ERROR_NOT_READY) CUDA_CORE_TRY(stream->record(end_));
         CUDA_CORE_TRY(status);
-        // A synchronisation costs as much again as the query.
-        if (start_ == Clock::time_point() && stream->kind == StreamBox::owned && !stream->needs_sync)
+        // A synchronisation would cost as much again. Work that was running may be someone else's kernel that prints.
+        const bool was_running = start_ != Clock::time_point();
+        if (stream->kind == StreamBox::owned && !stream->needs_sync && !(was_running && stream->is_shared)) {
             return CUDA_SUCCESS;
+        }
     }
     stream->needs_sync.store(false, std::memory_order_relaxed);
     return driver.cuStreamSynchronize(stream->handle);
@@ -49,8 +51,12 @@ CUresult Wait::resume(StreamBox* stream) {
 
 CUresult Wait::resume(EventBox* event) {
     return relaxed_in(event->context, [&] {
-        bool may_spin = !(event->flags & CU_EVENT_BLOCKING_SYNC);
-        if (os::is_main_thread()) CUDA_CORE_TRY(poll([&] { return driver.cuEventQuery(event->handle); }, may_spin));
+        if (os::is_main_thread()) {
+            const bool may_spin = !(event->flags & CU_EVENT_BLOCKING_SYNC);
+            CUDA_CORE_TRY(poll([&] { return driver.cuEventQuery(event->handle); }, may_spin));
+            if (!event->needs_sync && !event->is_shared) return CUDA_SUCCESS;
+        }
+        event->needs_sync.store(false, std::memory_order_relaxed);
         return driver.cuEventSynchronize(event->handle);
     });
 }

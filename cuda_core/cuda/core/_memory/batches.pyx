@@ -1,11 +1,14 @@
 # cython: binding=True
 """`copy_batch`, and the arguments that all batched operations share."""
 
+from libcpp.vector cimport vector
+
 from cuda.core._execution.stream cimport begin_on
 from cuda.core._lifetime.handles cimport Submission
 from cuda.core._memory.blocking cimport finish_copy
-from cuda.core._memory.buffer cimport Span, read_span
-from cuda.core._memory.copies cimport Batch, add, submit
+from cuda.core._memory.buffer cimport read_span
+from cuda.core._memory.copies cimport CopyList, add, submit
+from cuda.core._memory.host_span cimport Span
 
 from collections.abc import Iterable, Sequence
 
@@ -26,23 +29,26 @@ def copy_batch(
         ValueError: The batch is empty, the sequences differ in length, or the two ends of a copy differ in size.
     """
     cdef Submission work
-    cdef Batch batch
+    cdef CopyList batch
     cdef Span source, target
+    cdef vector[Span] spans
+    cdef Py_ssize_t i
     cdef bint is_pageable = False
     sources, targets = batch_of(srcs, "srcs"), batch_of(dsts, "dsts")
     if len(sources) != len(targets):
         raise ValueError(f"copy_batch: srcs has {len(sources)} buffers, but dsts has {len(targets)}.")
     begin_on(work, stream, "copy_batch")
-    previous = None
-    for i, chosen in enumerate(one_for_each(options, sources, "options")):
+    hints = one_for_each(options, sources, "options")
+    for i in range(len(sources)):
         read_span(sources[i], work, False, &source)
         read_span(targets[i], work, True, &target)
         if source.size != target.size:
             raise ValueError(f"copy_batch: srcs[{i}] has {source.size} bytes, but dsts[{i}] has {target.size}.")
-        if source.size:
-            add(batch, target.address, source.address, source.size, chosen, chosen is not previous)
-            is_pageable |= source.is_pageable or target.is_pageable
-            previous = chosen
+        spans.push_back(target)
+        spans.push_back(source)
+    for i, chosen in enumerate(hints):
+        add(batch, work, &spans[2 * i], &spans[2 * i + 1], chosen, not i or chosen is not hints[i - 1], "copy_batch")
+        is_pageable |= spans[2 * i].size and (spans[2 * i].is_pageable or spans[2 * i + 1].is_pageable)
     cdef bint must_wait = submit(batch, work.handle, work.is_capturing, "copy_batch")
     finish_copy(work, None, must_wait or is_pageable, "copy_batch")
 

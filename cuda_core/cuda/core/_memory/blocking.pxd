@@ -4,6 +4,7 @@
 # goes on, as when it reads or writes pageable host memory. A captured copy runs with its graph, so it never waits.
 
 from cuda.core._driver.runtime cimport check
+from cuda.core._execution.batch cimport Batch
 from cuda.core._lifetime.handles cimport Submission
 from cuda.core._lifetime.waiting cimport wait_for
 
@@ -15,9 +16,16 @@ cdef inline int check_can_block(Submission& work, object blocking, const char* o
     return 0
 
 
+cdef inline int check_for_batch(object stream, bint is_pageable, object blocking, const char* operation) except -1:
+    if type(stream) is Batch and (is_pageable or blocking):
+        what = "has pageable host memory at one end" if is_pageable else "is blocking"
+        raise TypeError(f"{operation.decode()}: a batch takes only device copies, and this {what}. Pass its stream.")
+    return 0
+
+
 cdef inline int finish_copy(Submission& work, object blocking, bint waits_by_default, const char* operation) except -1:
     """End a submission whose copies have been queued, and wait for them if the rule says so."""
     check(work.finish(), operation)
-    if not work.is_capturing and (waits_by_default if blocking is None else blocking):
+    if not work.is_capturing and work.pending == NULL and (waits_by_default if blocking is None else blocking):
         wait_for(work.stream.get(), operation)
     return 0

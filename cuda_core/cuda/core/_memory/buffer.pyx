@@ -5,16 +5,17 @@ from cpython.buffer cimport PyBuffer_FillInfo
 from libc.stdint cimport uint32_t
 from libcpp.utility cimport move
 
-from cuda_h cimport driver
+cimport cuda_h as cu
 
 from cuda.core._driver.runtime cimport as_address, check
-from cuda.core._execution.stream cimport begin_on, bound_stream, default_stream_of, wrap_stream
+from cuda.core._execution.stream cimport begin_on_either, bound_stream, default_stream_of, wrap_stream
 from cuda.core._lifetime.handles cimport (
     AFTER_WORK, Placement, PythonBox, PythonMemory, StreamRef, drain, is_reachable, locate, release_if_idle,
 )
-from cuda.core._memory.blocking cimport check_can_block, finish_copy
+from cuda.core._memory.blocking cimport check_can_block, check_for_batch, finish_copy
 from cuda.core._memory.fill_pattern cimport queue_fill, read_pattern
-from cuda.core._memory.host_span cimport HostSpan, host_span
+from cuda.core._memory.host_span cimport HintedCopier, HostSpan, host_span
+from cuda.core._memory.pageable cimport queue_copy
 from cuda.core._memory.resource cimport MemoryResource
 from cuda.core._support.publishing cimport publish_type
 
@@ -25,6 +26,7 @@ from cuda.core._support import upward
 from cuda.core._support.lazy import LazyModule
 
 _copies = LazyModule("cuda.core._memory.copies")
+cdef int DLPACK_CUDA = 2
 
 
 cdef class Buffer(Handle):
@@ -101,6 +103,7 @@ cdef class Buffer(Handle):
         self.slot.reset()
         with cython.critical_section(self):
             self.resource = self.owner_object = None
+            self.plain_device = 0
         drain()
         release_if_idle()
 
@@ -112,7 +115,7 @@ cdef class Buffer(Handle):
         self,
         src: object,
         *,
-        stream: IsStreamType,
+        stream: IsStreamType | Batch,
         options: CopyOptions | None = None,
         blocking: bool | None = None,
     ) -> None:
@@ -126,7 +129,7 @@ cdef class Buffer(Handle):
         self,
         dst: Any = None,
         *,
-        stream: IsStreamType,
+        stream: IsStreamType | Batch,
         options: CopyOptions | None = None,
         blocking: bool | None = None,
     ) -> Any:
@@ -161,7 +164,7 @@ cdef class Buffer(Handle):
         copy(dst, self, stream, options, blocking, "Buffer.copy_to")
         return dst
 
-    def fill(self, value: int | BufferLike, *, stream: IsStreamType) -> None:
+    def fill(self, value: int | BufferLike, *, stream: IsStreamType | Batch) -> None:
         """Fill the buffer with a byte given as an int, or with a pattern of 1, 2 or 4 bytes such as `np.float32(1)`.
 
         Raises:
@@ -175,9 +178,9 @@ cdef class Buffer(Handle):
             raise ValueError(
                 f"A pattern of {width} bytes must divide both the buffer's size, {self.nbytes}, and its address."
             )
-        begin_on(work, stream, "Buffer.fill")
+        begin_on_either(work, stream, "Buffer.fill")
         work.use(self.pin())
-        check(queue_fill(self.address, self.nbytes, bits, width, work.handle), "Buffer.fill")
+        queue_fill(work, self.address, self.nbytes, bits, width, "Buffer.fill")
         check(work.finish(), "Buffer.fill")
 
     def __getitem__(self, key: slice) -> Self:
@@ -205,7 +208,7 @@ cdef class Buffer(Handle):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """DLPack's number for the kind of memory, and the device's."""
-        return upward.exchange.dlpack_device(self)
+        return (DLPACK_CUDA, self.plain_device - 1) if self.plain_device else upward.exchange.dlpack_device(self)
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         cdef MemoryRef box = self.pin()
@@ -243,18 +246,24 @@ cdef class Buffer(Handle):
     @property
     def device_id(self) -> int:
         """The device that holds the memory, or -1 for none."""
+        if self.plain_device:
+            return self.plain_device - 1
         resource = self.memory_resource
         return placement_of(self).device if resource is None else resource.device_id
 
     @property
     def is_device_accessible(self) -> bool:
         """Whether kernels can use the memory."""
+        if self.plain_device:
+            return True
         resource = self.memory_resource
         return placement_of(self).is_known if resource is None else resource.is_device_accessible
 
     @property
     def is_host_accessible(self) -> bool:
         """Whether the CPU can use the memory."""
+        if self.plain_device:
+            return False
         if (resource := self.memory_resource) is not None:
             return resource.is_host_accessible
         cdef Placement placement = placement_of(self)
@@ -263,6 +272,8 @@ cdef class Buffer(Handle):
     @property
     def is_managed(self) -> bool:
         """Whether the memory migrates between the host and devices."""
+        if self.plain_device:
+            return False
         resource = self.memory_resource
         if resource is not None and (resource.is_managed or not resource.is_device_accessible):
             return resource.is_managed
@@ -271,13 +282,17 @@ cdef class Buffer(Handle):
     @property
     def is_mapped(self) -> bool:
         """Whether the memory belongs to another process."""
-        return getattr(self.memory_resource, "is_mapped", False)
+        return not self.plain_device and getattr(self.memory_resource, "is_mapped", False)
 
     @property
     def ipc_descriptor(self) -> IPCBufferDescriptor:
         """A picklable name for a buffer of a shared pool, for `Buffer.from_ipc_descriptor` in another process."""
         self.pin()
-        return upward.registry.describe_buffer(self)
+        if self.descriptor is None:
+            made = upward.registry.describe_buffer(self)
+            with cython.critical_section(self):
+                self.descriptor = self.descriptor or made
+        return self.descriptor
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Buffer._unpickle, (self.memory_resource, self.ipc_descriptor)
@@ -313,6 +328,8 @@ cdef Buffer wrap_buffer(type cls, MemoryBox* box, object resource):
     cdef Buffer buffer = Buffer.__new__(Buffer) if cls is Buffer else cls.__new__(cls)
     buffer.slot.reset(box)
     buffer.address, buffer.nbytes, buffer.resource = box.address, box.size, resource
+    if resource is not None and (<MemoryResource?>resource).is_plain:
+        buffer.plain_device = (<MemoryResource>resource).plain_device + 1
     return buffer
 
 
@@ -399,7 +416,7 @@ cdef int read_array_span(object array, Submission& work, bint is_written, Span* 
 cdef int copy(object dst, object src, object stream, object options, object blocking, const char* operation) except -1:
     cdef Submission work
     cdef Span target, source
-    begin_on(work, stream, operation)
+    begin_on_either(work, stream, operation)
     read_span(dst, work, True, &target)
     read_span(src, work, False, &source)
     if target.size != source.size:
@@ -408,13 +425,13 @@ cdef int copy(object dst, object src, object stream, object options, object bloc
             "Slice the larger one to copy a part."
         )
     check_can_block(work, blocking, operation)
-    if options is not None:
-        ends = target.address, source.address, source.size
-        if _copies.copy_one(*ends, options, <size_t>work.handle, work.is_capturing):
-            blocking = True
-    elif source.size:
-        check(driver.cuMemcpyAsync(target.address, source.address, source.size, work.handle), operation)
-    return finish_copy(work, blocking, target.is_pageable or source.is_pageable, operation)
+    cdef bint is_pageable = target.is_pageable or source.is_pageable
+    check_for_batch(stream, is_pageable and source.size, blocking, operation)
+    if options is None:
+        queue_copy(work, target.address, source.address, source.size, is_pageable, operation)
+    elif (<HintedCopier>_copies.HINTED).copy(work, &target, &source, options, operation):
+        blocking = True
+    return finish_copy(work, blocking, is_pageable, operation)
 
 
 publish_type(Buffer, "cuda.core.Buffer")

@@ -5,7 +5,9 @@ from libc.string cimport memset
 from cuda_h cimport driver
 
 from cuda.core._driver.runtime cimport check
+from cuda.core._memory.host_span cimport HintedCopier
 from cuda.core._memory.location_struct cimport location_struct
+from cuda.core._memory.pageable cimport least_staged_size, stage
 
 from cuda.core._driver.runtime import driver_version
 from cuda.core._memory.locations import driver_location
@@ -13,20 +15,35 @@ from cuda.core._memory.options import CopyOptions
 from cuda.core._support.options import as_options
 
 
-def copy_one(target: int, source: int, size: int, options: object, size_t stream, is_capturing: bool) -> bool:
-    """Queue a copy with options in the current context. Returns whether the caller must wait for the stream."""
-    cdef Batch batch
-    if size:
-        add(batch, target, source, size, options, True)
-    return submit(batch, <cu.CUstream>stream, is_capturing, "A copy with options")
+cdef class Hinted(HintedCopier):
+    cdef bint copy(self, Submission& work, Span* target, Span* source, object options, const char* operation) except -1:
+        cdef CopyList copies
+        check(work.stop_pending(), "Sending a batch")
+        add(copies, work, target, source, options, True, operation)
+        return submit(copies, work.handle, work.is_capturing, operation)
 
 
-cdef int add(Batch& batch, size_t target, size_t source, size_t size, object options, bint is_new) except -1:
-    if is_new or batch.starts.empty():
+HINTED: object = Hinted()
+
+
+cdef int add(
+    CopyList& batch, Submission& work, Span* target, Span* source, object options, bint is_new, const char* operation
+) except -1:
+    """Add a copy with the `options` of the one before unless `is_new`. A large pageable copy is made at once."""
+    cdef cu.CUmemcpyAttributes attributes = attributes_of(options) if is_new else batch.latest
+    cdef size_t size = source.size
+    batch.is_changed = is_new or batch.is_changed
+    batch.latest = attributes
+    if (target.is_pageable or source.is_pageable) and size >= least_staged_size:
+        size *= not stage(work, target.address, source.address, size, operation)
+    if not size:
+        return 0
+    if batch.is_changed:
+        batch.is_changed = False
         batch.starts.push_back(batch.sizes.size())
-        batch.attributes.push_back(attributes_of(options))
-    batch.targets.push_back(target)
-    batch.sources.push_back(source)
+        batch.attributes.push_back(attributes)
+    batch.targets.push_back(target.address)
+    batch.sources.push_back(source.address)
     batch.sizes.push_back(size)
     return 0
 
@@ -51,7 +68,7 @@ cdef cu.CUmemcpyAttributes attributes_of(object options) except *:
     return attributes
 
 
-cdef bint submit(Batch& batch, cu.CUstream stream, bint is_capturing, const char* operation) except -1:
+cdef bint submit(CopyList& batch, cu.CUstream stream, bint is_capturing, const char* operation) except -1:
     """Queue the batch. Returns whether a source that had to be read during the call is still to be read."""
     cdef size_t i, count = batch.sizes.size()
     cdef bint reads_now = False

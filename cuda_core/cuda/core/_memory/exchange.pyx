@@ -4,22 +4,27 @@ from cuda.core._arrays.dlpack cimport DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST,
 from cuda.core._arrays.exports cimport to_capsule, wants_copy
 from cuda.core._arrays.layout cimport make_layout
 from cuda.core._arrays.readers cimport is_array
-from cuda.core._memory.buffer cimport Span, SpanReader
+from cuda.core._memory.buffer cimport SpanReader
+from cuda.core._memory.host_span cimport Span
 
 from cuda.core._arrays.dtypes import ELEMENTS
 from cuda.core._support import upward
+
+cdef unsigned INT8 = ELEMENTS["int8"]
 
 
 cdef int read_buffer(TrackedArray array, Buffer buffer) except -1:
     """Make `array` stand for the bytes of `buffer`, even after that is closed."""
     array.memory.reset(buffer.pin().get())
-    array.address, array.device, array.element = buffer.address, device_of(buffer), ELEMENTS["int8"]
+    array.address, array.device, array.element = buffer.address, device_of(buffer), INT8
     array.layout = make_layout((buffer.nbytes,), (1,), 1, False)
     return 0
 
 
 cdef DLDevice device_of(Buffer buffer) except *:
     buffer.pin()
+    if buffer.plain_device:
+        return DLDevice(DEVICE_CUDA, buffer.plain_device - 1)
     if not buffer.is_device_accessible:
         return DLDevice(DEVICE_CPU, 0)
     if buffer.is_managed:

@@ -3,9 +3,11 @@
 from libc.stdint cimport uint8_t, uint16_t, uint32_t
 from libc.string cimport memcpy
 
-cimport cuda_h as cu
 from cuda_h cimport driver
 
+from cuda.core._driver.runtime cimport check
+from cuda.core._execution.batch cimport BatchBox, may_wait_in_batch
+from cuda.core._lifetime.handles cimport Submission
 from cuda.core._memory.host_span cimport host_span
 
 
@@ -26,11 +28,15 @@ cdef inline size_t read_pattern(object value, uint32_t* bits) except 0:
     return span.view.len
 
 
-cdef inline cu.CUresult queue_fill(size_t start, size_t size, uint32_t bits, size_t width, cu.CUstream stream) noexcept:
+cdef inline int queue_fill(
+    Submission& work, size_t start, size_t size, uint32_t bits, size_t width, const char* operation
+) except -1:
     if not size:
-        return cu.CUDA_SUCCESS
+        return 0
+    if work.pending != NULL and may_wait_in_batch(work, start, start, operation):
+        return check((<BatchBox*>work.pending).add_fill(work, start, size, bits, width), "Sending a batch")
     if width == 1:
-        return driver.cuMemsetD8Async(start, <uint8_t>bits, size, stream)
+        return check(driver.cuMemsetD8Async(start, <uint8_t>bits, size, work.handle), operation)
     if width == 2:
-        return driver.cuMemsetD16Async(start, <uint16_t>bits, size // 2, stream)
-    return driver.cuMemsetD32Async(start, bits, size // 4, stream)
+        return check(driver.cuMemsetD16Async(start, <uint16_t>bits, size // 2, work.handle), operation)
+    return check(driver.cuMemsetD32Async(start, bits, size // 4, work.handle), operation)

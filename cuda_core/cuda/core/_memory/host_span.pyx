@@ -1,8 +1,16 @@
-"""Host memory reached through the buffer protocol."""
+"""The ends of a copy, and host memory reached through the buffer protocol."""
 
 from cpython.buffer cimport (
     PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer
 )
+
+
+cdef class HintedCopier:
+    """Queues a copy that has options. `copies` implements it, and is imported only for such a copy."""
+
+    cdef bint copy(self, Submission& work, Span* target, Span* source, object options, const char* operation) except -1:
+        """Returns whether the caller must wait for the stream."""
+        raise NotImplementedError
 
 
 cdef class HostSpan:

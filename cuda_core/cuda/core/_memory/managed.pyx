@@ -12,6 +12,7 @@ from cuda.core._execution.stream cimport begin_outside_capture
 from cuda.core._lifetime.handles cimport MemoryRef, Placement, RelaxedScope, Submission, locate
 from cuda.core._memory.buffer cimport Buffer
 from cuda.core._memory.location_struct cimport location_struct
+from cuda.core._memory.resources.pool cimport PoolResource
 
 from cuda.core._driver.runtime import driver_version
 from cuda.core._execution.device import Device
@@ -89,11 +90,14 @@ class AccessedBySet(LiveSet[Device | Host]):
         self._buffer = buffer
 
     def __iter__(self) -> Iterator[Device | Host]:
-        numbers = query(self._buffer, cu.CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY, len(Device.get_all_devices()) + 1)
-        return iter([Host() if number == -1 else Device(number) for number in numbers if number >= -1])
+        return iter([Host() if number == -1 else Device(number) for number in accessors_of(self._buffer)])
+
+    def __len__(self) -> int:
+        return len(accessors_of(self._buffer))
 
     def __contains__(self, location: object) -> bool:
-        return location in list(self)
+        number = location.device_id if isinstance(location, Device) else -1 if location is Host() else None
+        return number in accessors_of(self._buffer)
 
     def add(self, location: Device | Host) -> None:
         """Keep the pages mapped for `location`."""
@@ -126,6 +130,13 @@ def discard_prefetch_batch(
     migrate(stream, batch, destinations_for(locations, batch), True, "discard_prefetch_batch")
 
 
+cdef list accessors_of(Buffer buffer):
+    """Ordinals of devices, and -1 for the host."""
+    cdef int count
+    check(driver.cuDeviceGetCount(&count), "Counting devices")
+    return [number for number in query(buffer, cu.CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY, count + 1) if number >= -1]
+
+
 cdef list destinations_for(object locations, list batch):
     return [driver_location(location) for location in one_for_each(locations, batch, "locations")]
 
@@ -141,6 +152,9 @@ cdef MemoryRef pin_managed(object buffer) except *:
     if not isinstance(buffer, Buffer):
         raise TypeError(f"Expected a Buffer, not {type(buffer).__name__}")
     cdef MemoryRef box = (<Buffer>buffer).pin()
+    resource = (<Buffer>buffer).memory_resource
+    if isinstance(resource, PoolResource) and (<PoolResource>resource)._buffer_type is ManagedBuffer:
+        return box
     check(locate((<Buffer>buffer).address, placement), "Locating a buffer")
     if (<Buffer>buffer).nbytes and not placement.is_managed:
         raise ValueError(f"{buffer} is not managed memory: allocate it from a ManagedMemoryResource.")
@@ -173,7 +187,8 @@ cdef list query(Buffer buffer, cu.CUmem_range_attribute attribute, size_t count)
 
 
 cdef object query_location(Buffer buffer, cu.CUmem_range_attribute kind, cu.CUmem_range_attribute number):
-    return location_at(query(buffer, kind, 1)[0], query(buffer, number, 1)[0])
+    where = query(buffer, kind, 1)[0]
+    return location_at(where, query(buffer, number, 1)[0]) if where else None
 
 
 cdef int migrate(object stream, list buffers, list destinations, bint discards, const char* operation) except -1:

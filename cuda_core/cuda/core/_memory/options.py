@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from cuda.core._execution.device import Device
 from cuda.core._execution.host import Host
+from cuda.core._support.construction import quickly_constructed
 from cuda.core._support.enums import (
     ManagedMemoryLocationType,
     MemcpyOverlapMode,
@@ -18,7 +19,8 @@ from cuda.core._support.enums import (
 from cuda.core._support.lazy import publish
 
 
-@dataclass
+@quickly_constructed
+@dataclass(slots=True, weakref_slot=True)
 class DeviceMemoryResourceOptions:
     """Options for a new pool of device memory.
 
@@ -31,7 +33,8 @@ class DeviceMemoryResourceOptions:
     max_size: int = 0
 
 
-@dataclass
+@quickly_constructed
+@dataclass(slots=True, weakref_slot=True)
 class PinnedMemoryResourceOptions:
     """Options for a new pool of pinned host memory.
 
@@ -46,7 +49,8 @@ class PinnedMemoryResourceOptions:
     numa_id: int | None = None
 
 
-@dataclass
+@quickly_constructed
+@dataclass(slots=True, weakref_slot=True)
 class ManagedMemoryResourceOptions:
     """Options for a new pool of managed memory.
 

@@ -3,4 +3,6 @@ cdef extern from *:
 
 
 cdef class MemoryResource:
+    cdef bint is_plain  # It is known to give memory of `plain_device`, of this process, which the host cannot access.
+    cdef int plain_device
     cdef object __weakref__

@@ -13,7 +13,8 @@ from cuda.core._arrays.dlpack cimport (
 from cuda.core._arrays.libraries cimport adapter_for, order_with_library
 from cuda.core._arrays.loans cimport TrackedArray, keep_storage
 from cuda.core._arrays.readers cimport is_array
-from cuda.core._code.kernel cimport POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Kernel, Parameter
+from cuda.core._code.kernel cimport Kernel
+from cuda.core._code.plan cimport POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Parameter
 from cuda.core._driver.runtime cimport check
 from cuda.core._launch.packer cimport Argument, Packer, check_alignment, mismatch, pack_address, role_of
 from cuda.core._launch.scalars cimport pack_parts
@@ -170,7 +171,7 @@ cdef int check_elements(TrackedArray array, str noun, Argument* argument) except
 cdef bint can_hold_structs(TrackedArray array, Argument* argument) except -1:
     """Whether rows of plain numbers could be structs that have padding, or whose members we do not know."""
     cdef size_t row = array.layout.itemsize
-    known = (<Kernel>argument.kernel).known_signature.parameters[argument.index]
+    known = (<Kernel>argument.kernel).plan.signature.parameters[argument.index]
     if not _records.could_hold(array.type_name(), row, known):
         return False
     shape = array.layout.shape

@@ -1,5 +1,9 @@
 """DeviceArray."""
 
+from cuda.core._arrays.layout cimport StridedLayout, c_order_layout
+from cuda.core._memory.buffer cimport Buffer
+from cuda.core._views.view cimport of_buffer
+
 from cuda.core._arrays.dtypes import as_dtype
 from cuda.core._support import upward
 
@@ -41,7 +45,7 @@ cdef class DeviceArray(StridedMemoryView):
         is_packed = len(shape) == 1 and isinstance(shape[0], (tuple, list))
         return self.view(self.layout.reshaped(tuple(shape[0]) if is_packed else shape))
 
-    def fill(self, value: object, *, stream: IsStreamType) -> None:
+    def fill(self, value: object, *, stream: IsStreamType | Batch) -> None:
         """Set every element to `value`, on `stream`. It is converted to the dtype as a kernel's argument is.
 
         Raises:
@@ -72,3 +76,12 @@ cdef class DeviceArray(StridedMemoryView):
 
     def __bool__(self) -> bool:
         return True  # As for any view. Python would otherwise ask for the length.
+
+
+cdef DeviceArray new_array(object device, object shape, size_t itemsize, object stream):
+    """A C-order array in new memory, whose elements have no type yet."""
+    cdef StridedLayout layout = c_order_layout(shape, itemsize)
+    cdef DeviceArray array = DeviceArray.__new__(DeviceArray)
+    of_buffer(array, <Buffer?>device.allocate(layout.volume * itemsize, stream=stream))
+    array.set_layout(layout)
+    return array

@@ -6,17 +6,21 @@ from libc.string cimport memset as clear
 cimport cuda_h as cu
 from cuda_h cimport driver
 
+from cuda.core._arrays.array cimport Bytes
 from cuda.core._arrays.dlpack cimport DEVICE_CPU
 from cuda.core._driver.runtime cimport check
-from cuda.core._execution.stream cimport begin_on, bound_stream, sync_stream
+from cuda.core._execution.batch cimport Batch
+from cuda.core._execution.stream cimport begin_on, begin_on_either, bound_stream, sync_stream
 from cuda.core._lifetime.handles cimport Submission
 from cuda.core._memory.fill_pattern cimport queue_fill, read_pattern
+from cuda.core._memory.pageable cimport queue_copy
 from cuda.core._views.view cimport StridedMemoryView
 
 
 def span(StridedMemoryView view not None) -> tuple[int, int]:
     """The address of the lowest byte of any element, and of the byte after the highest."""
-    return view.span()
+    cdef Bytes covered = view.covered()
+    return covered.address, covered.address + covered.size
 
 
 def copy_box(
@@ -42,7 +46,7 @@ def copy_box(
     if walk.axes:
         check(driver.cuMemcpy3DAsync(&plan, work.handle), "Copying an array")
     else:
-        check(driver.cuMemcpyAsync(target, source, plan.WidthInBytes, work.handle), "Copying an array")
+        queue_copy(work, target, source, plan.WidthInBytes, True, "Copying an array")
     check(work.finish(), "Copying an array")
 
 
@@ -56,12 +60,14 @@ def memset(StridedMemoryView dst not None, bytes pattern not None, stream: objec
     cdef Submission work
     cdef uint32_t bits
     cdef size_t width = read_pattern(pattern, &bits)
-    begin_on(work, stream, "Filling an array")
+    begin_on_either(work, stream, "Filling an array")
     dst.join(&work, True)
-    check(queue_fill(dst.address, dst.covered().size, bits, width, work.handle), "Filling an array")
+    queue_fill(work, dst.address, dst.covered().size, bits, width, "Filling an array")
     check(work.finish(), "Filling an array")
 
 
 def device_of(stream: object) -> int:
-    """The device of any kind of stream argument."""
+    """The device of a batch, or of any kind of stream argument."""
+    if type(stream) is Batch and (<Batch>stream).box.get() != NULL:
+        return (<Batch>stream).box.get().stream.get().context.get().device
     return bound_stream(stream, "Filling an array").get().context.get().device

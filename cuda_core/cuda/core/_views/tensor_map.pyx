@@ -8,6 +8,7 @@ from libcpp.vector cimport vector
 cimport cuda_h as cu
 from cuda_h cimport driver
 
+from cuda.core._arrays.array cimport Bytes
 from cuda.core._arrays.dlpack cimport DEVICE_CPU, DEVICE_CUDA
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport context_on
@@ -17,15 +18,19 @@ from cuda.core._lifetime.handles cimport ContextScope, Placement, is_reachable, 
 from cuda.core._memory.buffer cimport Buffer
 from cuda.core._views.view cimport StridedMemoryView
 
-from dataclasses import replace
+from enum import Enum
 from math import prod
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._execution.device import Device
 from cuda.core._support.enums import TensorMapIm2ColWideMode
 from cuda.core._support.options import as_options
-from cuda.core._support.values import as_member
+from cuda.core._support.values import as_member, rechecked
 from cuda.core._views.tensor_map_rules import CORNER_BITS, Tensor, TensorMapDescriptorOptions
+
+cdef int MOST_REMEMBERED = 256
+cdef dict tiled_encoders = {}
+cdef tuple CONSTANTS = (str, Enum, type)
 
 
 @cython.final
@@ -72,23 +77,25 @@ cdef class TensorMapDescriptor:
         **fields: Any,
     ) -> TensorMapDescriptor:
         """For copies of rectangular boxes. Give `options`, or `box_dim` and its other fields as keywords."""
-        fields = {name: value for name, value in dict(fields, box_dim=box_dim).items() if value is not None}
-        if options is not None and fields:
-            raise TypeError(f"Give either options or {', '.join(fields)}, not both.")
-        if options is None and box_dim is None:
-            raise TypeError("A tiled tensor map needs box_dim, or options that hold it.")
-        cdef Encoder job = Encoder(array, replace(as_options(TensorMapDescriptorOptions, options or fields)), 1)
-        box_dim = job.tensor.per_axis("box_dim", job.tensor.options.box_dim)
-        job.tensor.check_row("The last axis of box_dim", box_dim[-1])
-        cdef vector[uint32_t] box = box_dim[::-1]
+        cdef Target target = Target(array)
         cdef ContextScope scope
         cdef cu.CUtensorMap encoded
-        moved = [(extent + step - 1) // step for extent, step in zip(box_dim, job.tensor.element_strides)]
-        job.enter(scope, "A tensor map", 9, prod(moved))
+        cdef Encoder job
+        # Programs make a map for each launch, mostly the same but for its address, and checking one takes 20 µs.
+        key = tiled_key(target, box_dim, options, fields)
+        if (job := tiled_encoders.get(key)) is None:
+            job = tiled_encoder(target, box_dim, options, fields)
+            if len(tiled_encoders) >= MOST_REMEMBERED:
+                tiled_encoders.clear()
+            if key is not None:
+                tiled_encoders[key] = job
+        job.tensor.check_address(target.view.address)
+        check(scope.enter(context_on(target.device_id, "Making a tensor map")), "Making a tensor map")
         check(driver.cuTensorMapEncodeTiled(
-            &encoded, job.data_type, job.shape.size(), job.address, job.shape.data(), job.strides.data(), box.data(),
-            job.steps.data(), job.interleave, job.swizzle, job.promotion, job.fill), "TensorMapDescriptor.from_tiled")
-        return job.finish(cls, "tiled", &encoded)
+            &encoded, job.data_type, job.shape.size(), <void*>target.view.address, job.shape.data(), job.strides.data(),
+            job.box.data(), job.steps.data(), job.interleave, job.swizzle, job.promotion, job.fill),
+            "TensorMapDescriptor.from_tiled")
+        return job.finish(cls, target, "tiled", &encoded)
 
     @classmethod
     def from_im2col(
@@ -109,7 +116,8 @@ cdef class TensorMapDescriptor:
             pixels_per_column: The pixels that one copy moves, up to 1024.
             fields: Those of `TensorMapDescriptorOptions`, except `box_dim`.
         """
-        cdef Encoder job = Encoder(array, TensorMapDescriptorOptions((), **fields), 3)
+        cdef Target target = Target(array)
+        cdef Encoder job = Encoder(target, TensorMapDescriptorOptions((), **fields), 3)
         rank = job.tensor.rank
         corners = job.tensor.corners(pixel_box_lower_corner, pixel_box_upper_corner, rank - 2, CORNER_BITS[rank])
         cdef vector[int] lower = corners[0][::-1], upper = corners[1][::-1]
@@ -122,7 +130,7 @@ cdef class TensorMapDescriptor:
             &encoded, job.data_type, job.shape.size(), job.address, job.shape.data(), job.strides.data(), lower.data(),
             upper.data(), channels, pixels, job.steps.data(), job.interleave, job.swizzle, job.promotion, job.fill),
             "TensorMapDescriptor.from_im2col")
-        return job.finish(cls, "im2col", &encoded)
+        return job.finish(cls, target, "im2col", &encoded)
 
     @classmethod
     def from_im2col_wide(
@@ -141,7 +149,8 @@ cdef class TensorMapDescriptor:
 
         `swizzle` is 64 or 128 bytes. Mode W128 always moves 128 pixels, whatever `pixels_per_column` is.
         """
-        cdef Encoder job = Encoder(array, TensorMapDescriptorOptions((), swizzle=swizzle, **fields), 3)
+        cdef Target target = Target(array)
+        cdef Encoder job = Encoder(target, TensorMapDescriptorOptions((), swizzle=swizzle, **fields), 3)
         cdef cu.CUtensorMapIm2ColWideMode width = as_member("mode", TensorMapIm2ColWideMode, mode, TypeError)
         if job.swizzle not in (cu.CU_TENSOR_MAP_SWIZZLE_64B, cu.CU_TENSOR_MAP_SWIZZLE_128B):
             raise ValueError(f"im2col-wide needs SWIZZLE_64B or SWIZZLE_128B, not {job.tensor.options.swizzle.name}.")
@@ -156,7 +165,7 @@ cdef class TensorMapDescriptor:
             &encoded, job.data_type, job.shape.size(), job.address, job.shape.data(), job.strides.data(), lower, upper,
             channels, pixels, job.steps.data(), job.interleave, width, job.swizzle, job.promotion, job.fill),
             "TensorMapDescriptor.from_im2col_wide")
-        return job.finish(cls, "im2col_wide", &encoded)
+        return job.finish(cls, target, "im2col_wide", &encoded)
 
     cdef Target current(self):
         with cython.critical_section(self):
@@ -172,7 +181,8 @@ cdef class TensorMapDescriptor:
         if target.device_id != old.device_id:
             raise ValueError(f"The array is on device {target.device_id}, but the map is for device {old.device_id}.")
         self.tensor.check_address(target.view.address)
-        has = (target.view.bounds or target.view.span())[1] - target.view.address
+        cdef Bytes room = target.view.bounds if target.view.has_bounds else target.view.covered()
+        has = room.address + room.size - target.view.address
         if has < self.tensor.size_bytes:
             raise ValueError(f"The tensor map spans {self.tensor.size_bytes} bytes, but the array has only {has}.")
         memcpy(&encoded, old.encoded, sizeof(encoded))
@@ -203,22 +213,22 @@ cdef class TensorMapDescriptor:
 cdef class Encoder:
     """The arguments that the driver's three encoders share, with the last axis first."""
 
-    cdef Target target
+    cdef int device_id
     cdef object tensor
-    cdef void* address
+    cdef void* address  # Of the first array that it was made for.
     cdef vector[uint64_t] shape, strides
-    cdef vector[uint32_t] steps
+    cdef vector[uint32_t] steps, box
     cdef cu.CUtensorMapDataType data_type
     cdef cu.CUtensorMapInterleave interleave
     cdef cu.CUtensorMapSwizzle swizzle
     cdef cu.CUtensorMapL2promotion promotion
     cdef cu.CUtensorMapFloatOOBfill fill
 
-    def __init__(self, array: object, options: TensorMapDescriptorOptions, least_rank: int) -> None:
-        self.target = Target(array)
+    def __init__(self, Target target, options: TensorMapDescriptorOptions, least_rank: int) -> None:
+        self.device_id = target.device_id
         # The elements go by name, since NumPy has no bfloat16 without ml_dtypes.
-        self.tensor = tensor = Tensor(self.target.view, self.target.view.type_name(), options, least_rank)
-        self.address, self.data_type = <void*>self.target.view.address, tensor.data_type
+        self.tensor = tensor = Tensor(target.view, target.view.type_name(), options, least_rank)
+        self.address, self.data_type = <void*>target.view.address, tensor.data_type
         self.shape, self.steps = tensor.shape[::-1], tensor.element_strides[::-1]
         self.strides = (*tensor.byte_strides[::-1], 0)  # The extra entry keeps the pointer valid for rank 1.
         self.interleave, self.swizzle = options.interleave, options.swizzle
@@ -226,7 +236,7 @@ cdef class Encoder:
 
     cdef int enter(self, ContextScope& scope, str feature, int major, object elements) except -1:
         """Check that the device can make copies of so many `elements`, and make its context current."""
-        device = Device(self.target.device_id)
+        device = Device(self.device_id)
         if device.compute_capability[0] < major:
             raise CUDAError(
                 f"{feature} needs compute capability {major}.0 or later, but device {device.device_id} is "
@@ -236,13 +246,45 @@ cdef class Encoder:
         size, limit = elements * self.tensor.itemsize, device.properties.max_shared_memory_per_multiprocessor
         if size > limit:
             raise ValueError(f"One copy would move {size} bytes, but a multiprocessor has {limit} of shared memory.")
-        return check(scope.enter(context_on(self.target.device_id, "Making a tensor map")), "Making a tensor map")
+        return check(scope.enter(context_on(self.device_id, "Making a tensor map")), "Making a tensor map")
 
-    cdef TensorMapDescriptor finish(self, type cls, str kind, cu.CUtensorMap* encoded):
+    cdef TensorMapDescriptor finish(self, type cls, Target target, str kind, cu.CUtensorMap* encoded):
         cdef TensorMapDescriptor descriptor = cls.__new__(cls)
-        memcpy(self.target.encoded, encoded, sizeof(self.target.encoded))
-        descriptor.target, descriptor.tensor, descriptor.kind = self.target, self.tensor, kind
+        memcpy(target.encoded, encoded, sizeof(target.encoded))
+        descriptor.target, descriptor.tensor, descriptor.kind = target, self.tensor, kind
         return descriptor
+
+
+cdef Encoder tiled_encoder(Target target, box_dim, options, dict fields):
+    cdef ContextScope scope
+    fields = {name: value for name, value in dict(fields, box_dim=box_dim).items() if value is not None}
+    if options is not None and fields:
+        raise TypeError(f"Give either options or {', '.join(fields)}, not both.")
+    if options is None and box_dim is None:
+        raise TypeError("A tiled tensor map needs box_dim, or options that hold it.")
+    cdef Encoder job = Encoder(target, rechecked(as_options(TensorMapDescriptorOptions, options or fields)), 1)
+    box_dim = job.tensor.per_axis("box_dim", job.tensor.options.box_dim)
+    job.tensor.check_row("The last axis of box_dim", box_dim[-1])
+    job.box = box_dim[::-1]
+    moved = [(extent + step - 1) // step for extent, step in zip(box_dim, job.tensor.element_strides)]
+    job.enter(scope, "A tensor map", 9, prod(moved))
+    return job
+
+
+cdef tuple tiled_key(Target target, box_dim, options, dict fields):
+    """All that decides a tiled map but its address. None if some value could change, or equal one of another type."""
+    cdef list key = [target.device_id, target.view.element, target.view.layout.shape, target.view.layout.strides]
+    if not target.view.element or not (options is None or type(options) is TensorMapDescriptorOptions):
+        return None
+    for values in ({"box_dim": box_dim}, fields, {} if options is None else options.__dict__):
+        for name, value in (<dict>values).items():
+            if value is None:
+                continue
+            if not (all([type(n) is int for n in value]) if type(value) is tuple else isinstance(value, CONSTANTS)):
+                return None
+            key += (name, type(value), value)
+        key.append(None)
+    return tuple(key)
 
 
 cdef class TensorMapPacker(Packer):

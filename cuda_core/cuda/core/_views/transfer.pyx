@@ -3,18 +3,19 @@
 from cython.operator cimport dereference
 
 cimport cuda_h as cu
-from cuda_h cimport driver
 
 from cuda.core._arrays.array cimport UNORDERED
 from cuda.core._arrays.dlpack cimport DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST
 from cuda.core._arrays.layout cimport StridedLayout
 from cuda.core._arrays.readers cimport is_array
 from cuda.core._driver.runtime cimport check
-from cuda.core._execution.stream cimport Stream, begin_on, default_stream_of, default_stream_on, wrap_stream
+from cuda.core._execution.batch cimport Batch
+from cuda.core._execution.stream cimport Stream, begin_on_either, default_stream_of, default_stream_on, wrap_stream
 from cuda.core._lifetime.handles cimport Submission
-from cuda.core._memory.blocking cimport check_can_block, finish_copy
+from cuda.core._memory.blocking cimport check_can_block, check_for_batch, finish_copy
 from cuda.core._memory.exchange cimport array_for
-from cuda.core._views.device_array cimport DeviceArray
+from cuda.core._memory.pageable cimport queue_copy
+from cuda.core._views.device_array cimport new_array
 from cuda.core._views.view cimport StridedMemoryView
 
 from cuda.core._execution.device import Device
@@ -35,13 +36,14 @@ def copy(
         if is_only_on_host(target) and is_only_on_host(source):
             return copy_without_driver(target, source, operation.decode())
         stream = default_stream_near(target if target.device.kind == DEVICE_CUDA else source)
-    begin_on(work, stream, operation)
+    begin_on_either(work, stream, operation)
     source = array_for(src, StridedMemoryView, &work, False)
     if isinstance(dst, Device):
-        layout = source.layout.to_dense("C")
-        dst = source._like(dst.allocate(layout.required_size_in_bytes(), stream=stream), layout, DeviceArray)
+        dst = target = new_array(dst, source.layout.shape, source.layout.itemsize, stream)
+        target.element, target.numpy_dtype = source.element, source.numpy_dtype
     target = array_for(dst, StridedMemoryView, &work, True)
     check_can_block(work, blocking, operation)
+    check_for_batch(stream, DEVICE_CPU in (target.device.kind, source.device.kind), blocking, operation)
     if not has_stream:
         check(work.follow(dereference(source.pin().get())), operation)
         check(work.follow(dereference(target.pin().get())), operation)
@@ -50,8 +52,11 @@ def copy(
         pass
     elif is_plain(target, source):
         size = source.layout.volume * source.layout.itemsize
-        check(driver.cuMemcpyAsync(target.address, source.address, size, work.handle), operation)
+        queue_copy(work, target.address, source.address, size, is_on_host(target) or is_on_host(source), operation)
     else:
+        if type(stream) is Batch:
+            check(work.stop_pending(), "Sending a batch")
+            stream = (<Batch>stream).stream
         steps = _strided.StridedCopy(stream, work.context.device, allocator, work.is_capturing)
         steps.run(unordered(target), unordered(source))
     finish_copy(work, blocking, waits_by_default, operation)

@@ -3,26 +3,27 @@
 from cython.operator cimport dereference
 from libc.stdint cimport intptr_t
 
-from cuda.core._arrays.array cimport LEGACY_STREAM, UNORDERED
+from cuda.core._arrays.array cimport LEGACY_STREAM, UNORDERED, checked_dtype
 from cuda.core._arrays.dlpack cimport DEVICE_CPU, DEVICE_CUDA_HOST, DEVICE_CUDA_MANAGED, DLDevice
 from cuda.core._arrays.exports cimport export_for_good, to_capsule, wants_copy
-from cuda.core._arrays.layout cimport make_layout
+from cuda.core._arrays.layout cimport checked_layout, make_layout
 from cuda.core._arrays.libraries cimport is_torch
 from cuda.core._arrays.loans cimport stream_on
 from cuda.core._arrays.readers cimport read_cuda_interface, read_host_interface
 from cuda.core._driver.runtime cimport as_address
-from cuda.core._execution.stream cimport as_stream, is_stream
+from cuda.core._execution.stream cimport is_stream, shared_handle
 from cuda.core._lifetime.handles cimport any_capture
 from cuda.core._lifetime.waiting cimport wait_for
-from cuda.core._memory.buffer cimport Buffer
 from cuda.core._memory.exchange cimport read_buffer
 
 import warnings
 
-from cuda.core._arrays.dtypes import as_dtype
 from cuda.core._support import upward
 from cuda.core._support.lazy import numpy
 from cuda.core._views.exchange_api import CAPSULE, set_view_type
+
+cdef extern from *:
+    ctypedef long long Wide "__int128"  # It holds any sum of an address and an offset.
 
 cdef tuple SHARED_WITH_HOST = (DEVICE_CUDA_HOST, DEVICE_CUDA_MANAGED)
 
@@ -127,11 +128,11 @@ cdef class StridedMemoryView(TrackedArray):
         """
         if dtype is None and itemsize is None:
             raise ValueError("from_buffer needs dtype or itemsize, to know how large an element is.")
-        dtype = None if dtype is None else as_dtype(dtype)
+        dtype = None if dtype is None else checked_dtype(dtype)
         cdef StridedMemoryView view = of_buffer(blank(cls), buffer)
         view.set_dtype(dtype)
         view.read_only = is_readonly
-        view.set_layout(StridedLayout(shape, strides, dtype.itemsize if itemsize is None else itemsize))
+        view.set_layout(checked_layout(shape, strides, dtype.itemsize if itemsize is None else itemsize))
         return check_itemsize(view, None if dtype is None else dtype.itemsize)
 
     cdef int read_any(self, obj, intptr_t stream, bint only_dlpack) except -1:
@@ -142,7 +143,7 @@ cdef class StridedMemoryView(TrackedArray):
             of_buffer(self, obj)
         else:
             self.share(obj)
-        self.buffer_device = self.bounds = None
+        self.buffer_device, self.has_bounds = None, False
         self.layout = make_layout(self.layout.shape, self.layout.steps(), self.layout.itemsize, False)
         self.exporting_obj = obj
         if stream == UNORDERED:
@@ -160,27 +161,20 @@ cdef class StridedMemoryView(TrackedArray):
     cdef int share(self, StridedMemoryView other) except -1:
         self.address, self.layout, self.device = other.address, other.layout, other.device
         self.element, self.numpy_dtype, self.read_only = other.element, other.numpy_dtype, other.read_only
-        self.bounds, self.buffer_device = other.bounds or other.span(), other.buffer_device
+        self.bounds, self.has_bounds = other.bounds if other.has_bounds else other.covered(), True
+        self.buffer_device = other.buffer_device
         self.exporting_obj = other.exporting_obj
         return self.share_memory(other)
 
-    cdef tuple span(self):
-        """The address of the lowest byte of any element, and of the byte after the highest."""
-        base = <object>self.address - self.layout.slice_offset * self.layout.itemsize
-        size = <object>self.layout.itemsize
-        return base + self.layout.min_offset * size, base + (self.layout.max_offset * size + size)
-
     cdef int set_layout(self, StridedLayout layout) except -1:
         """Put another layout over the same memory, on a view that nobody has seen yet."""
-        # Unsigned arithmetic wraps, so the bounds are checked on Python's integers.
-        base = <object>self.address - self.layout.slice_offset * self.layout.itemsize
-        low = base + layout.min_offset * layout.itemsize
-        high = base + (<object>layout.max_offset + 1) * layout.itemsize
-        if layout.volume and (low < self.bounds[0] or high > self.bounds[1]):
+        cdef Wide base = <Wide>self.address - <Wide>self.layout.slice_offset * self.layout.itemsize
+        cdef Wide low = <Wide>layout.min_offset * layout.itemsize, high = (<Wide>layout.max_offset + 1) * layout.itemsize
+        cdef Wide first = <Wide>self.bounds.address - base, last = first + <Wide>self.bounds.size
+        if layout.volume and (low < first or high > last):
             raise ValueError(
-                f"{layout!r} covers bytes {low - base} to {high - base}, but the memory has only bytes "
-                f"{self.bounds[0] - base} to {self.bounds[1] - base}.")
-        self.address, self.layout = (base + layout.slice_offset * layout.itemsize) % 2**64, layout
+                f"{layout!r} covers bytes {low} to {high}, but the memory has only bytes {first} to {last}.")
+        self.address, self.layout = <size_t>(base + <Wide>layout.slice_offset * layout.itemsize), layout
         return 0
 
     def view(self, StridedLayout layout = None, dtype: numpy.dtype | None = None) -> StridedMemoryView:
@@ -192,7 +186,7 @@ cdef class StridedMemoryView(TrackedArray):
         if layout is not None:
             view.set_layout(layout)
         if dtype is not None:
-            view.set_dtype(as_dtype(dtype))
+            view.set_dtype(checked_dtype(dtype))
             return check_itemsize(view, view.numpy_dtype.itemsize)
         return check_itemsize(view, self.layout.itemsize if self.element or self.numpy_dtype is not None else None)
 
@@ -200,7 +194,7 @@ cdef class StridedMemoryView(TrackedArray):
         cdef StridedMemoryView view = self.view(self.layout.sliced(key))
         # A layout that is later put over a slice starts at the slice, and must stay inside it.
         view.layout = make_layout(view.layout.shape, view.layout.strides, view.layout.itemsize, False)
-        view.bounds = None
+        view.has_bounds = False
         return view
 
     def _like(self, memory: Buffer | StridedMemoryView, StridedLayout layout not None, cls: Any = None) -> Any:
@@ -217,7 +211,7 @@ cdef class StridedMemoryView(TrackedArray):
     def copy_from(
         self,
         other: object,
-        stream: IsStreamType | None,
+        stream: IsStreamType | Batch | None,
         allocator: MemoryResource | None = None,
         blocking: bool | None = None,
     ) -> None:
@@ -240,7 +234,7 @@ cdef class StridedMemoryView(TrackedArray):
     def copy_to(
         self,
         other: object,
-        stream: IsStreamType | None = None,
+        stream: IsStreamType | Batch | None = None,
         allocator: MemoryResource | None = None,
         blocking: bool | None = None,
     ) -> None:
@@ -390,7 +384,8 @@ cdef inline StridedMemoryView blank(cls):
 
 cdef StridedMemoryView of_buffer(StridedMemoryView view, Buffer buffer):
     read_buffer(view, buffer)
-    view.exporting_obj, view.buffer_device, view.bounds = buffer, buffer.device_id, view.span()
+    view.exporting_obj, view.buffer_device = buffer, buffer.device_id
+    view.bounds, view.has_bounds = Bytes(buffer.address, buffer.nbytes), True
     return view
 
 
@@ -424,7 +419,7 @@ cdef intptr_t consumer_of(stream_ptr, obj=None) except 0:
                 return LEGACY_STREAM
             raise BufferError("stream_ptr is needed: pass the stream that will use the array, or -1 for no ordering.")
         if is_stream(stream_ptr):
-            return <intptr_t>as_stream(stream_ptr).get().handle
+            return <intptr_t>shared_handle(stream_ptr)
         stream_ptr = int(stream_ptr) if hasattr(stream_ptr, "__index__") else as_address(stream_ptr, "stream_ptr")
     cdef intptr_t stream = stream_ptr
     if stream < UNORDERED:

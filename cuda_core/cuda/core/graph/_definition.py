@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import TYPE_CHECKING
 
 from cuda.core._support import upward
@@ -10,7 +9,7 @@ from cuda.core.graph._executable import Graph, instantiate
 from cuda.core.graph._node_base import GraphNode, _NodeAdder
 from cuda.core.graph._nodes import EmptyNode
 from cuda.core.graph._options import GraphCompleteOptions, GraphDebugPrintOptions
-from cuda.core.graph._state import GraphCondition, GraphState, empty_state
+from cuda.core.graph._state import GraphCondition, GraphState
 
 if TYPE_CHECKING:
     from cuda.bindings.driver import CUgraph
@@ -34,8 +33,7 @@ class GraphDefinition(_NodeAdder):
     __slots__ = ()
 
     def __init__(self) -> None:
-        self._state, self._record = empty_state(), None
-        self._state.wrapper = weakref.ref(self)
+        self._start_empty()
 
     def _finished_state(self) -> GraphState:
         return self._state
@@ -74,11 +72,6 @@ class GraphDefinition(_NodeAdder):
     def id(self) -> int:
         """The number by which tools and dot files know the graph. It needs CUDA 13.1."""
         return self._state.graph_id()
-
-    @property
-    def is_valid(self) -> bool:
-        """False once the node that held this graph is destroyed or replaced, or its capture has failed."""
-        return self._state.is_valid
 
     def _repr_svg_(self) -> str | None:
         return upward.pictures.graph_picture(self)

@@ -16,15 +16,15 @@ from cuda.core._launch.packer cimport Argument, Packer, pack_address
 from cuda.core._lifetime.handles cimport (
     ContextRef, ContextScope, PythonBox, Ref, RelaxedCapture, Slot, Submission, drain, drain_all, join_graph,
 )
-from cuda.core.graph._state cimport BoxHolder, GraphState, KernelUses, NodeRecord, Operation
+from cuda.core.graph._state cimport BoxHolder, GraphState, KernelUses, NodeRecord, Operation, Place
 from cuda.core.graph.boxes cimport ExecBox
 
-import threading
 import weakref
+from _thread import RLock
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._support.options import as_options
-from cuda.core.graph._executable_nodes import executable_node
+from cuda.core.graph._executable_nodes import CLASSES
 from cuda.core.graph._options import GraphCompleteOptions
 from cuda.core.graph._state import finished_state
 
@@ -91,7 +91,7 @@ cdef class Graph(Handle):
                 (<CapturedArray>array).join(&work)
         self.use_in(box.get(), work, "Graph.launch")
         check(driver.cuGraphLaunch(box.get().handle, work.handle), "Graph.launch")
-        work.stream.get().note_launch()
+        work.stream.get().note_printing()  # It may hold any kernel.
         check(work.finish(), "Graph.launch")
 
     def upload(self, stream: IsStreamType) -> None:
@@ -152,7 +152,15 @@ cdef class Graph(Handle):
     def __getitem__(self, node: GraphNode) -> ExecutableGraphNode:
         """This graph's own copy of `node`, which is from the definition that it was first made from."""
         self.pin()
-        return executable_node(self, node)
+        if not isinstance(node, Place) or (<Place>node).record is None:
+            raise TypeError(f"Expected a GraphNode, not {type(node).__name__}")
+        cdef NodeRecord record = (<Place>node).record
+        (<Place>node).state.node_of(record)
+        if (cls := CLASSES.get(record.kind)) is None:
+            raise TypeError(f"An executable graph cannot change its {record.kind}.")
+        view = object.__new__(cls)
+        view._graph, view._state, view._record = self, (<Place>node).state, record
+        return view
 
     def close(self) -> None:
         """Let go of the graph. Queued launches still run, and what they use is released after them."""
@@ -183,7 +191,7 @@ cdef class Graph(Handle):
         cdef Ref[ExecBox] box
         cdef ContextScope scope
         cdef RelaxedCapture relaxed
-        what = f"Executable{record.kind}.update".encode()
+        cdef const char* what = "Updating an executable's node"
         check(scope.enter(operation.context), what)
         relaxed.enter()
         with self.lock, state.tree.lock:
@@ -305,7 +313,7 @@ def instantiate(GraphState state, options: GraphCompleteOptions | dict[str, Any]
             why = WHY_NOT_INSTANTIATED.get(params.result_out, "")
             raise explained(InstantiationError, status, "Instantiating a graph", why)
         check(status, "Instantiating a graph")
-        graph.address, graph.uses, graph.arrays, graph.lock = <size_t>handle, state.snapshot(), {}, threading.RLock()
+        graph.address, graph.uses, graph.arrays, graph.lock = <size_t>handle, state.snapshot(), {}, RLock()
         graph.slot.reset(new ExecBox(handle, context, <PyObject*>graph.uses))
         graph.register_uses(graph.pin().get(), graph.uses)
     if options is not None and options.upload_stream is not None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from cuda.core.graph import _kernels, _operations
-from cuda.core.graph._node_base import GraphNode, record_of
 from cuda.core.graph._state import finished_state
 
 if TYPE_CHECKING:
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
 class ExecutableGraphNode:
     """An executable graph's own copy of a node, from `graph[node]`."""
 
+    __slots__ = ("__weakref__", "_graph", "_record", "_state")
     _graph: Graph
     _state: GraphState
     _record: NodeRecord
@@ -57,12 +57,7 @@ class ExecutableKernelNode(_Switchable):
     def update(self, *, config: LaunchConfig, kernel: Kernel, args: Sequence[object]) -> None:
         """Replace the launch. Its cluster size, and whether it is cooperative, must stay as they are."""
         operation = _kernels.kernel_operation(self._state, self._record, config, kernel, tuple(args))
-        fixed = _kernels.read_config(self._state, self._record)
-        if ((config.cluster or (1, 1, 1)), config.is_cooperative) != (fixed.cluster or (1, 1, 1), fixed.is_cooperative):
-            raise NotImplementedError(
-                f"An executable node keeps cluster={fixed.cluster} and is_cooperative={fixed.is_cooperative}. "
-                "To change them, update the definition's node and instantiate it again."
-            )
+        _kernels.check_same_attributes(self._state, self._record, config)
         self._graph._update_node(self._state, self._record, operation)
 
 
@@ -116,12 +111,8 @@ class ExecutableChildGraphNode(ExecutableGraphNode):
             self._update(_operations.child_operation, source)
 
 
-def executable_node(graph: Graph, node: GraphNode) -> ExecutableGraphNode:
-    record = record_of(node)
-    node._state.require(record)
-    cls = globals().get(f"Executable{record.kind}", ExecutableGraphNode)
-    if cls is ExecutableGraphNode:
-        raise TypeError(f"An executable graph cannot change its {record.kind}.")
-    view: ExecutableGraphNode = object.__new__(cls)
-    view._graph, view._state, view._record = graph, node._state, record
-    return view
+# By the kind of the definition's node.
+CLASSES = {
+    cls.__name__.removeprefix("Executable"): cls
+    for cls in (*ExecutableGraphNode.__subclasses__(), *_Switchable.__subclasses__())
+}

@@ -7,7 +7,8 @@ from libcpp.vector cimport vector
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._code.kernel cimport Kernel, kernel_symbol, wrap_kernel
+from cuda.core._code.kernel cimport Kernel, wrap_kernel
+from cuda.core._code.plan cimport Plan, kernel_symbol, new_plan
 from cuda.core._driver.runtime cimport check, skip_driver_log
 from cuda.core._launch.arguments cimport ArgumentBuffer, register_packer
 from cuda.core._launch.config cimport LaunchConfig, NativeConfig
@@ -64,9 +65,9 @@ def kernel_operation(
     operation.context = state.context_for(record)
     check(work.begin_node(operation.context), "Adding a kernel node")
     prepare(&work, config, kernel, PySequence_Fast_ITEMS(args), len(args), &native, &packed)
-    operation.arguments.assign(packed.bytes, packed.bytes + (<Kernel>kernel).plan_bytes)
+    operation.arguments.assign(packed.bytes, packed.bytes + (<Kernel>kernel).plan.size)
     operation.pointers.reserve(len(args))
-    for parameter in (<Kernel>kernel).plan:
+    for parameter in (<Kernel>kernel).plan.parameters:
         operation.pointers.push_back(operation.arguments.data() + parameter.offset)
     for index in range(native.numAttrs):
         # This one only loosens the order in a stream. In a graph the edges give the order.
@@ -75,7 +76,7 @@ def kernel_operation(
 
     cdef cu.CUDA_KERNEL_NODE_PARAMS_v3* params = &operation.params.kernel
     operation.params.type = cu.CU_GRAPH_NODE_TYPE_KERNEL
-    params.kern, params.ctx = (<Kernel>kernel).kernel, operation.context.get().handle
+    params.kern, params.ctx = (<Kernel>kernel).plan.kernel, operation.context.get().handle
     params.gridDimX, params.gridDimY, params.gridDimZ = native.gridDimX, native.gridDimY, native.gridDimZ
     params.blockDimX, params.blockDimY, params.blockDimZ = native.blockDimX, native.blockDimY, native.blockDimZ
     params.sharedMemBytes, params.kernelParams = native.sharedMemBytes, operation.pointers.data()
@@ -97,7 +98,9 @@ def kernel_update(
         raise ValueError("A new kernel needs its arguments: pass args, or args=() if it has none.")
     if kernel is None:
         kernel = read_kernel(state, record)
-    current = read_config(state, record)
+    # A node that we gave no attributes has none to clear.
+    is_plain = config is not None and old.attributes == () and not state.tree.may_change_unseen
+    current = None if is_plain else read_config(state, record)
     values = read_arguments(state, record, kernel) if args is None else tuple(args)
     wanted = current if config is None else config
     cdef KernelOperation operation = kernel_operation(state, record, wanted, kernel, values)
@@ -106,7 +109,7 @@ def kernel_update(
         uses.box, uses.arguments = old.box, old.arguments
     if config is None:
         uses.attributes = old.attributes
-    else:
+    elif not is_plain:
         operation.stale = old.attributes or ()
         operation.stale += (cu.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,) * (current.cluster is not None)
         operation.stale += (cu.CU_LAUNCH_ATTRIBUTE_COOPERATIVE,) * current.is_cooperative
@@ -147,6 +150,20 @@ def read_config(GraphState state, NodeRecord record) -> LaunchConfig:
     return LaunchConfig(**fields)
 
 
+def check_same_attributes(GraphState state, NodeRecord record, LaunchConfig config not None) -> None:
+    """Raise unless `config` has the node's cluster, and is cooperative if that is."""
+    cdef KernelUses uses = state.uses_of(record)
+    if uses is not None and uses.attributes == () and not state.tree.may_change_unseen:
+        if not config.cluster_size.x and not config.is_cooperative:
+            return
+    fixed = read_config(state, record)
+    if ((config.cluster or (1, 1, 1)), config.is_cooperative) != (fixed.cluster or (1, 1, 1), fixed.is_cooperative):
+        raise NotImplementedError(
+            f"An executable node keeps cluster={fixed.cluster} and is_cooperative={fixed.is_cooperative}. "
+            "To change them, update the definition's node and instantiate it again."
+        )
+
+
 def read_kernel(GraphState state, NodeRecord record) -> Kernel:
     cdef ResourceRef library
     with state.tree.lock:
@@ -156,13 +173,13 @@ def read_kernel(GraphState state, NodeRecord record) -> Kernel:
         if params.kern == NULL:
             raise RuntimeError("This node runs another library's function, for which there is no Kernel.")
         library.reset(new PythonBox(state.inherited))
-        return wrap_kernel(params.kern, library.get(), None, kernel_symbol(params.kern))
+        return wrap_kernel(new_plan(params.kern, library.get(), kernel_symbol(params.kern)), None)
 
 
 cdef tuple read_arguments(GraphState state, NodeRecord record, Kernel kernel):
     params = read_params(state, record)
-    kernel.make_plan()
-    if params.kernelParams == NULL and kernel.plan.size():
+    cdef Plan plan = kernel.made_plan()
+    if params.kernelParams == NULL and plan.parameters.size():
         raise ValueError("Another library packed this node's arguments, so they cannot be reused: pass args.")
-    values = [(<char*>params.kernelParams[i])[:kernel.plan[i].size] for i in range(kernel.plan.size())]
+    values = [(<char*>params.kernelParams[i])[:plan.parameters[i].size] for i in range(plan.parameters.size())]
     return tuple(map(PackedArgument, values))

@@ -6,6 +6,7 @@ from libc.stdint cimport uint64_t
 cimport cuda_h as cu
 from cuda_h cimport driver
 
+from cuda.core._driver.attribute_rows cimport AttributeOwner, attribute_owner
 from cuda.core._driver.runtime cimport as_address, check
 from cuda.core._execution.stream cimport begin_on
 from cuda.core._lifetime.handles cimport IN_STREAM, MemoryBox, MemoryRef, RelaxedCapture, Submission, drain_all
@@ -28,11 +29,15 @@ class GraphMemoryResource(MemoryResource):
     """
 
     def __new__(cls, device_id: int | Device) -> Self:
+        if type(device_id) is int and (known := resources.get((cls, device_id))) is not None:
+            return known
         device = Device(device_id)
         if not device.properties.memory_pools_supported:
             raise RuntimeError(f"{device} lacks memory_pools_supported, which a graph needs to allocate.")
         resource = MemoryResource.__new__(cls)
         resource._device_id = device.device_id
+        resource._attributes = attribute_owner(
+            GraphMemoryResourceAttributes, read_attribute, write_attribute, None, device.device_id)
         return resources.setdefault((cls, resource._device_id), resource)
 
     def __init__(self, device_id: int | Device) -> None:
@@ -77,7 +82,7 @@ class GraphMemoryResource(MemoryResource):
     @property
     def attributes(self) -> GraphMemoryResourceAttributes:
         """How much memory the device's graphs have."""
-        return GraphMemoryResourceAttributes(self)
+        return self._attributes
 
     @property
     def device_id(self) -> int:
@@ -94,10 +99,13 @@ class GraphMemoryResource(MemoryResource):
         """False: the CPU cannot use this memory."""
         return False
 
-    def _read(self, cu.CUgraphMem_attribute name) -> int:
-        cdef uint64_t value
-        check(driver.cuDeviceGetGraphMemAttribute(self._device_id, name, &value), "Reading graph memory use")
-        return value
 
-    def _write(self, cu.CUgraphMem_attribute name, uint64_t value) -> None:
-        check(driver.cuDeviceSetGraphMemAttribute(self._device_id, name, &value), "Resetting a high-water mark")
+cdef object read_attribute(AttributeOwner owner, int code):
+    cdef uint64_t value
+    check(driver.cuDeviceGetGraphMemAttribute(owner.device, <cu.CUgraphMem_attribute>code, &value), "attributes")
+    return value
+
+
+cdef int write_attribute(AttributeOwner owner, int code, object number) except -1:
+    cdef uint64_t value = number
+    return check(driver.cuDeviceSetGraphMemAttribute(owner.device, <cu.CUgraphMem_attribute>code, &value), "attributes")

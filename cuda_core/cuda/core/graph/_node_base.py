@@ -5,12 +5,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, MutableSet
-from typing import TYPE_CHECKING, Any, Never
+from typing import TYPE_CHECKING, Any, Generic, Never, TypeVar
 
 from cuda.core._support.enums import GraphMemoryType
 from cuda.core._support.lazy import bindings
 from cuda.core.graph import _kernels, _operations
-from cuda.core.graph._state import finished_state, public_classes
+from cuda.core.graph._state import Place, Remembered, finished_state, public_classes
 
 if TYPE_CHECKING:
     from cuda.bindings.driver import CUgraphNode, CUgraphNodeType
@@ -24,13 +24,25 @@ if TYPE_CHECKING:
     from cuda.core.graph._definition import GraphDefinition
     from cuda.core.graph._state import GraphCondition, GraphState, NodeRecord, Operation
 
+T = TypeVar("T")
 
-class _NodeAdder:
+
+class Kept(Remembered, Generic[T]):
+    """`Remembered` as a decorator, with the function's docstring and type."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        super().__init__(read)
+        self.__doc__, self.fget = read.__doc__, read
+
+    if TYPE_CHECKING:
+
+        def __get__(self, instance: object, owner: type | None = None) -> T: ...
+
+
+class _NodeAdder(Place):
     """Where a new node can start: in a definition, with nothing before it, or after a node."""
 
-    __slots__ = ("__weakref__", "_record", "_state")
-    _record: NodeRecord | None
-    _state: GraphState
+    __slots__ = ()
 
     def __init_subclass__(cls) -> None:
         public_classes.setdefault(cls.__name__, cls)
@@ -123,7 +135,6 @@ class _NodeAdder:
 class GraphNode(_NodeAdder):
     """One node of a definition. Its methods add nodes that wait for it."""
 
-    _record: NodeRecord
     _shown = ""  # The template for what `repr` shows beside the handle.
     _last_parameters: dict[str, Any] | None = None
 
@@ -149,7 +160,7 @@ class GraphNode(_NodeAdder):
     @property
     def pred(self) -> AdjacencySet:
         """The nodes that this one waits for, as a set that can be edited or assigned to."""
-        return AdjacencySet(self, is_forward=False)
+        return AdjacencySet(self, False)
 
     @pred.setter
     def pred(self, nodes: Iterable[GraphNode] | GraphNode) -> None:
@@ -158,13 +169,13 @@ class GraphNode(_NodeAdder):
     @property
     def succ(self) -> AdjacencySet:
         """The nodes that wait for this one, as a set that can be edited or assigned to."""
-        return AdjacencySet(self, is_forward=True)
+        return AdjacencySet(self, True)
 
     @succ.setter
     def succ(self, nodes: Iterable[GraphNode] | GraphNode) -> None:
         self.succ._assign(nodes)
 
-    @property
+    @Kept
     def graph(self) -> GraphDefinition:
         """The definition that holds the node."""
         return self._state.definition()
@@ -177,12 +188,7 @@ class GraphNode(_NodeAdder):
     @property
     def handle(self) -> CUgraphNode | None:
         """The driver's handle, or None once the node is destroyed."""
-        return self._record.handle if self.is_valid else None
-
-    @property
-    def is_valid(self) -> bool:
-        """False once the node, or its graph, has been destroyed."""
-        return bool(self._record.address) and self._state.is_valid
+        return self._state.expose_node(self._record) if self.is_valid else None
 
     @property
     def local_id(self) -> int:
@@ -218,7 +224,7 @@ class AdjacencySet(MutableSet[GraphNode]):
         return self._state.neighbours(self._record, self._is_forward)
 
     def __contains__(self, x: object) -> bool:
-        return isinstance(x, GraphNode) and x._record in self._records()
+        return isinstance(x, GraphNode) and self._state.has_edge(self._record, record_of(x), self._is_forward)
 
     def __iter__(self) -> Iterator[GraphNode]:
         with self._state.lock:
@@ -238,27 +244,28 @@ class AdjacencySet(MutableSet[GraphNode]):
 
     def update(self, *others: Iterable[GraphNode] | GraphNode) -> None:
         """Add an edge for each node in each of `others`."""
-        for node in self._checked(*others):
-            self.add(node)
+        for record in self._checked(*others):
+            self._state.set_edge(self._record, record, self._is_forward, True)
 
     def clear(self) -> None:
         """Remove all the edges."""
         self._assign(())
 
-    def _checked(self, *groups: Iterable[GraphNode] | GraphNode) -> dict[GraphNode, None]:
+    def _checked(self, *groups: Iterable[GraphNode] | GraphNode) -> dict[NodeRecord, None]:
         """All the nodes are checked before any edge changes."""
-        unique = dict.fromkeys(n for group in groups for n in ([group] if isinstance(group, GraphNode) else group))
-        for node in unique:
-            self._state.require(record_of(node))
+        unique = {record_of(n): None for group in groups for n in ([group] if isinstance(group, GraphNode) else group)}
+        for record in unique:
+            self._state.require(record)
         return unique
 
     def _assign(self, nodes: Iterable[GraphNode] | GraphNode) -> None:
         with self._state.lock:
             wanted = self._checked(nodes)
-            for node in self:
-                if node not in wanted:
-                    self.discard(node)
-            self.update(wanted)
+            for record in self._records():
+                if record not in wanted:
+                    self._state.set_edge(self._record, record, self._is_forward, False)
+            for record in wanted:
+                self._state.set_edge(self._record, record, self._is_forward, True)
 
     def __repr__(self) -> str:
         return "{" + ", ".join(map(repr, self)) + "}"
@@ -267,4 +274,5 @@ class AdjacencySet(MutableSet[GraphNode]):
 def record_of(node: object) -> NodeRecord:
     if not isinstance(node, GraphNode):
         raise TypeError(f"Expected a GraphNode, not {type(node).__name__}")
-    return node._record
+    record: NodeRecord = node._state and node._record  # Reading the state refuses a node that was never initialised.
+    return record

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from cuda.core._support.enums import GraphConditionalType
 from cuda.core.graph import _kernels, _operations
-from cuda.core.graph._node_base import GraphNode
+from cuda.core.graph._node_base import GraphNode, Kept
 from cuda.core.graph._state import finished_state
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Field(property, Generic[T]):
+class Field(Kept[T]):
     """One of the parameters that the node's `_read` gets from the driver."""
 
     def __init__(self, doc: str) -> None:
@@ -30,10 +30,6 @@ class Field(property, Generic[T]):
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
-
-    if TYPE_CHECKING:
-
-        def __get__(self, node: object, owner: type | None = None, /) -> T: ...  # type: ignore[override]
 
 
 def _update(node: GraphNode, make: Callable[..., Operation], *values: object) -> None:
@@ -54,7 +50,7 @@ class KernelNode(GraphNode):
     block = Field[tuple[int, int, int]]("Threads in a block.")
     shmem_size = Field[int]("Bytes of dynamic shared memory for each block.")
 
-    @property
+    @Kept
     def kernel(self) -> Kernel:
         """The kernel that runs."""
         return _kernels.read_kernel(self._state, self._record)
@@ -170,7 +166,7 @@ class EventWaitNode(_EventNode):
 class HostCallbackNode(GraphNode):
     """A host function."""
 
-    @property
+    @Kept
     def callback(self) -> Callable[[], object] | None:  # type: ignore[override]
         """The Python callable, or None for a C function. To add a callback after this one, use `join().callback`."""
         target = _operations.read_callback(self._state, self._record)
@@ -188,7 +184,7 @@ class HostCallbackNode(GraphNode):
 class ChildGraphNode(GraphNode):
     """A whole graph as one node."""
 
-    @property
+    @Kept
     def child_graph(self) -> GraphDefinition:
         """The node's own copy of the graph, which can be edited."""
         self._state.require(self._record)
@@ -225,7 +221,7 @@ class ConditionalNode(GraphNode):
         """The condition that steers it."""
         return self._record.condition
 
-    @property
+    @Kept
     def branches(self) -> tuple[GraphDefinition, ...]:
         """The bodies. They may hold kernels, copies, memsets, children and conditionals."""
         self._state.require(self._record)
@@ -240,7 +236,7 @@ class IfNode(ConditionalNode):
 
     _type = GraphConditionalType.IF
 
-    @property
+    @Kept
     def then(self) -> GraphDefinition:
         """The body."""
         return self.branches[0]
@@ -251,12 +247,12 @@ class IfElseNode(ConditionalNode):
 
     _type = GraphConditionalType.IF
 
-    @property
+    @Kept
     def then(self) -> GraphDefinition:
         """What runs if the condition is not zero."""
         return self.branches[0]
 
-    @property
+    @Kept
     def else_(self) -> GraphDefinition:
         """What runs if the condition is zero."""
         return self.branches[1]
@@ -267,7 +263,7 @@ class WhileNode(ConditionalNode):
 
     _type = GraphConditionalType.WHILE
 
-    @property
+    @Kept
     def body(self) -> GraphDefinition:
         """What repeats. One of its kernels must in the end clear the condition."""
         return self.branches[0]

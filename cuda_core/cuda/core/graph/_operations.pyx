@@ -27,7 +27,7 @@ cdef object events = weakref.WeakValueDictionary()  # Those in our nodes, by han
 
 
 cdef Operation begin(GraphState state, NodeRecord record, cu.CUgraphNodeType type_):
-    cdef Operation operation = Operation()
+    cdef Operation operation = Operation.__new__(Operation)
     operation.params.type, operation.context, operation.uses = type_, state.context_for(record), {}
     return operation
 
@@ -74,7 +74,8 @@ def memset_operation(
     cdef Operation operation = begin(state, record, cu.CU_GRAPH_NODE_TYPE_MEMSET)
     cdef cu.CUDA_MEMSET_NODE_PARAMS_v2* params = &operation.params.memset
     old = None if record is None else state.uses_of(record) or {}
-    now = {} if record is None else read_memset(state, record)
+    is_whole = not any([part is None for part in (dst, value, width, height, pitch)])
+    now = {} if record is None or is_whole else read_memset(state, record)
     params.ctx = operation.context.get().handle
     params.dst = operand(operation, "dst", dst, owner, old, now.get("dptr", 0))
     params.width = as_size(now.get("width") if width is None else width)
@@ -191,13 +192,15 @@ def event_operation(GraphState state, NodeRecord record: NodeRecord | None, even
         raise TypeError(f"event must be an Event, not {type(event).__name__}")
     cdef EventRef box = (<Event>event).pin()
     cdef Operation operation
+    box.get().is_shared.store(True)
     if is_wait:
         operation = begin(state, record, cu.CU_GRAPH_NODE_TYPE_WAIT_EVENT)
         operation.params.eventWait.event = box.get().handle
     else:
         operation = begin(state, record, cu.CU_GRAPH_NODE_TYPE_EVENT_RECORD)
         operation.params.eventRecord.event = box.get().handle
-    operation.uses["event"] = events.setdefault(<size_t>box.get().handle, wrap_event(box.get()))
+    known = events.get(<size_t>box.get().handle)
+    operation.uses["event"] = known or events.setdefault(<size_t>box.get().handle, wrap_event(box.get()))
     return operation
 
 

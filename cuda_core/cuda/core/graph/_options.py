@@ -1,6 +1,6 @@
 """Options for instantiating and printing graphs."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from cuda.core._support.lazy import publish
 from cuda.core._support.protocols import IsStreamType
@@ -51,7 +51,7 @@ class GraphDebugPrintOptions:
 
 def dot_flags(options: GraphDebugPrintOptions) -> int:
     """The fields are in the order of the bits of `CUgraphDebugDot_flags`."""
-    return sum(1 << bit for bit, field in enumerate(fields(GraphDebugPrintOptions)) if getattr(options, field.name))
+    return sum([1 << bit for bit, name in enumerate(GraphDebugPrintOptions.__match_args__) if getattr(options, name)])
 
 
 publish(GraphCompleteOptions, GraphDebugPrintOptions, package="cuda.core.graph")

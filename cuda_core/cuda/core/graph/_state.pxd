@@ -17,6 +17,7 @@ cdef class Tree:
     cdef object lock
     cdef dict uses
     cdef bint is_exposed
+    cdef bint may_change_unseen  # The handle of the graph or of a node has been given out.
 
 
 cdef class GraphCondition:
@@ -60,7 +61,7 @@ cdef class GraphState:
     cdef dict index
     cdef list unindexed
     cdef object key, inherited
-    cdef public object wrapper
+    cdef object wrapper
 
     cdef cu.CUgraph pin(self) except NULL
     cdef cu.CUgraph pin_finished(self) except NULL
@@ -76,6 +77,15 @@ cdef class GraphState:
     cdef NodeRecord record_of(self, cu.CUgraphNode node)
     cdef int adopt_bodies(self, NodeRecord record, cu.CUgraphNodeParams* params) except -1
     cdef int forget_bodies(self, NodeRecord record) except -1
+
+
+cdef class Place:
+    cdef GraphState state
+    cdef NodeRecord record
+    cdef dict known
+    cdef object __weakref__
+
+    cdef bint exists(self) noexcept
 
 
 cdef object untracked(object container)

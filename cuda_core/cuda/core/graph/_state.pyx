@@ -18,12 +18,12 @@ from cuda.core._driver.runtime cimport binding, check, driver_error, require_dri
 from cuda.core._execution.context cimport any_context
 from cuda.core._launch.arguments cimport register_packer
 from cuda.core._launch.packer cimport Argument, Packer, pack_address
-from cuda.core._lifetime.handles cimport ContextScope, PythonBox, RelaxedCapture, attach, current_context
+from cuda.core._lifetime.handles cimport ContextScope, PythonBox, RelaxedCapture, any_capture, attach, current_context
 
 import itertools
 import operator
 import os
-import threading
+from _thread import RLock
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._driver.runtime import driver_version
@@ -92,10 +92,6 @@ cdef class NodeRecord:
     def address(self) -> int:
         return <size_t>self.node
 
-    @property
-    def handle(self) -> CUgraphNode:
-        return binding("CUgraphNode", <size_t>self.node)
-
 
 cdef class Operation:
     """The checked parameters of a node, and what they use."""
@@ -163,7 +159,7 @@ cdef class GraphState:
 
     cdef cu.CUgraph pin_finished(self) except NULL:
         self.pin()
-        if self.tree.box.get().open_captures().size():
+        if any_capture() and self.tree.box.get().open_captures().size():
             raise RuntimeError("Part of this graph is still being built: call end_building() on each of its builders.")
         return self.graph
 
@@ -208,8 +204,12 @@ cdef class GraphState:
             if self.is_valid and not self.tree.is_exposed:
                 uses.reset(new PythonBox(self.tree.uses))
                 check(attach(self.tree.box.get().handle, uses.get(), NULL), "GraphDefinition.handle")
-                self.tree.is_exposed = True
+                self.tree.is_exposed = self.tree.may_change_unseen = True
             return binding("CUgraph", self.address if self.is_valid else 0)
+
+    def expose_node(self, NodeRecord record) -> CUgraphNode:
+        self.tree.may_change_unseen = True
+        return binding("CUgraphNode", <size_t>record.node)
 
     cpdef object add(self, Operation operation, NodeRecord after: NodeRecord | None, tuple others=()):
         """A new node that waits for `after`, unless that is None, and for the records in `others`."""
@@ -228,7 +228,7 @@ cdef class GraphState:
         if node is None:
             cls = <type>public_classes[record.kind]
             node = cls.__new__(cls)
-            node._state, node._record = self, record
+            (<Place>node).state, (<Place>node).record = self, record
             record.wrapper = untracked(PyWeakref_NewRef(node, None))
         return node
 
@@ -237,8 +237,8 @@ cdef class GraphState:
         with self.tree.lock:
             definition = self.wrapper and self.wrapper()
             if definition is None:
-                definition = object.__new__(public_classes["GraphDefinition"])
-                definition._state, definition._record = self, None
+                definition = Place.__new__(public_classes["GraphDefinition"])
+                (<Place>definition).state = self
                 self.wrapper = PyWeakref_NewRef(definition, None)
         return definition
 
@@ -270,7 +270,7 @@ cdef class GraphState:
         cdef ContextScope scope
         cdef RelaxedCapture relaxed
         cdef cu.CUgraphNode node
-        what = f"{record.kind}.update".encode()
+        cdef const char* what = "Updating a node"
         with self.tree.lock:
             node = self.node_of(record)
             check(scope.enter(operation.context), what)
@@ -278,6 +278,7 @@ cdef class GraphState:
             operation.before_update(node)
             check(driver.cuGraphNodeSetParams(node, &operation.params), what)
             self.tree.uses[record.key] = operation.uses
+            forget_parameters(record)
             self.forget_bodies(record)
             self.adopt_bodies(record, &operation.params)
             operation.configure(node)
@@ -288,6 +289,7 @@ cdef class GraphState:
             check(driver.cuGraphDestroyNode(self.node_of(record)), "GraphNode.destroy")
             del self.records()[<size_t>record.node]
             record.node = NULL
+            forget_parameters(record)
             self.forget_bodies(record)
             self.tree.uses.pop(record.key, None)
 
@@ -314,12 +316,15 @@ cdef class GraphState:
     cdef int forget_bodies(self, NodeRecord record) except -1:
         cdef GraphState body
         cdef NodeRecord inner
+        if not record.bodies:
+            return 0
         pending, record.bodies = list(record.bodies), ()
         while pending:
             body = pending.pop()
             body.graph = NULL
             for inner in body.records().values():
                 inner.node = NULL
+                forget_parameters(inner)
                 pending += inner.bodies
                 self.tree.uses.pop(inner.key, None)
             body.index, body.inherited = {}, None
@@ -368,6 +373,14 @@ cdef class GraphState:
                 read_edges(self.node_of(record), is_forward, nodes, edges)
             return [self.record_of(node) for node in nodes]
 
+    def has_edge(self, NodeRecord record, NodeRecord other, bint is_forward) -> bool:
+        cdef vector[cu.CUgraphNode] nodes
+        cdef vector[cu.CUgraphEdgeData] edges
+        with self.tree.lock:
+            if record.node != NULL and other.node != NULL and other.graph_key is self.key:
+                read_edges(self.node_of(other), not is_forward, nodes, edges)
+            return any([node == record.node for node in nodes])
+
     def set_edge(self, NodeRecord record, NodeRecord other, bint is_forward, bint is_wanted) -> None:
         """Add or remove the edge from `record` to `other`, or the other way round. It may be so already."""
         cdef vector[cu.CUgraphNode] nodes
@@ -404,7 +417,9 @@ cdef class GraphState:
         return new_condition(handle, context, self.tree)
 
     def print_dot(self, path: str | os.PathLike[str], options: object) -> None:
-        cdef unsigned flags = _options.dot_flags(as_options(_options.GraphDebugPrintOptions, options))
+        cdef unsigned flags = 0
+        if options is not None:
+            flags = _options.dot_flags(as_options(_options.GraphDebugPrintOptions, options))
         name = os.fsencode(path)
         if b"\0" in name:
             raise ValueError(f"A path cannot hold a null character: {path!r}")
@@ -431,6 +446,73 @@ cdef class GraphState:
         return local, for_tools
 
 
+cdef class Place:
+    """The base of a definition, whose `_record` is None, and of a node."""
+
+    cdef bint exists(self) noexcept:
+        return (
+            self.state is not None and self.state.graph != NULL and self.state.tree.box.get().is_usable()
+            and (self.record is None or self.record.node != NULL)
+        )
+
+    @property
+    def _state(self) -> GraphState:
+        if self.state is None:
+            raise RuntimeError(f"This {type(self).__name__} was never initialised.")
+        return self.state
+
+    @property
+    def _record(self) -> Any:
+        return self.record
+
+    def _start_empty(self) -> None:
+        cdef cu.CUgraph graph
+        cdef ContextRef no_context
+        if self.state is not None:
+            raise TypeError("This GraphDefinition has been initialised before: make a new one.")
+        check(driver.cuGraphCreate(&graph, 0), "GraphDefinition")
+        self.state = root_state(new GraphBox(graph), no_context)
+        self.state.wrapper = PyWeakref_NewRef(self, None)
+
+    @property
+    def is_valid(self) -> bool:
+        """False once this, or the node that held its graph, is destroyed or replaced, or its capture has failed."""
+        return self.exists()
+
+
+cdef class Remembered:
+    """A read-only property of a node, which is worked out again only if the node may have changed."""
+
+    cdef object read
+
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self.read = read
+
+    def __get__(self, instance: Any, owner: Any) -> Any:
+        if instance is None:
+            return self
+        cdef Place place = <Place?>instance
+        if not place.exists() or place.state.tree.may_change_unseen:
+            return self.read(place)
+        with cython.critical_section(place):
+            if place.known is None:
+                place.known = {}
+            known = place.known
+        if (value := known.get(self, known)) is known:
+            value = known[self] = self.read(place)  # If an update has come between, this dictionary is no longer used.
+        return value
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        raise AttributeError("A node's parameters are changed by its update method.")
+
+
+cdef int forget_parameters(NodeRecord record) except -1:
+    if record.wrapper is not None and (place := record.wrapper()) is not None:
+        with cython.critical_section(place):
+            (<Place>place).known = None
+    return 0
+
+
 cdef int read_edges(
     cu.CUgraphNode node, bint is_forward, vector[cu.CUgraphNode]& nodes, vector[cu.CUgraphEdgeData]& edges
 ) except -1:
@@ -442,6 +524,8 @@ cdef int read_edges(
             check(driver.cuGraphNodeGetDependentNodes(node, nodes.data(), edges.data(), &count), "GraphNode.succ")
         else:
             check(driver.cuGraphNodeGetDependencies(node, nodes.data(), edges.data(), &count), "GraphNode.pred")
+        if not count:
+            break
     return 0
 
 
@@ -470,15 +554,8 @@ cdef GraphState new_state(Tree tree, cu.CUgraph graph, ContextRef context, objec
 cdef GraphState root_state(GraphBox* box, ContextRef context):
     cdef Tree tree = Tree.__new__(Tree)
     tree.box.reset(box)
-    tree.lock, tree.uses = threading.RLock(), {}
+    tree.lock, tree.uses = RLock(), {}
     return new_state(tree, box.handle, context, None)
-
-
-def empty_state() -> GraphState:
-    cdef cu.CUgraph graph
-    cdef ContextRef no_context
-    check(driver.cuGraphCreate(&graph, 0), "GraphDefinition")
-    return root_state(new GraphBox(graph), no_context)
 
 
 def finished_state(source: GraphBuilder | GraphDefinition, role: str) -> GraphState:

@@ -203,6 +203,7 @@ inline std::vector<Ref<Capture>> GraphBox::open_captures() {
 }
 
 inline bool GraphBox::is_usable() {
+    if (!any_capture()) return !health;
     auto is_active = [](const Ref<Capture>& capture) { return is_actively_capturing(*capture->stream); };
     std::vector<Ref<Capture>> open = open_captures();
     return !health && std::all_of(open.begin(), open.end(), is_active);

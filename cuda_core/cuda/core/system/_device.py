@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 from cuda.bindings import nvml
 
@@ -20,11 +20,12 @@ from cuda.core.system._board import (
     RepairStatus,
     Utilization,
 )
+from cuda.core.system._calls import NvmlObject, call
 from cuda.core.system._clocks import ClockInfo, GpuDynamicPstatesInfo, known_pstate, known_pstates
 from cuda.core.system._events import DeviceEvents, event_mask
 from cuda.core.system._fields import FieldValue, FieldValues, as_requests
 from cuda.core.system._links import NvlinkInfo, PciInfo
-from cuda.core.system._nvml import NvmlObject, Reading, Setting, as_number, call, check_index, items, pair, set_bits
+from cuda.core.system._nvml import Reading, Setting, as_number, check_index, items, pair, set_bits
 from cuda.core.system._thermal import CoolerInfo, FanInfo, Temperature
 from cuda.core.system.typing import (
     AddressingMode,
@@ -49,6 +50,7 @@ def brand_name(code: int) -> str:
     return BRANDS[code if 0 <= code < len(BRANDS) else 0]
 
 
+@cache
 def architecture(code: int) -> DeviceArch:
     return next((arch for arch in DeviceArch if arch == code), DeviceArch.UNKNOWN)
 
@@ -128,7 +130,7 @@ class Device(NvmlObject):
     def __init__(
         self, *, index: int | None = None, uuid: bytes | str | None = None, pci_bus_id: bytes | str | None = None
     ) -> None:
-        if sum(name is not None for name in (index, uuid, pci_bus_id)) != 1:
+        if (index is None) + (uuid is None) + (pci_bus_id is None) != 2:
             raise ValueError(f"Give exactly one of index, uuid and pci_bus_id, not {index=}, {uuid=}, {pci_bus_id=}.")
         try:
             if uuid is not None:

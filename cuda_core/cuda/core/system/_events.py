@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import nvml
 
-from cuda.core.system._nvml import Choice, Field, Record, call
+from cuda.core.system._calls import call
+from cuda.core.system._nvml import Choice, Field, Record
 from cuda.core.system.typing import EventType
 
 if TYPE_CHECKING:

@@ -56,4 +56,5 @@ class FieldValues(Records[FieldValue]):
 
     def validate(self) -> None:
         """Raise the first field's error, if any failed."""
-        self.get_all_values()
+        if any([field._status for field in self._records]):
+            self.get_all_values()

@@ -6,15 +6,16 @@ from contextlib import suppress
 from cuda.bindings import nvml
 
 from cuda.core._support.values import as_integer
+from cuda.core.system._calls import call
 from cuda.core.system._device import Device
 from cuda.core.system._events import EventSet, event_mask
-from cuda.core.system._nvml import Field, Record, Records, call, handle_of, items
+from cuda.core.system._nvml import Field, Record, Records, handle_of, items
 from cuda.core.system.typing import GpuP2PCapsIndex, GpuP2PStatus, GpuTopologyLevel, SystemEventType
 
 
 def get_num_devices() -> int:
     """How many GPUs the machine has, whatever CUDA_VISIBLE_DEVICES says."""
-    return Device.get_device_count()
+    return int(call("device_get_count_v2"))
 
 
 def get_user_mode_driver_version() -> tuple[int, ...]:
@@ -40,6 +41,8 @@ def get_driver_branch() -> str:
 
 def get_process_name(pid: int) -> str:
     """The name of a process. Raises `NotFoundError` if there is no such process."""
+    with suppress(nvml.NotFoundError):
+        return str(call("system_get_process_name", pid))
     # NVML may know the name only once it has listed the process on a device.
     for index in range(get_num_devices()):
         with suppress(nvml.NvmlError):

@@ -1,44 +1,16 @@
-"""The one way into NVML, and the descriptors that make each of its readings a table row."""
+"""The descriptors that make each of NVML's readings a table row."""
 
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import StrEnum
 from functools import cache
-from typing import Any, Generic, Never, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Never, Self, TypeVar, overload
 
-from cuda.bindings import nvml
+from cuda.core.system._calls import BaseRow, NvmlObject
 
 T = TypeVar("T")
-
-
-@cache
-def initialize(pid: int) -> None:
-    """Start NVML once in each process: a forked child cannot use its parent's connection to the driver."""
-    try:
-        nvml.init_v2()
-    except RuntimeError as error:
-        error.args = ("NVML (libnvidia-ml.so.1) was not found. Install the NVIDIA driver, which includes it.",)
-        raise
-
-
-def call(function: str, *arguments: object) -> Any:
-    """Call a function of `cuda.bindings.nvml`. NVML's errors are a bare "Not Supported", so add what was asked."""
-    for argument in arguments:
-        if isinstance(argument, float) and not argument.is_integer():  # cuda-bindings would drop the fraction.
-            raise TypeError(f"NVML's {function} takes whole numbers, not {argument}.")
-    try:
-        initialize(os.getpid())
-        return getattr(nvml, function)(*arguments)
-    except nvml.NvmlError as error:
-        error.args = (f"{error} (in NVML's {function})",)
-        raise
-    except RuntimeError as error:
-        if type(error).__name__ == "FunctionNotFoundError":  # cuda-bindings keeps this class private.
-            error.args = (f"This driver's NVML lacks {function}. Install a newer NVIDIA driver.",)
-        raise
 
 
 def check_index(kind: str, index: int, count: int) -> None:
@@ -75,9 +47,15 @@ class Choice(StrEnum):
     @classmethod
     def _encode(cls, value: str) -> int:
         """Return NVML's number for a member or its string."""
-        return cls(value)._code
+        return cls._codes()[value] if isinstance(value, str) and value in cls._codes() else cls(value)._code
 
     @classmethod
+    @cache
+    def _codes(cls) -> dict[Any, int]:
+        return {member: member._code for member in cls}
+
+    @classmethod
+    @cache
     def _find(cls, code: int) -> Self | None:
         return next((member for member in cls if member._code == code), None)
 
@@ -92,57 +70,43 @@ class Choice(StrEnum):
     @classmethod
     def _unpack(cls, mask: int) -> list[Self]:
         """Return the members whose bits are set in `mask`."""
-        return [member for member in cls if member._code & mask]
+        return [member for member, code in cls._codes().items() if code & mask]
 
 
-class Row(Generic[T]):
+class Row(BaseRow, Generic[T]):
     """A read-only attribute that is declared in one line. Its value and type come from `convert`."""
 
-    def __init__(self, convert: Callable[[Any], T], source: str, doc: str) -> None:
-        self._convert, self._source, self.__doc__ = convert, source, doc
+    def __init__(self, convert: Callable[[Any], T], source: str, doc: str, arguments: Any = None) -> None:
+        super().__init__(convert, source, arguments)
+        self.__doc__ = doc
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = f"{owner.__name__}.{name}"
 
-    @overload
-    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
-    @overload
-    def __get__(self, instance: object, owner: type | None = None) -> T: ...
-    def __get__(self, instance: object, owner: type | None = None) -> Self | T:
-        return self if instance is None else self._convert(self._read(instance))
+    if TYPE_CHECKING:
+
+        @overload
+        def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+        @overload
+        def __get__(self, instance: object, owner: type | None = None) -> T: ...
+        def __get__(self, instance: object, owner: type | None = None) -> Self | T: ...
 
     def __set__(self, instance: Any, value: Never) -> None:
         raise AttributeError(f"{self._name} is read-only.")
-
-    def _read(self, instance: Any) -> Any:
-        raise NotImplementedError
-
-
-class NvmlObject:
-    """A device or a part of one, such as a fan. `key` holds the leading arguments of every NVML call about it."""
-
-    def __init__(self, *key: int) -> None:
-        self._key = key
-
-    def _call(self, function: str, *arguments: object) -> Any:
-        return call(f"device_{function}", *self._key, *arguments)
 
 
 def handle_of(device: object) -> int:
     if not isinstance(device, NvmlObject):
         raise TypeError(f"Expected a cuda.core.system.Device, not {device!r}. A CUDA device has to_system_device().")
-    return device._key[0]
+    handle: int = device._key[0]
+    return handle
 
 
 class Reading(Row[T]):
     """An attribute of a `NvmlObject` object that calls NVML's `device_get_<source>` each time it is read."""
 
     def __init__(self, convert: Callable[[Any], T], source: str, doc: str, *arguments: int) -> None:
-        super().__init__(convert, source, doc)
-        self._arguments = arguments
-
-    def _read(self, instance: NvmlObject) -> Any:
-        return instance._call(f"get_{self._source}", *self._arguments)
+        super().__init__(convert, source, doc, arguments)
 
 
 class Setting(Reading[T]):
@@ -155,22 +119,22 @@ class Setting(Reading[T]):
 class Field(Row[T]):
     """An attribute of a `Record`: the member `source` of its NVML structure."""
 
-    def _read(self, instance: Record) -> Any:
-        return instance._members[self._source]
-
 
 class Record:
     """Values that NVML reported at one moment."""
 
+    _sources: ClassVar[dict[str, str]] = {}  # The member that each `Field` reads.
+
     def __init__(self, structure: Any) -> None:
         # Copied now, because an item of a cuda-bindings array need not keep the array alive.
-        self._members = {field._source: getattr(structure, field._source) for field in self._fields().values()}
+        self._members = {source: getattr(structure, source) for source in self._sources.values()}
 
-    def _fields(self) -> dict[str, Field[Any]]:
-        return {name: row for name, row in vars(type(self)).items() if isinstance(row, Field)}
+    def __init_subclass__(cls) -> None:
+        if own := {name: row._source for name, row in vars(cls).items() if isinstance(row, Field)}:
+            cls._sources = own
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self._fields())})"
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self._sources)})"
 
 
 class Records(Sequence[T]):

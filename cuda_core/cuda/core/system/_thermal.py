@@ -2,7 +2,8 @@
 
 import warnings
 
-from cuda.core.system._nvml import Field, NvmlObject, Reading, Record, Records, Setting, call, embedded_items, pair
+from cuda.core.system._calls import NvmlObject, call
+from cuda.core.system._nvml import Field, Reading, Record, Records, Setting, embedded_items, pair
 from cuda.core.system.typing import (
     CoolerControl,
     CoolerTarget,

@@ -35,6 +35,8 @@ cdef class Elements(Opaque):
     cdef readonly bint is_surface_load_store
     """Whether a `SurfaceObject` can use it."""
 
+    cdef size_t element_size, size
+
     cdef int describe(self, cu.CUDA_ARRAY3D_DESCRIPTOR* layout) except -1
 
 

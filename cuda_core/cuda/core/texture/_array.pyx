@@ -11,14 +11,15 @@ from cuda.core._lifetime.handles cimport (
     ContextScope, RelaxedCapture, Submission, drain, reclaim, release_before_waiting, release_if_idle,
 )
 from cuda.core._memory.blocking cimport finish_copy
-from cuda.core._memory.buffer cimport Span, read_span
+from cuda.core._memory.buffer cimport read_span
+from cuda.core._memory.host_span cimport Span
+from cuda.core._memory.pageable cimport stage_array
 
-from dataclasses import replace
 from math import prod
 
 from cuda.core._execution.device import Device
 from cuda.core._support.options import as_options
-from cuda.core._support.values import as_integer
+from cuda.core._support.values import as_integer, rechecked
 from cuda.core.texture._formats import CODES, check_array_shape, element_bytes
 from cuda.core.texture._options import MipmappedArrayOptions, OpaqueArrayOptions
 
@@ -64,6 +65,8 @@ cdef class Elements(Opaque):
             raise ValueError(f"The array has CUarray_format {<int>layout.Format:#x}, which is no ArrayFormatType.")
         self.shape = (layout.Width, layout.Height, layout.Depth)[:3 if layout.Depth else 2 if layout.Height else 1]
         self.format, self.num_channels = FORMATS[<int>layout.Format], layout.NumChannels
+        self.element_size = element_bytes(self.format, self.num_channels)
+        self.size = prod(self.shape) * self.element_size
         self.is_surface_load_store = layout.Flags & cu.CUDA_ARRAY3D_SURFACE_LDST != 0
         return 0
 
@@ -84,12 +87,12 @@ cdef class OpaqueArray(Elements):
     @property
     def element_bytes(self) -> int:
         """Bytes in all the channels of one element."""
-        return element_bytes(self.format, self.num_channels)
+        return self.element_size
 
     @property
     def size_bytes(self) -> int:
         """Bytes in all the elements, without the hardware's padding."""
-        return prod(self.shape) * self.element_bytes
+        return self.size
 
     def copy_from(self, src: object, *, stream: IsStreamType) -> None:
         """Fill the array from the first `size_bytes` of a buffer, or of a contiguous host or device array.
@@ -136,12 +139,12 @@ cdef class MipmappedArray(Elements):
 
 
 def create_opaque_array(device_id: int, options: object) -> OpaqueArray:
-    options = replace(as_options(OpaqueArrayOptions, options))  # The copy checks fields that were set later.
+    options = rechecked(as_options(OpaqueArrayOptions, options))
     return allocate(OpaqueArray.__new__(OpaqueArray), device_id, options, 0, "Device.create_opaque_array")
 
 
 def create_mipmapped_array(device_id: int, options: object) -> MipmappedArray:
-    options = replace(as_options(MipmappedArrayOptions, options))
+    options = rechecked(as_options(MipmappedArrayOptions, options))
     cdef MipmappedArray array = MipmappedArray.__new__(MipmappedArray)
     array.num_levels = min(options.num_levels, max(options.shape).bit_length())  # As the driver does, silently.
     return allocate(array, device_id, options, array.num_levels, "Device.create_mipmapped_array")
@@ -166,7 +169,7 @@ cdef Elements allocate(Elements array, int device_id, object options, unsigned i
         reclaim()
         status = create(&handle, &layout, levels)
     check(status, operation)
-    cdef size_t size = prod(options.shape) * element_bytes(options.format, options.num_channels)
+    cdef size_t size = array.size
     array.hold(new OpaqueBox(MIPMAP if levels else ARRAY, handle, size, context, TrackedRef()), handle, device_id)
     return array
 
@@ -201,5 +204,6 @@ cdef int copy(OpaqueArray array, object other, object stream, bint is_out, const
         plan.dstMemoryType, plan.dstArray = cu.CU_MEMORYTYPE_ARRAY, <cu.CUarray>array.address
         plan.srcMemoryType, plan.srcHost, plan.srcDevice = kind, <void*>span.address, span.address
         plan.srcPitch, plan.srcHeight = plan.WidthInBytes, plan.Height
-    check(driver.cuMemcpy3DAsync(&plan, work.handle), operation)
+    if not (span.is_pageable and stage_array(work, &plan, operation)):
+        check(driver.cuMemcpy3DAsync(&plan, work.handle), operation)
     return finish_copy(work, None, span.is_pageable, operation)

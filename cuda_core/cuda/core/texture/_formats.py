@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from cuda.core._execution.device import Device
@@ -19,12 +20,14 @@ CODES = {  # CUarray_format
     ArrayFormatType.FLOAT16: 0x10,
     ArrayFormatType.FLOAT32: 0x20,
 }
+_CHANNEL_BYTES = {format: int(format.lstrip("floatuin")) // 8 for format in CODES}
 
 
 def as_format(value: Any) -> ArrayFormatType:
-    if isinstance(value, type) or hasattr(value, "isnative"):
+    if not isinstance(value, str) and (isinstance(value, type) or hasattr(value, "isnative")):
         value = str(numpy.dtype(value))  # A swapped byte order has no plain name, and so is refused.
-    return as_member("format", ArrayFormatType, value)
+    format: ArrayFormatType = as_member("format", ArrayFormatType, value)
+    return format
 
 
 def as_channels(value: Any) -> int:
@@ -34,9 +37,10 @@ def as_channels(value: Any) -> int:
 
 
 def element_bytes(format: ArrayFormatType, channels: int) -> int:
-    return int(format.lstrip("floatuin")) // 8 * channels
+    return _CHANNEL_BYTES[format] * channels
 
 
+@functools.lru_cache(maxsize=256)  # A refusal is not remembered.
 def check_extent(device_id: int, what: str, shape: tuple[int, ...], *patterns: str) -> None:
     """Raise unless `shape` is within the limits of one pattern, such as "texture2d_linear_{}" for each axis."""
     properties = Device(device_id).properties

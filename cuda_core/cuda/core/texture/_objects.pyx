@@ -6,7 +6,7 @@ from libc.string cimport memset
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._code.kernel cimport POINTER
+from cuda.core._code.plan cimport POINTER
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport context_on
 from cuda.core._launch.arguments cimport register_packer
@@ -15,12 +15,10 @@ from cuda.core._lifetime.handles cimport ContextRef, ContextScope, MemoryRef, Re
 from cuda.core._memory.buffer cimport Buffer, why_unreachable
 from cuda.core.texture._array cimport SURFACE, TEXTURE, Elements, Opaque, OpaqueBox, OpaqueKind
 
-from dataclasses import replace
-
 from cuda.core._execution.device import Device
 from cuda.core._support.enums import AddressModeType
 from cuda.core._support.options import as_options
-from cuda.core._support.values import as_integer, as_member
+from cuda.core._support.values import as_integer, as_member, rechecked
 from cuda.core.texture._descriptor import ResourceDescriptor
 from cuda.core.texture._formats import CODES, check_extent, element_bytes
 from cuda.core.texture._options import TextureObjectOptions
@@ -76,7 +74,7 @@ def create_texture_object(device_id: int, resource: ResourceDescriptor, options:
     cdef TextureObject texture = TextureObject.__new__(TextureObject)
     cdef cu.CUDA_TEXTURE_DESC sampling
     texture.resource, texture.options = as_resource(resource), as_options(TextureObjectOptions, options)
-    options = replace(texture.options)  # The copy checks fields that were set later.
+    options = rechecked(texture.options)
     fill_sampling(&sampling, options)
     format = resource.format or resource.source.format
     is_blended = options.filter_mode == "linear" and resource.kind != "linear"

@@ -34,6 +34,11 @@ def has_nvjitlink() -> bool:
         return False
 
 
+@functools.cache
+def _add_data_function(path: str) -> Any:
+    return ctypes.CDLL(path).nvJitLinkAddData
+
+
 def start(options: LinkerOptions) -> "NvJitLink | DriverLink":
     given(options)  # The options may have been changed since they were checked.
     return NvJitLink(options) if has_nvjitlink() else DriverLink(options)
@@ -70,7 +75,7 @@ class NvJitLink:
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         # nvJitLink reads the name again for later messages. cuda-bindings would pass it a temporary copy.
         self._names.append(source_text.encode(name))
-        add_data = ctypes.CDLL(toolkit.load("nvJitLink").path).nvJitLinkAddData
+        add_data = _add_data_function(toolkit.load("nvJitLink").path)
         handle, kind = ctypes.c_void_p(self.handle.value), int(getattr(self._api.InputType, code_type.upper()))
         if status := self._thread.call(add_data, handle, kind, image, ctypes.c_size_t(len(image)), self._names[-1]):
             raise with_log(self._api.nvJitLinkError(status), self.log("error"))

@@ -1,14 +1,15 @@
 #include "allocator.hpp"
 
 #include <algorithm>
+#include <deque>
 
 namespace cuda_core {
 namespace {
 
 // A freed block may be handed out again at once on the stream that freed it, without asking the driver. Only an exact
 // size matches, so compute-sanitizer still sees each allocation's true end.
-constexpr size_t max_cached_size = 64 << 10;
-constexpr size_t max_cached_blocks = 64;
+constexpr size_t max_cached_size = 64 << 20;
+constexpr size_t max_cached_blocks = 256, max_cached_bytes = 256 << 20;
 
 struct Block {
     CUdeviceptr address = 0;
@@ -17,7 +18,8 @@ struct Block {
     StreamRef stream;
 };
 
-auto& blocks = *new std::vector<Block>;  // Oldest first.
+auto& blocks = *new std::deque<Block>;  // Oldest first.
+size_t cached_bytes = 0;
 PythonLock blocks_lock;
 
 // A cached block on its way back to the driver. As a box, it waits for a capture on its stream to end.
@@ -31,16 +33,18 @@ struct Evicted : MemoryBox {
 void evict(Block block) { MemoryRef(new Evicted(std::move(block))); }
 
 void cache(Block block) {
-    {
-        std::lock_guard guard(blocks_lock);
-        if (!block.stream->closed) {
-            blocks.push_back(std::exchange(block, {}));
-            if (blocks.size() <= max_cached_blocks) return;
-            block = std::move(blocks.front());
-            blocks.erase(blocks.begin());
-        }
+    std::unique_lock guard(blocks_lock);
+    if (block.stream->closed) return guard.unlock(), evict(std::move(block));
+    cached_bytes += block.size;
+    blocks.push_back(std::move(block));
+    while (blocks.size() > max_cached_blocks || cached_bytes > max_cached_bytes) {
+        Block oldest = std::move(blocks.front());
+        blocks.pop_front();
+        cached_bytes -= oldest.size;
+        guard.unlock();
+        evict(std::move(oldest));
+        guard.lock();
     }
-    evict(std::move(block));
 }
 
 CUdeviceptr reuse(const PoolBox& pool, size_t size, const StreamBox& stream) {
@@ -51,6 +55,7 @@ CUdeviceptr reuse(const PoolBox& pool, size_t size, const StreamBox& stream) {
     });
     if (found == blocks.rend()) return 0;
     taken = std::move(*found);
+    cached_bytes -= size;
     blocks.erase(std::next(found).base());
     return taken.address;
 }
@@ -60,10 +65,12 @@ void flush_blocks(const StreamBox* stream) {
     std::vector<Block> flushed;
     {
         std::lock_guard guard(blocks_lock);
+        if (blocks.empty()) return;
         auto stays = [&](const Block& block) { return stream && block.stream.get() != stream; };
         auto first = std::stable_partition(blocks.begin(), blocks.end(), stays);
         flushed.assign(std::make_move_iterator(first), std::make_move_iterator(blocks.end()));
         blocks.erase(first, blocks.end());
+        for (const Block& block : flushed) cached_bytes -= block.size;
     }
     // The driver trims only what it has seen freed. The program may have synced since it dropped these blocks, so an
     // idle stream is synced again, which is immediate.
@@ -94,6 +101,8 @@ CUresult make_own_stream(PoolBox& pool, int device) {
 
 }  // namespace
 
+void free_cached_blocks() { flush_blocks(nullptr); }
+
 CUresult PoolBox::free(StreamBox& stream, CUdeviceptr block) {
     auto free = [&] { return driver.cuMemFreeAsync(block, stream.reachable_handle()); };
     CUDA_CORE_TRY(relaxed_in(stream.context, free));
@@ -106,7 +115,7 @@ CUresult PoolBox::free(StreamBox& stream, CUdeviceptr block) {
 
 CUresult PoolBox::settle() {
     const StreamRef stream = own_stream.pin();
-    if (!stream) return CUDA_SUCCESS;
+    if (!stream || !stream->needs_sync.exchange(false)) return CUDA_SUCCESS;
     return relaxed_in(stream->context, [&] { return driver.cuStreamSynchronize(stream->handle); });
 }
 
@@ -148,7 +157,10 @@ CUresult allocate(const PoolRef& pool, size_t size, const StreamRef& stream, Mem
         CUDA_CORE_TRY(relaxed_call(ask_driver));
     }
     MemoryRef block = new PoolMemory(address, size, pool, stream);
-    if (pool->is_host_accessible) CUDA_CORE_TRY(pool->settle());
+    if (pool->is_host_accessible && size) {
+        const StreamRef own = pool->own_stream.pin();
+        CUDA_CORE_TRY(relaxed_in(own->context, [&] { return driver.cuStreamSynchronize(own->handle); }));
+    }
     memory = std::move(block);
     return CUDA_SUCCESS;
 }

@@ -40,6 +40,9 @@ private:
     bool is_cacheable(const StreamBox& stream) const;
 };
 
+// Gives the driver back the blocks that are kept for reuse.
+void free_cached_blocks();
+
 // Allocates on a bound stream that is not capturing and whose context is current.
 CUresult allocate(const PoolRef& pool, size_t size, const StreamRef& stream, MemoryRef& memory);
 

@@ -21,4 +21,5 @@ cdef extern from "_memory/resources/allocator.hpp" namespace "cuda_core" nogil:
 
     ctypedef Ref[PoolBox] PoolRef
 
+    void free_cached_blocks()
     cu.CUresult allocate(PoolRef&, size_t, StreamRef&, MemoryRef&)

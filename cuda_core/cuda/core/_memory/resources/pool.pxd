@@ -10,6 +10,7 @@ cdef class PoolResource(MemoryResource):
     cdef public object _handle
     cdef public object _uuid
     cdef public bint _is_mapped
+    cdef object known_attributes
 
     cdef PoolRef pin(self) except *
 

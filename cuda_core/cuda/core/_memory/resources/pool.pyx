@@ -7,14 +7,15 @@ from libc.string cimport memset
 cimport cuda_h as cu
 from cuda_h cimport driver
 
+from cuda.core._driver.attribute_rows cimport AttributeOwner, attribute_owner
 from cuda.core._driver.runtime cimport as_address, binding, check
 from cuda.core._execution.stream cimport begin_on, begin_outside_capture
-from cuda.core._lifetime.handles cimport MemoryRef, RelaxedCapture, Submission, drain, reclaim
+from cuda.core._lifetime.handles cimport MemoryRef, RelaxedCapture, Submission, drain, drain_all, release_if_idle
 from cuda.core._lifetime.waiting cimport limit_backlog
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
 from cuda.core._memory.location_struct cimport location_struct
 from cuda.core._memory.resource cimport LARGEST_SIZE
-from cuda.core._memory.resources.allocator cimport allocate
+from cuda.core._memory.resources.allocator cimport allocate, free_cached_blocks
 from cuda.core._support.publishing cimport publish_type
 
 from cuda.core._execution.device import Device, device_attribute
@@ -89,8 +90,7 @@ cdef class PoolResource(MemoryResource):
         """Give unused memory back to the system. A freed buffer counts as unused once its stream has been synced."""
         cdef PoolRef pool = self.pin()
         cdef RelaxedCapture relaxed
-        reclaim()
-        check(pool.get().settle(), "trim")
+        count_unused_as_free(pool.get(), "trim")
         relaxed.enter()
         check(driver.cuMemPoolTrimTo(pool.get().handle, as_size(min_bytes_to_keep)), "trim")
 
@@ -98,14 +98,21 @@ cdef class PoolResource(MemoryResource):
         """Stop allocating. Existing buffers stay valid, and a pool made by this resource goes with the last of them."""
         self.slot.reset()
         with cython.critical_section(self):
-            self._handle = None
+            self._handle = self.known_attributes = None
         drain()
 
     @property
     def attributes(self) -> MemPoolAttributes:
         """The pool's usage and its settings."""
-        self.pin()
-        return _settings.MemPoolAttributes(self)
+        with cython.critical_section(self):
+            if self.known_attributes is not None:
+                return self.known_attributes
+        cdef PoolHolder holder = PoolHolder.__new__(PoolHolder)
+        holder.pool = self.pin()
+        made = attribute_owner(_settings.MemPoolAttributes, read_attribute, write_attribute, holder, -1)
+        with cython.critical_section(self):
+            self.known_attributes = None if self.slot.empty() else made
+        return made
 
     @property
     def handle(self) -> CUmemoryPool:
@@ -180,22 +187,10 @@ cdef class PoolResource(MemoryResource):
         if is_shared:
             upward.registry.share(self)
 
-    def _read(self, int attribute) -> int:
-        cdef PoolRef pool = self.pin()
-        cdef uint64_t value = 0  # For a boolean attribute the driver writes only the low 4 bytes.
-        cdef RelaxedCapture relaxed
-        reclaim()
-        check(pool.get().settle(), "attributes")
-        relaxed.enter()
-        check(driver.cuMemPoolGetAttribute(pool.get().handle, <cu.CUmemPool_attribute>attribute, &value), "attributes")
-        return value
-
-    def _write(self, int attribute, uint64_t value) -> None:
-        cdef PoolRef pool = self.pin()
-        cdef RelaxedCapture relaxed
-        reclaim()
-        relaxed.enter()
-        check(driver.cuMemPoolSetAttribute(pool.get().handle, <cu.CUmemPool_attribute>attribute, &value), "attributes")
+    def _peers(self) -> list[int]:
+        cdef int count, own = self.device_id
+        check(driver.cuDeviceGetCount(&count), "Counting devices")
+        return [device for device in range(count) if device != own and self._has_access(device)]
 
     def _has_access(self, device_id: int) -> bool:
         cdef PoolRef pool = self.pin()
@@ -217,6 +212,39 @@ cdef class PoolResource(MemoryResource):
             check(driver.cuMemPoolSetAccess(pool.get().handle, &access, 1), "Changing a pool's access")
 
 
+cdef class PoolHolder:
+    cdef PoolRef pool
+
+
+cdef object read_attribute(AttributeOwner owner, int code):
+    cdef PoolBox* pool = (<PoolHolder>owner.subject).pool.get()
+    cdef uint64_t value = 0  # For a boolean attribute the driver writes only the low 4 bytes.
+    cdef RelaxedCapture relaxed
+    if code > cu.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD:
+        count_unused_as_free(pool, "attributes")
+    relaxed.enter()
+    check(driver.cuMemPoolGetAttribute(pool.handle, <cu.CUmemPool_attribute>code, &value), "attributes")
+    return value
+
+
+cdef int write_attribute(AttributeOwner owner, int code, object number) except -1:
+    cdef PoolBox* pool = (<PoolHolder>owner.subject).pool.get()
+    cdef uint64_t value = number
+    cdef RelaxedCapture relaxed
+    count_unused_as_free(pool, "attributes")
+    relaxed.enter()
+    return check(driver.cuMemPoolSetAttribute(pool.handle, <cu.CUmemPool_attribute>code, &value), "attributes")
+
+
+cdef int count_unused_as_free(PoolBox* pool, const char* operation) except -1:
+    """Give the driver the memory that the program has let go of and that we still hold."""
+    drain_all()
+    release_if_idle()
+    if not pool.is_owned:  # Another resource may stand for the same pool, and keep its blocks.
+        free_cached_blocks()
+    return check(pool.settle(), operation)
+
+
 cdef cu.CUmemAllocationType allocation_type(bint is_managed) noexcept:
     return cu.CU_MEM_ALLOCATION_TYPE_MANAGED if is_managed else cu.CU_MEM_ALLOCATION_TYPE_PINNED
 
@@ -227,9 +255,11 @@ cdef class ShareablePool(PoolResource):
     @property
     def allocation_handle(self) -> IPCAllocationHandle:
         """The file descriptor that `from_allocation_handle` takes in another process."""
-        upward.registry.require_shared(self)
         with cython.critical_section(self):
-            return self._handle
+            handle = self._handle
+        if handle is None:
+            upward.registry.require_shared(self)
+        return handle
 
     @classmethod
     def from_registry(cls, uuid: UUID) -> Self:
@@ -242,6 +272,8 @@ cdef class ShareablePool(PoolResource):
 
     def register(self, uuid: UUID) -> Self:
         """Give a mapped pool its owner's `uuid`, so that pickled buffers find it. Returns the one registered first."""
+        if uuid is self._uuid is not None and not self.slot.empty():
+            return self
         return upward.registry.register(self, uuid)
 
 
@@ -261,6 +293,7 @@ cdef class DeviceMemoryResource(ShareablePool):
         else:
             options = as_options(_options.DeviceMemoryResourceOptions, options)
             self._create((cu.CU_MEM_LOCATION_TYPE_DEVICE, self._device), options.max_size, options.ipc_enabled)
+        self.is_plain, self.plain_device = type(self) is DeviceMemoryResource, self._device
 
     @classmethod
     def from_allocation_handle(cls, device_id: Device | int, alloc_handle: int | IPCAllocationHandle) -> Self:

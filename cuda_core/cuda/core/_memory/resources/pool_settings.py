@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, MutableSet
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from cuda.core._driver.attribute_rows import AttributeOwner
 from cuda.core._driver.attributes import Attribute, WritableAttribute
 from cuda.core._execution.device import Device
 
@@ -22,9 +23,8 @@ class HighWaterMark(WritableAttribute[int]):
         super().__set__(instance, value)
 
 
-class AttributeTable:
-    def __init__(self, resource: Any) -> None:
-        self._read, self._write = resource._read, resource._write
+class AttributeTable(AttributeOwner):
+    _made_by = "a resource's attributes"
 
     def __repr__(self) -> str:
         names = [name for name, row in vars(type(self)).items() if isinstance(row, Attribute)]
@@ -59,9 +59,6 @@ class GraphMemoryResourceAttributes(AttributeTable):
 class LiveSet(MutableSet[T]):
     """A set whose members are kept by the driver. Its operators give ordinary sets."""
 
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
     @classmethod
     def _from_iterable(cls, values: Iterable[Any]) -> set[Any]:
         return set(values)
@@ -77,11 +74,13 @@ class PeerAccessibleBySet(LiveSet[Device]):
         self._pool = pool
 
     def __iter__(self) -> Iterator[Device]:
-        peers = [device for device in Device.get_all_devices() if device.device_id != self._pool.device_id]
-        return iter([device for device in peers if self._pool._has_access(device.device_id)])
+        return map(Device, self._pool._peers())
+
+    def __len__(self) -> int:
+        return len(self._pool._peers())
 
     def __contains__(self, value: object) -> bool:
-        return any(value in (device, device.device_id) for device in self)
+        return (value.device_id if isinstance(value, Device) else value) in self._pool._peers()
 
     def add(self, value: Device | int) -> None:
         """Give a device access."""
@@ -94,7 +93,7 @@ class PeerAccessibleBySet(LiveSet[Device]):
 
     def replace(self, values: Iterable[Device | int]) -> None:
         """Give access to exactly these devices."""
-        wanted, present = self._peers(values), {device.device_id for device in self}
+        wanted, present = self._peers(values), set(self._pool._peers())
         self._pool._set_access({peer: peer in wanted for peer in wanted ^ present})
 
     def update(self, *others: Iterable[Device | int]) -> None:

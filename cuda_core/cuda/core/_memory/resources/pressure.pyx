@@ -14,12 +14,14 @@ import os
 from cuda.core._driver.errors import CUDAOutOfMemoryError
 from cuda.core._execution.device import Device
 
+cdef object HOST_MEMORY = host_memory()[1]
+
 
 def with_retry(attempt: Callable[[], Any], size: int, device_id: int, on_host: bool = False) -> Any:
     """Call `attempt`, which allocates `size` bytes. If memory runs out, release what can be and call it once more."""
     # The driver rounds sizes up, which near 2**64 would wrap around. And asked for more virtual host memory
     # than there is, it does not return.
-    if size <= (host_memory()[1] if on_host else LARGEST_SIZE):
+    if size <= (HOST_MEMORY if on_host else LARGEST_SIZE):
         try:
             return attempt()
         except CUDAOutOfMemoryError:

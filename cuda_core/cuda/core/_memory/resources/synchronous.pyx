@@ -84,8 +84,8 @@ class SynchronousResource(MemoryResource):
 
     @property
     def is_host_accessible(self) -> bool:
-        """Whether the CPU can use this memory."""
-        return self.device_id < 0
+        """False: the CPU cannot use this memory."""
+        return False
 
 
 class LegacyPinnedMemoryResource(SynchronousResource):
@@ -95,6 +95,11 @@ class LegacyPinnedMemoryResource(SynchronousResource):
     def device_id(self) -> int:
         """-1: no device holds this memory."""
         return -1
+
+    @property
+    def is_host_accessible(self) -> bool:
+        """True: the CPU can use this memory."""
+        return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (), self.__dict__

@@ -1,15 +1,14 @@
 """Arrays that own their device memory."""
 
-from typing import Any, cast
+from cuda.core._arrays.array cimport checked_dtype
+from cuda.core._arrays.layout cimport checked_layout
+from cuda.core._views.device_array cimport DeviceArray, new_array
 
-from cuda.core._arrays.dtypes import as_dtype
-from cuda.core._arrays.layout import StridedLayout
 from cuda.core._execution.device import Device
 from cuda.core._memory.resources.host_pools import ManagedMemoryResource
 from cuda.core._memory.resources.synchronous import LegacyPinnedMemoryResource
 from cuda.core._support.lazy import numpy
 from cuda.core._views import driver_copies, transfer
-from cuda.core._views.device_array import DeviceArray
 from cuda.core._views.view import StridedMemoryView
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
@@ -18,11 +17,14 @@ _HOST_RESOURCES = {3: LegacyPinnedMemoryResource, 13: ManagedMemoryResource}
 
 def empty(device: Device, shape: Any, dtype: object, stream: Any) -> DeviceArray:
     """The body of `Device.empty`."""
-    element = as_dtype(dtype)
-    shape = StridedLayout(shape if numpy.iterable(shape) else (shape,), None, 1).shape
-    layout = StridedLayout.dense(shape + element.shape, element.base.itemsize)
-    buffer = device.allocate(layout.required_size_in_bytes(), stream=stream)
-    return DeviceArray.from_buffer(buffer, layout.shape, layout.strides, dtype=element.base)
+    dtype = checked_dtype(dtype)
+    if type(shape) is int or (type(shape) is not tuple and not numpy.iterable(shape)):
+        shape = (shape,)
+    if dtype.subdtype is not None:
+        dtype, shape = dtype.base, checked_layout(shape, None, 1).shape + dtype.shape
+    cdef DeviceArray array = new_array(device, shape, dtype.itemsize, stream)
+    array.set_dtype(dtype)
+    return array
 
 
 def zeros(device: Device, shape: Any, dtype: object, stream: Any) -> DeviceArray:
@@ -39,9 +41,9 @@ def to_device(device: Device, array: Any, stream: Any) -> DeviceArray:
     if not (hasattr(array, "__dlpack__") or hasattr(array, "__cuda_array_interface__")):
         array = numpy.asarray(memoryview(array) if isinstance(array, bytes) else array)
     # A field of a packed record has strides that no layout can count in elements.
-    if type(array).__module__ == "numpy" and any(stride % (array.itemsize or 1) for stride in array.strides):
+    if type(array).__module__ == "numpy" and any([stride % (array.itemsize or 1) for stride in array.strides]):
         array = array.copy()
-    return cast(DeviceArray, transfer.copy(device, array, stream, None, None, b"Device.to_device"))
+    return transfer.copy(device, array, stream, None, None, b"Device.to_device")
 
 
 def copy_to_export(array: Any, dl_device: tuple[int, int] | None) -> StridedMemoryView:

@@ -1,0 +1,58 @@
+#include "copy_threads.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <thread>
+
+#include "_driver/os.hpp"
+
+namespace cuda_core {
+
+int CopyThreads::wake(int count) {
+    while (started_ < count && os::start_thread("cuda.core copy", [this, rank = started_] { work(rank); })) ++started_;
+    count = std::min(count, started_);
+    {
+        std::lock_guard guard(lock_);
+        awake_ = count;
+    }
+    signal_.notify_all();
+    return count;
+}
+
+void CopyThreads::rest() { awake_ = 0; }
+
+void CopyThreads::hand_out(void* target, const void* source, size_t size) {
+    Piece& piece = pieces_[handed_out_ % capacity];
+    piece.target = target, piece.source = source, piece.size = size;
+    ++handed_out_;
+}
+
+bool CopyThreads::collect() {
+    Piece& piece = pieces_[collected_ % capacity];
+    if (!piece.is_done) return false;
+    piece.is_done = false;
+    ++collected_;
+    return true;
+}
+
+bool CopyThreads::help() {
+    uint64_t next = claimed_;
+    if (next >= handed_out_ || !claimed_.compare_exchange_strong(next, next + 1)) return false;
+    Piece& piece = pieces_[next % capacity];
+    std::memcpy(piece.target, piece.source, piece.size);
+    piece.is_done = true;
+    return true;
+}
+
+// Waking a thread takes about as long as copying a piece, so during a copy the threads spin between pieces.
+void CopyThreads::work(int rank) {
+    for (;;) {
+        {
+            std::unique_lock guard(lock_);
+            signal_.wait(guard, [&] { return rank < awake_; });
+        }
+        for (os::Backoff backoff; rank < awake_;) help() ? backoff.reset() : backoff.pause();
+    }
+}
+
+}  // namespace cuda_core

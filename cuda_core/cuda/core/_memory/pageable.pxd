@@ -1,0 +1,25 @@
+cimport cuda_h as cu
+from cuda_h cimport driver
+
+from cuda.core._driver.runtime cimport check
+from cuda.core._execution.batch cimport BatchBox, may_wait_in_batch
+from cuda.core._lifetime.handles cimport Submission
+
+
+cdef extern from "_memory/staging.hpp" namespace "cuda_core" nogil:
+    const size_t least_staged_size
+
+
+cdef bint stage(Submission& work, size_t target, size_t source, size_t size, const char* operation) except -1
+cdef bint stage_array(Submission& work, const cu.CUDA_MEMCPY3D* box, const char* operation) except -1
+
+
+cdef inline int queue_copy(
+    Submission& work, size_t target, size_t source, size_t size, bint may_be_pageable, const char* operation
+) except -1:
+    """Copy bytes in the order of a submission that has entered its context, by the quickest way."""
+    if work.pending != NULL and size and may_wait_in_batch(work, target, source, operation):
+        return check((<BatchBox*>work.pending).add_copy(work, target, source, size), "Sending a batch")
+    if size and not (may_be_pageable and size >= least_staged_size and stage(work, target, source, size, operation)):
+        check(driver.cuMemcpyAsync(target, source, size, work.handle), operation)
+    return 0

@@ -1,0 +1,70 @@
+"""Which copies go through the pinned ring of staging.hpp."""
+
+from cpython.exc cimport PyErr_CheckSignals
+from libcpp cimport bool
+
+from cuda.core._driver.runtime cimport skip_driver_log
+from cuda.core._lifetime.handles cimport Placement, locate
+from cuda.core._lifetime.waiting cimport wait_for
+
+from cuda.core._support.lazy import LazyModule
+
+_cpus = LazyModule("cuda.core._support.cpus")
+
+
+cdef extern from "_memory/staging.hpp" namespace "cuda_core" nogil:
+    cdef cppclass StagedCopy:
+        char* host
+        size_t size, row_bytes, rows, copied
+        bool is_upload
+        cu.CUdeviceptr address
+        cu.CUarray array
+        bool find_ring(int device)
+        cu.CUresult resume(cu.CUstream, int cpus)
+
+
+cdef bint stage(Submission& work, size_t target, size_t source, size_t size, const char* operation) except -1:
+    """Make the copy now if it is between pageable memory and a device. Returns whether that was done."""
+    cdef Placement to, start
+    cdef StagedCopy copy
+    check(locate(target, to), operation)
+    check(locate(source, start), operation)
+    if to.is_host == start.is_host or (to.is_known and start.is_known):
+        return False
+    copy.is_upload, copy.size = start.is_host, size
+    copy.host, copy.address = <char*>(source if start.is_host else target), target if start.is_host else source
+    return run(work, copy, operation)
+
+
+cdef bint stage_array(Submission& work, const cu.CUDA_MEMCPY3D* box, const char* operation) except -1:
+    """The same for a copy between contiguous memory and the whole of a `CUarray`."""
+    cdef Placement placement
+    cdef StagedCopy copy
+    copy.is_upload, copy.array = box.dstArray != NULL, box.dstArray if box.dstArray != NULL else box.srcArray
+    copy.host = <char*>(box.srcHost if copy.is_upload else box.dstHost)
+    copy.row_bytes, copy.rows, copy.size = box.WidthInBytes, box.Height, box.WidthInBytes * box.Height * box.Depth
+    if copy.size < least_staged_size:
+        return False
+    check(locate(<cu.CUdeviceptr>copy.host, placement), operation)
+    return not placement.is_known and run(work, copy, operation)
+
+
+cdef bint run(Submission& work, StagedCopy& copy, const char* operation) except -1:
+    cdef cu.CUresult status = cu.CUDA_ERROR_NOT_READY
+    if work.is_capturing:
+        return False
+    cdef int cpus = _cpus.usable_cpus()
+    if cpus < 2:
+        return False
+    if not copy.find_ring(work.context.device):
+        skip_driver_log()
+        return False
+    while status == cu.CUDA_ERROR_NOT_READY:
+        # Earlier work may still use the array, and nobody should hold the ring while it runs.
+        wait_for(work.stream.get(), operation)
+        status = copy.resume(work.handle, cpus)
+        PyErr_CheckSignals()
+    if status == cu.CUDA_ERROR_TIMEOUT:
+        return False  # The driver copies the whole again.
+    check(status, operation)
+    return True
