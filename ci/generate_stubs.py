@@ -40,6 +40,7 @@ BUFFER_PROTOCOL = ["def __buffer__(self, flags: int, /) -> memoryview: ..."]
 BUFFER_PROTOCOL += ["def __release_buffer__(self, buffer: memoryview, /) -> None: ..."]
 OPERATORS = {"__eq__", "__sub__", "__getitem__", "__contains__"}  # As C slots, they take no keywords.
 SLOTS = {"__getbuffer__": BUFFER_PROTOCOL, "__releasebuffer__": [], "__dealloc__": [], "__richcmp__": []}
+SLOTS |= {"__get__": [], "__set__": []}  # The Python subclass of each descriptor declares their types.
 TEXT_SIGNATURE = re.compile(r"\A\w+\(.*?\)\n--\n\s*", re.DOTALL)  # Python takes it off a compiled docstring.
 
 

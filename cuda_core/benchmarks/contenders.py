@@ -82,7 +82,7 @@ class Ours(Contender):
     code = fixture(lambda self: self.compile(KERNELS))
     empty = fixture(lambda self: self.code.get_kernel("empty"))
     add = fixture(lambda self: self.code.get_kernel("add"))
-    store = fixture(lambda self: self.code.get_kernel("store"))
+    idle = fixture(lambda self: self.code.get_kernel("idle"))
     a, b, c = three(lambda self: self.device.allocate(4096, stream=self.stream))
     da, db, dc = three(lambda self: self.device.empty(1024, "f4", stream=self.stream))
     matrix = fixture(lambda self: self.square((SIDE, 1)))

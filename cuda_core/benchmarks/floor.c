@@ -9,7 +9,7 @@ static const size_t SMALL = 4096, LARGE = 256 << 20;
 static CUstream stream;
 static CUevent event;
 static CUmemoryPool pool;
-static CUfunction empty, add, store;
+static CUfunction empty, add, idle;
 static CUgraph captured;
 static CUgraphExec one_node;
 static CUdeviceptr a, b, c, large;
@@ -66,7 +66,7 @@ int set_up(const void* cubin) {
     TRY(cuLibraryLoadData(&library, cubin, 0, 0, 0, 0, 0, 0));
     TRY(cuLibraryGetModule(&module, library));
     TRY(cuModuleGetFunction(&empty, module, "empty"));
-    TRY(cuModuleGetFunction(&store, module, "store"));
+    TRY(cuModuleGetFunction(&idle, module, "idle"));
     TRY(cuModuleGetFunction(&add, module, "add"));
 
     // A pool of its own: raising the default pool's threshold would speed up the contender too.
@@ -83,7 +83,7 @@ int set_up(const void* cubin) {
 LOOP(launch_empty, TRY(cuLaunchKernelEx(&config, empty, 0, 0)))
 LOOP(launch_add, TRY(cuLaunchKernelEx(&config, add, arguments, 0)))
 LOOP(launch_and_wait, TRY(cuLaunchKernelEx(&config, empty, 0, 0)); TRY(cuStreamSynchronize(stream)))
-LOOP(many_stores, TRY(launch_changing(store, (void*[]){&c, &scale})))
+LOOP(many_idle, TRY(launch_changing(idle, (void*[]){&c, &scale})))
 LOOP(many_adds, TRY(launch_changing(add, arguments)))
 LOOP(launch_graph,
      if (!one_node) {
@@ -116,7 +116,7 @@ static PyObject* run_once(PyObject* address, PyObject* const* values, Py_ssize_t
     int (*loop)(int) = PyLong_AsVoidPtr(address);
     PyThreadState* state = PyEval_SaveThread();
     int status = loop(1);
-    PyEval_RestoreThread(state);
+    PyEval_ReidleThread(state);
     return status ? PyErr_Format(PyExc_RuntimeError, "driver status %d", status) : Py_NewRef(Py_None);
 }
 

@@ -5,4 +5,4 @@ extern "C" __global__ void add(const float* a, const float* b, float* c, float s
     if (i < n) c[i] = a[i] + scale * b[i];
 }
 
-extern "C" __global__ void store(float* x, float value) { *x = value; }
+extern "C" __global__ void idle(float* x, float value) {}

@@ -40,14 +40,9 @@ def growth(
 ) -> list[Row]:
     """An operation at its usual size and at ten times that. `name` and `statement` have a field for the size."""
     targets = (), ((12, name.format(usual)),)
+    contenders = [only] if only else ["ours", "nvidia"]
     return [
-        Row(
-            name.format(size),
-            {only: statement.format(size)} if only else both(statement.format(size)),
-            floor,
-            target,
-            **how,
-        )
+        Row(name.format(size), dict.fromkeys(contenders, statement.format(size)), floor, target, **how)
         for size, floor, target in zip((usual, 10 * usual), floors, targets, strict=True)
     ]
 
@@ -146,8 +141,8 @@ ROWS = {row.name: row for row in (
     Row("launch and wait",
         both("launch(stream, config, empty); stream.sync()"),
         "launch_and_wait", ((1.06, "floor"),)),
-    batched("200 launches in a batch, until done", "store, c, value", "many_stores"),
-    batched("the same, of a kernel that also reads", "add, a, b, c, value, n", "many_adds"),
+    batched("200 launches in a batch, until done", "idle, c, value", "many_idle"),
+    batched("the same, of a kernel that adds 256 numbers", "add, a, b, c, value, n", "many_adds"),
     Row("graph launch, one node",
         both("graph.launch(stream)"),
         "launch_graph", ((1.15, "floor"),)),

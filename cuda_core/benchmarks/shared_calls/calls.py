@@ -28,7 +28,8 @@ LEFT_OUT = {
     "it needs a second GPU": r"PeerAccessibleBySet\.add",
     "NVIDIA's 1.3.1 lacks it": r"StridedLayout.*|StridedMemoryView\.copy_(from|to)|Buffer\.__buffer__",
     "it needs OpenGL": r"GraphicsResource\..*",
-    "it is abstract or a constant": r"(IsStreamType|system\.DeviceArch)\..*|ProgramCacheResource\.(__...item__|__len__|clear)",
+    "it is abstract": r"IsStreamType\..*|ProgramCacheResource\.(__...item__|__len__|clear)",
+    "it is a constant": r"system\.DeviceArch\..*",
 }
 
 ARGUMENTS = "a, b, c, scale, n"
@@ -77,7 +78,6 @@ CALLS: dict[str, str] = {
     "Device.create_event (with options)": "device.create_event(timed).close()",
     "Device.create_stream Stream.close": "device.create_stream().close()",
     "Device.create_stream (with options)": "device.create_stream(options=StreamOptions(priority=-1)).close()",
-    "Device.create_stream (wrapping)": "device.create_stream(foreign_stream)",
     "Device.get_all_devices": "Device.get_all_devices()",
     "Device.memory_resource (assigned)": "device.memory_resource = default_pool",
     "Device.properties (and one of them)": "device.properties.multiprocessor_count",
@@ -97,8 +97,6 @@ CALLS: dict[str, str] = {
     "Host": "Host()",
     "Host.numa_current": "Host.numa_current()",
     "Process": "checkpoint.Process(1)",
-    "Stream.__cuda_stream__": "stream.__cuda_stream__()",
-    "Stream.from_handle": "Stream.from_handle(raw_stream)",
     "Stream.record": "stream.record(event)",
     "Stream.record (a new event)": "stream.record()",
     "Stream.sync": "stream.sync()",
@@ -106,6 +104,12 @@ CALLS: dict[str, str] = {
     "Stream.sync (the default stream)": "LEGACY_DEFAULT_STREAM.sync()",
     "Stream.wait": "stream.wait(end)",
     "Stream.wait (for a stream)": "stream.wait(other_stream)",
+    # From here on the process has shared a stream with another library, for which a wait must allow.
+    "Device.create_stream (wrapping)": "device.create_stream(foreign_stream)",
+    "Stream.from_handle": "Stream.from_handle(raw_stream)",
+    "Stream.__cuda_stream__": "shared_stream.__cuda_stream__()",
+    "Stream.sync (shared, after a launch)": "launch(shared_stream, config, empty); shared_stream.sync()",
+    "Device.sync (beside another library)": "device.sync()",
     # Launches
     "LaunchConfig": "LaunchConfig(grid=1, block=256)",
     "LaunchConfig (of tuples)": "LaunchConfig(grid=(4, 4), block=(16, 16), shmem_size=1024)",
@@ -139,8 +143,8 @@ CALLS: dict[str, str] = {
     "MemoryResource.deallocate": "pool.deallocate(driver.cuMemAllocAsync(4, stream.handle)[1], 4, stream=stream)",
     "DeviceMemoryResource": "DeviceMemoryResource(0)",
     "DeviceMemoryResource.close": "DeviceMemoryResource(0, DeviceMemoryResourceOptions(max_size=page)).close()",
-    "DeviceMemoryResource.from_registry": "shared_pool.register(pool_uuid); DeviceMemoryResource.from_registry(pool_uuid)",
     "DeviceMemoryResource.register": "shared_pool.register(pool_uuid)",
+    "DeviceMemoryResource.from_registry": "DeviceMemoryResource.from_registry(pool_uuid)",
     "DeviceMemoryResource.peer_accessible_by (assigned)": "pool.peer_accessible_by = []",
     "DeviceMemoryResource.trim": "pool.trim()",
     "IPCAllocationHandle.__int__": "int(pool_handle)",
@@ -172,8 +176,8 @@ CALLS: dict[str, str] = {
     "ManagedMemoryResource.trim": "managed_pool.trim()",
     "PinnedMemoryResource PinnedMemoryResource.close": "PinnedMemoryResource().close()",
     "PinnedMemoryResource.allocate": "pinned_pool.allocate(4096, stream=stream).close()",
-    "PinnedMemoryResource.from_registry": "pinned_pool.register(pinned_uuid); PinnedMemoryResource.from_registry(pinned_uuid)",
     "PinnedMemoryResource.register": "pinned_pool.register(pinned_uuid)",
+    "PinnedMemoryResource.from_registry": "PinnedMemoryResource.from_registry(pinned_uuid)",
     "PinnedMemoryResource.trim": "pinned_pool.trim()",
     "VirtualMemoryResource": "VirtualMemoryResource(0)",
     "VirtualMemoryResource.allocate VirtualMemoryResource.deallocate VirtualMemoryBuffer.close": (
@@ -209,7 +213,9 @@ CALLS: dict[str, str] = {
     "KernelOccupancy.available_dynamic_shared_memory_per_block": (
         "occupancy.available_dynamic_shared_memory_per_block(1, 256)"
     ),
-    "KernelOccupancy.max_active_blocks_per_multiprocessor": "add.occupancy.max_active_blocks_per_multiprocessor(256, 0)",
+    "KernelOccupancy.max_active_blocks_per_multiprocessor": (
+        "add.occupancy.max_active_blocks_per_multiprocessor(256, 0)"
+    ),
     "KernelOccupancy.max_active_clusters": "occupancy.max_active_clusters(clustered, stream=stream)",
     "KernelOccupancy.max_potential_block_size": "occupancy.max_potential_block_size(0, 0)",
     "KernelOccupancy.max_potential_cluster_size": "occupancy.max_potential_cluster_size(config, stream=stream)",
@@ -247,7 +253,6 @@ CALLS: dict[str, str] = {
     "StridedMemoryView.from_dlpack (CuPy)": "StridedMemoryView.from_dlpack(cupy_array, -1)",
     "StridedMemoryView.from_dlpack (CuPy, ordered)": "StridedMemoryView.from_dlpack(cupy_array, raw_stream)",
     "StridedMemoryView.view": "view.view(dtype=i4)",
-    "Device.sync (with torch loaded)": "torch and device.sync()",
     "args_viewable_as_strided_memory": "viewing(array)",
     "TensorMapDescriptor.replace_address": "tensor_map.replace_address(view)",
     "TensorMapDescriptorOptions": "TensorMapDescriptorOptions((8, 8))",

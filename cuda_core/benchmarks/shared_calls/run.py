@@ -9,13 +9,13 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import quantiles
 from typing import Any
 
+from allowance import excess
 from calls import all_calls, members, reason_to_leave_out
 
 BATCH_NS = 300_000
-ROUNDS = (5, 15, 40)  # A row that is close to its limit, or past it, gets the next number of rounds as well.
+ROUNDS = (8, 24, 64)  # A row that is close to its limit, or past it, gets the next number of rounds as well.
 ROW_NS = 400_000_000  # What a slow row may take at each of those stages.
 PATIENCE_S = 60
 
@@ -50,11 +50,6 @@ class Package:
         self.process = None
 
 
-def excess(ours: float, nvidia: float) -> float:
-    """How far ours is past what is allowed, which is 5% or 10 ns behind, as a share of NVIDIA's time."""
-    return (ours - max(1.05 * nvidia, nvidia + 10)) / nvidia
-
-
 def measure(row: str, packages: list[Package]) -> dict[str, Any]:
     try:
         first = max([package.time(row, 1) for package in packages])  # This also makes the samples.
@@ -66,8 +61,7 @@ def measure(row: str, packages: list[Package]) -> dict[str, Any]:
         for more in ROUNDS:
             for _ in range(max(3, min(more, int(ROW_NS / slowest)))):
                 rounds.append([package.time(row, count) for package in packages])
-            # A busy host only ever adds time, so the lower quartile is steadier than the median.
-            ours, nvidia = (quantiles(times, method="inclusive")[0] for times in zip(*rounds, strict=True))
+            ours, nvidia = map(min, zip(*rounds, strict=True))  # A busy host only ever adds time.
             if not -0.05 < excess(ours, nvidia) < 1.5:
                 break
     except RuntimeError as error:

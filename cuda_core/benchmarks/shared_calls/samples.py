@@ -26,7 +26,7 @@ KEPT = {
     "properties": "device.properties",
     "host": "Host()",
     "stream": "device.create_stream()",
-    "other_stream": "device.create_stream()",
+    **dict.fromkeys(("other_stream", "shared_stream"), "device.create_stream()"),
     "raw_stream": "int(driver.cuStreamCreate(1)[1])",
     "foreign_stream": "type('Foreign', (), {'__cuda_stream__': lambda _, handle=raw_stream: (0, handle)})()",
     "event": "stream.record()",

@@ -1,6 +1,7 @@
-"""Rewrite the measured figures from benchmarks.json: the tables in README.md and performance.md, and performance.svg.
+"""Rewrite the measured figures in README.md and performance.md, and performance.svg.
 
-Run it after `benchmarks/run.py --json cuda_core/docs/benchmarks.json`. It replaces the text between a page's markers.
+Run it after the benchmarks have written benchmarks.json and shared_calls.json. It replaces the text between a page's
+markers.
 """
 
 import json
@@ -15,6 +16,7 @@ sys.path.insert(0, str(DOCS.parent / "benchmarks"))
 
 from rows import ROWS, Row  # noqa: E402
 from run import verdict  # noqa: E402
+from shared_calls.allowance import excess  # noqa: E402
 
 MARKED = re.compile(r"(?<=<!-- figures -->\n).*?(?=<!-- /figures -->)", re.DOTALL)
 PEERS = {"cupy": "CuPy", "torch": "torch", "triton": "Triton", "numba": "numba-cuda"}
@@ -23,8 +25,11 @@ COLOURS = {"floor": "#9aa0a6", "ours": "#1a66d2", "nvidia": "#e8922b"}
 HEADLINES = {
     "launch, 3 Buffers and 2 scalars": "Launch a kernel with 5 arguments",
     "launch, 3 torch tensors": "The same on torch tensors (NVIDIA's: on `data_ptr()`)",
+    "200 launches in a batch, until done": "200 launches until done (ours: in a batch)",
     "graph launch, one node": "Launch a graph",
-    "allocate and free 4 KiB": "Allocate and free 4 KiB (ours reuses the block)",
+    "allocate and free 1 MiB": "Allocate and free 1 MiB",
+    "to_device, 256 MiB": "Copy a 256 MiB NumPy array to the GPU",
+    "to_numpy, 256 MiB": "Copy it back",
     "import": "Import",
     "compile it in a new process": "Compile a source seen before, in a new process",
     "compile it after an edit": "Compile again after an edit",
@@ -56,6 +61,43 @@ class Run:
         return (f"{value:,.0f} KiB" if row.method == "memory_gain" else duration(value)) + ratio
 
 
+class Shared:
+    """The results of one run of `benchmarks/shared_calls`."""
+
+    def __init__(self, text: str) -> None:
+        results = json.loads(text)
+        self.times = {row: (times["ours"], times["nvidia"]) for row, times in results.items() if "error" not in times}
+        self.untimed = len(results) - len(self.times)
+        self.behind = [row for row, times in self.times.items() if excess(*times) > 0]
+
+    def summary(self) -> str:
+        ahead = sum(excess(theirs, ours) > 0 for ours, theirs in self.times.values())
+        slightly = sum(self.gap(row) < 100 for row in self.behind)
+        return (
+            f"Of {len(self.times)} calls that both packages have, ours is faster in {ahead}, and NVIDIA's in "
+            f"{len(self.behind)} ({slightly} of those by under 100 ns)."
+        )
+
+    def gap(self, row: str) -> float:
+        ours, theirs = self.times[row]
+        return float(ours - theirs)
+
+    def details(self) -> str:
+        def label(row: str) -> str:
+            members, _, case = row.partition(" (")
+            return f"`{members.split()[0]}`" + (f" ({case}" if case else "")
+
+        rows = [[label(row), *map(duration, self.times[row])] for row in self.behind if self.gap(row) >= 100]
+        return f"""## Every call that NVIDIA's package has too
+
+{self.summary()}
+Faster means by more than 5% and 10 ns. Another {self.untimed} could not be timed, as that machine lacks what they need.
+[shared_calls.json](shared_calls.json) has every row. These are behind by 100 ns or more:
+
+{table(["Call", COLUMNS["ours"], COLUMNS["nvidia"]], "lrr", rows)}
+"""
+
+
 def duration(nanoseconds: float) -> str:
     """Three significant digits, in the unit that suits."""
     rounded = float(f"{nanoseconds:.3g}")
@@ -69,14 +111,13 @@ def table(head: list[str], alignment: str, rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in [head, rule, *rows])
 
 
-def headlines(run: Run) -> str:
-    rows = [[label, *(run.cell(ROWS[name], who) for who in COLUMNS)] for name, label in HEADLINES.items()]
-    pairs = [(run.value(row, "ours"), run.value(row, "nvidia")) for row in run.rows if row.method != "memory_gain"]
-    behind = [ours > theirs for ours, theirs in pairs if ours and theirs]
+def headlines(run: Run, shared: Shared) -> str:
+    rows = [[label, *(run.cell(ROWS[name], who) for who in [*COLUMNS, "cupy"])] for name, label in HEADLINES.items()]
     return f"""
-{table(["Host time", *COLUMNS.values()], "lrrr", rows)}
+{table(["Time", *COLUMNS.values(), "CuPy"], "lrrrr", rows)}
 Measured on {run.machine}.
-These are a selection: of all {len(behind)} operations timed on both packages, NVIDIA's was faster in {sum(behind)}.
+These are a selection. {shared.summary()}
+[Performance](cuda_core/docs/performance.md) lists those, and every other place where a peer is ahead.
 
 """
 
@@ -154,7 +195,9 @@ def with_figures(page: Path, figures: str) -> str:
 def current_files() -> dict[Path, str]:
     """What each file should hold."""
     run = Run((DOCS / "benchmarks.json").read_text())
-    pages = {DOCS.parents[1] / "README.md": headlines(run), DOCS / "performance.md": details(run)}
+    shared = Shared((DOCS / "shared_calls.json").read_text())
+    pages = {DOCS.parents[1] / "README.md": headlines(run, shared), DOCS / "performance.md": details(run)}
+    pages[DOCS / "performance.md"] += shared.details()
     return {page: with_figures(page, text) for page, text in pages.items()} | {DOCS / "performance.svg": chart(run)}
 
 

@@ -363,3 +363,22 @@ def test_an_entry_of_format_2_is_read_whole():
     record = {"log": "a warning", "types": "", "lowered": {"f<int>": "_Z1fIiEvv"}}
     record |= {"headers": [["v.h", [1, 2, 3, 4], "0123"], ["w.h", [], None]], "toolkit_headers": []}
     assert cache.decode(b"golden", (Path(__file__).parent / "fixtures/entry-2.bin").read_bytes()) == (record, b"code")
+
+
+def test_a_write_beside_many_entries_looks_at_few_of_them(tmp_path, monkeypatch):
+    from cuda.core._cache import default_cache
+
+    monkeypatch.setenv("CUDA_CORE_CACHE_DIR", str(tmp_path))
+    default_cache.put(b"first", {})
+    for number in range(4000):
+        path = tmp_path / f"programs/entries/{number % 256:02x}/{number:062x}"
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(bytes(100))
+    (tmp_path / "programs/tally-1").unlink()
+    looks, stat = [], os.stat
+    monkeypatch.setattr(os, "stat", lambda *given, **named: looks.append(given) or stat(*given, **named))
+    for most in (600, 20):  # Without a tally it takes a sample. A later process finds the tally.
+        default_cache._open_levels.cache_clear()
+        looks.clear()
+        default_cache.put(bytes(most), {})
+        assert len(looks) < most

@@ -25,7 +25,7 @@ from cuda.core import (
     launch,
 )
 from cuda.core.texture import ResourceDescriptor
-from support import call, compile_cubin, compile_kernel, current_context, driver
+from support import UNCACHED, call, compile_cubin, compile_kernel, current_context, driver
 
 SOURCE = 'extern "C" __global__ void touch(char* data) { *data = 1; }'
 
@@ -172,7 +172,7 @@ def texture(device):
 @pytest.mark.parametrize(
     ("make", "destroy"),
     [
-        (lambda device: device.allocate(1 << 24, stream=device.default_stream), "cuMemFree"),
+        (lambda device: device.allocate(UNCACHED, stream=device.default_stream), "cuMemFree"),
         (lambda device: LegacyPinnedMemoryResource().allocate(64), "cuMemFreeHost"),
         (lambda device: DeviceMemoryResource(device, {}), "cuMemPoolDestroy"),
         (opaque_array, "cuArrayDestroy"),

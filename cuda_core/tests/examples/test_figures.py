@@ -41,9 +41,12 @@ def test_table_shows_misses_and_failures(figures):
     assert "missed" in line
 
 
-def test_headlines_count_where_nvidia_is_faster(figures):
-    for ours, expected in (99, "faster in 0."), (101, "faster in 1."):
-        assert expected in figures["headlines"](run_of(figures, LAUNCH, ours={"value": ours}, nvidia={"value": 100}))
+def test_the_summary_counts_where_nvidia_is_faster(figures):
+    times = {"even": (1040, 1000), "close": (29, 20), "slightly": (40, 20), "slow": (1200, 1000), "fast": (10, 30)}
+    results = {row: {"ours": ours, "nvidia": theirs} for row, (ours, theirs) in times.items()}
+    shared = figures["Shared"](json.dumps(results | {"failed": {"error": "no"}}))
+    assert "Of 5 calls that both packages have, ours is faster in 1, and NVIDIA's in 2 (1 of" in shared.summary()
+    assert [row for row in times if f"| `{row}` |" in shared.details()] == ["slow"]
 
 
 def test_bars_are_to_scale(figures):

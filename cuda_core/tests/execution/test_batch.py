@@ -325,8 +325,8 @@ def test_threads_can_batch_on_their_own_streams_and_on_one(device, stream, add):
 @pytest.mark.gpu
 @pytest.mark.parametrize("on_its_stream", [False, True])
 @pytest.mark.parametrize("name", ["torch", "cupy"])
-def test_another_library_s_arrays_are_ordered_and_kept(device, stream, add, name, on_its_stream):
-    library = gpu_library(name)
+def test_another_library_s_arrays_are_ordered_and_kept(device, stream, name, on_its_stream):
+    library, add = gpu_library(name), core.Program(SOURCE).compile().get_kernel("add")
     theirs = core.LEGACY_DEFAULT_STREAM
     target = theirs if on_its_stream else stream
 

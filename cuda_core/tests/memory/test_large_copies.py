@@ -1,4 +1,4 @@
-"""Large copies of pageable memory go through a pinned ring. Each test that needs a new ring has a process of its own."""
+"""Large copies of pageable memory go through a pinned ring. A test that needs a new ring has its own process."""
 
 import os
 import threading

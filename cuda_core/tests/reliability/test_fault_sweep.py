@@ -49,7 +49,7 @@ ANOTHER_WAY_IN = {"batches": "cuGraphCreate cuGraphAddNode cuGraphInstantiateWit
 UNREACHED = {
     "cuMemHostRegister": "once in a process, for the ring that memory/test_large_copies.py fails in every way",
     "cuGetErrorName cuGetErrorString cuUserObjectRelease": "called only after a failure",
-    "cuDevicePrimaryCtxGetState cuCtxGetDevice": "only for a context that another library made",
+    "cuCtxGetDevice cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease": "for a context that is new, foreign or reset",
     "cuGraphNodeGetDependentNodes cuGraphNodeGetParams": "only for an unjoined split, or a foreign conditional",
     "cuLibraryEnumerateKernels cuLibraryGetKernelCount": "only for an image whose names we cannot read",
     "cuDevSmResourceSplitByCount cuTensorMapEncodeIm2colWide": "only for another driver or device",

@@ -3,13 +3,12 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import compress, repeat
-from operator import attrgetter, is_not
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar, get_args, get_origin
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._execution.device import Device
+from cuda.core._support.values import present
 
 _Options = TypeVar("_Options")
 
@@ -42,8 +41,8 @@ def table(cls: type) -> list[dataclasses.Field[Any]]:
 
 
 @functools.lru_cache(maxsize=16)
-def _read_all(cls: type) -> Callable[[Any], tuple[Any, ...]]:
-    return attrgetter(*(field.name for field in table(cls)))
+def _columns(cls: type) -> tuple[list[dataclasses.Field[Any]], tuple[str, ...]]:
+    return table(cls), tuple(field.name for field in table(cls))
 
 
 def given(options: Any) -> list[tuple[dataclasses.Field[Any], Any]]:
@@ -53,8 +52,9 @@ def given(options: Any) -> list[tuple[dataclasses.Field[Any], Any]]:
     """
     kind: type = type(options)
     chosen = []
-    values = _read_all(kind)(options)
-    for field, value in compress(zip(table(kind), values, strict=True), map(is_not, values, repeat(None))):
+    fields, names = _columns(kind)
+    for index, value in present(options, names):
+        field = fields[index]
         if not isinstance(value, (str, bytes, int)) and _is_many(value) and not _takes_many(field):
             raise TypeError(
                 f"Option {field.name} takes one value, not {value!r}. Build once for each value that you need."

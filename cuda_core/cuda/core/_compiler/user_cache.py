@@ -1,5 +1,6 @@
 """Caches that the user manages: their keys, and compiling through one."""
 
+import functools
 import os
 from collections.abc import Sequence
 
@@ -88,6 +89,7 @@ def compile_through(cache: ProgramCacheResource, backend: Backend, target: str, 
     return result._replace(code=code)
 
 
+@functools.lru_cache(maxsize=16)
 def _lacks_types(code: bytes, target: str) -> bool:
     """Whether this is code whose launches could not be checked. It is compiled again, and the entry replaced."""
     try:

@@ -17,7 +17,8 @@ CUresult queue_step(const Sequence& sequence, const Sequence::Step& step, CUstre
         return driver.cuMemsetD32Async(step.target, step.pattern, step.size / 4, stream);
     }
     const uint32_t *grid = step.grid, *block = step.block;
-    const CUlaunchConfig config = {grid[0], grid[1], grid[2], block[0], block[1], block[2], step.shared_bytes, stream};
+    CUlaunchConfig config = {grid[0], grid[1], grid[2], block[0], block[1], block[2], 0, stream, nullptr, 0};
+    config.sharedMemBytes = step.shared_bytes;
     const auto function = reinterpret_cast<CUfunction>(step.kernel);
     return driver.cuLaunchKernelEx(&config, function, sequence.point_to_arguments(step, room), nullptr);
 }
@@ -33,7 +34,8 @@ void** Sequence::point_to_arguments(const Step& step, std::vector<void*>& pointe
 
 CUresult BatchBox::add_launch(Submission& work, const CUlaunchConfig& config, CUkernel kernel, Resource* library,
                               const char* bytes, size_t size, void* const* pointers, size_t count) {
-    Sequence::Step step = {Sequence::Step::launch, 0, kernel, library};
+    Sequence::Step step = {};
+    step.kind = step.launch, step.kernel = kernel, step.library = library;
     step.grid[0] = config.gridDimX, step.grid[1] = config.gridDimY, step.grid[2] = config.gridDimZ;
     step.block[0] = config.blockDimX, step.block[1] = config.blockDimY, step.block[2] = config.blockDimZ;
     step.shared_bytes = config.sharedMemBytes, step.byte_count = size, step.offset_count = count;
@@ -42,14 +44,14 @@ CUresult BatchBox::add_launch(Submission& work, const CUlaunchConfig& config, CU
 }
 
 CUresult BatchBox::add_copy(Submission& work, CUdeviceptr target, CUdeviceptr source, size_t size) {
-    Sequence::Step step = {Sequence::Step::copy};
-    step.target = target, step.source = source, step.size = size;
+    Sequence::Step step = {};
+    step.kind = step.copy, step.target = target, step.source = source, step.size = size;
     return add(work, step, nullptr, nullptr);
 }
 
 CUresult BatchBox::add_fill(Submission& work, CUdeviceptr target, size_t size, uint32_t pattern, uint32_t width) {
-    Sequence::Step step = {Sequence::Step::fill, width};
-    step.target = target, step.size = size, step.pattern = pattern;
+    Sequence::Step step = {};
+    step.kind = step.fill, step.width = width, step.target = target, step.size = size, step.pattern = pattern;
     return add(work, step, nullptr, nullptr);
 }
 

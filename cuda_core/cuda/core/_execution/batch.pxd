@@ -10,7 +10,7 @@ cdef extern from "_execution/batch.hpp" namespace "cuda_core" nogil:
     cdef cppclass BatchBox(PendingWork):
         BatchBox(StreamRef)
         cu.CUresult add_launch(
-            Submission&, cu.CUlaunchConfig&, cu.CUkernel, Resource* library, char* bytes, size_t, void** pointers, size_t
+            Submission&, cu.CUlaunchConfig&, cu.CUkernel, Resource* library, char* bytes, size_t, void**, size_t count
         )
         cu.CUresult add_copy(Submission&, cu.CUdeviceptr target, cu.CUdeviceptr source, size_t)
         cu.CUresult add_fill(Submission&, cu.CUdeviceptr target, size_t, uint32_t pattern, uint32_t width)

@@ -13,7 +13,7 @@ from cuda.core._execution.context cimport Context, context_on, current_device, w
 from cuda.core._execution.event cimport new_event
 from cuda.core._execution.stream cimport adopt_stream, default_stream_of, new_stream
 from cuda.core._lifetime.handles cimport (
-    ContextRef, EventRef, RelaxedScope, any_capture, any_shared_stream, choose_context, create_event, current_context,
+    ContextRef, RelaxedScope, any_capture, any_shared_stream, choose_context, current_context,
     device_has_work, drain_all, may_call_driver, primary_context, release_if_idle, send_pending,
 )
 from cuda.core._lifetime.waiting cimport wait_for
@@ -22,14 +22,15 @@ import sys
 from _thread import _local
 
 from cuda.core._driver.errors import CUDAError
-from cuda.core._driver.runtime import driver_version
 from cuda.core._support import upward
 from cuda.core._support.lazy import LazyModule, publish
+
+cdef extern from "_driver/driver.hpp":
+    int loaded_version "cuda_core::driver_version"()
 
 _properties = LazyModule("cuda.core._execution.properties")
 cdef object this_thread = _local()
 cdef dict modules = sys.modules
-cdef tuple GPU_LIBRARIES = ("torch", "cupy", "jax", "numba")
 
 
 cdef int device_count() except -1:
@@ -80,7 +81,7 @@ cdef object device_at(object cls, object device_id):
 
 cdef bint may_have_unseen_work() except -1:
     """Whether another library may have queued work, as far as we can tell."""
-    return any_shared_stream.load() or not modules.keys().isdisjoint(GPU_LIBRARIES)
+    return any_shared_stream.load() or "torch" in modules or "cupy" in modules or "jax" in modules or "numba" in modules
 
 
 class Device:
@@ -154,7 +155,8 @@ class Device:
     def properties(self) -> DeviceProperties:
         """The device's limits and features."""
         if (known := self._properties) is None:
-            known = self._properties = attribute_owner(_properties.DeviceProperties, read_property, NULL, None, self._id)
+            known = attribute_owner(_properties.DeviceProperties, read_property, NULL, None, self._id)
+            self._properties = known
         return known
 
     @property
@@ -190,11 +192,15 @@ class Device:
         """
         cdef ContextRef previous, target
         cdef cu.CUcontext handle
+        cdef unsigned flags
+        cdef int is_active
         if ctx is None:
             check(primary_context(self._id, target), "Device.set_current")
             # A client may have reset the primary context, and only retaining it starts it again.
-            check(driver.cuDevicePrimaryCtxRetain(&handle, self._id), "Device.set_current")
-            check(driver.cuDevicePrimaryCtxRelease(self._id), "Device.set_current")
+            check(driver.cuDevicePrimaryCtxGetState(self._id, &flags, &is_active), "Device.set_current")
+            if not is_active:
+                check(driver.cuDevicePrimaryCtxRetain(&handle, self._id), "Device.set_current")
+                check(driver.cuDevicePrimaryCtxRelease(self._id), "Device.set_current")
         elif isinstance(ctx, Context):
             target = (<Context>ctx).pin()
             check(current_context(previous), "Device.set_current")
@@ -225,7 +231,6 @@ class Device:
         """
         cdef ContextRef context = context_on(self._id, "Device.sync")
         cdef RelaxedScope scope
-        cdef EventRef event
         if any_capture(context.get().device):
             raise CUDAError(
                 "Device.sync: a stream of this device is capturing a graph (CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED). "
@@ -234,22 +239,21 @@ class Device:
             )
         check(scope.enter(context), "Device.sync")
         check(send_pending(context.get()[0]), "Sending a batch")
-        # The driver's own wait ignores Ctrl-C, so unless there is nothing to wait for, we first poll an event.
         cdef int device = context.get().device
-        if (device_has_work[device].load() or may_have_unseen_work()) and driver_version() >= 12050:
-            if context.get().green == NULL:
-                device_has_work[device].store(False)
-            try:
-                check(create_event(context, cu.CU_EVENT_DISABLE_TIMING, event), "Device.sync")
-                check(driver.cuCtxRecordEvent(context.get().handle, event.get().handle), "Device.sync")
-                event.get().needs_sync.store(False)
-                wait_for(event.get(), "Device.sync")
-            except BaseException:
-                device_has_work[device].store(True)
-                raise
-        check(driver.cuCtxSynchronize(), "Device.sync")
-        drain_all()
-        release_if_idle()
+        cdef bint had_work = device_has_work[device].load()
+        if context.get().green == NULL:
+            device_has_work[device].store(False)
+        # The driver's own wait ignores Ctrl-C, but it is quicker, so it serves where there is nothing to wait for.
+        if not (had_work or may_have_unseen_work()) or loaded_version() < 12050:
+            check(driver.cuCtxSynchronize(), "Device.sync")
+            drain_all()
+            release_if_idle()
+            return
+        try:
+            wait_for(context.get(), "Device.sync")
+        except BaseException:
+            device_has_work[device].store(True)
+            raise
 
     @property
     def default_stream(self) -> Stream:

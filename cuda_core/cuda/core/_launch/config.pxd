@@ -18,6 +18,7 @@ cdef struct Dimensions:
 
 cdef class LaunchConfig:
     cdef Dimensions grid_size, block_size, cluster_size  # A cluster of zeros means none.
+    cdef tuple grid_tuple, block_tuple  # Made when they are first read.
     cdef uint32_t shared_bytes
     cdef int launch_priority
     cdef public bint is_cooperative

@@ -97,7 +97,7 @@ cdef class LaunchConfig:
         l2_window: Buffer | tuple[Buffer, float] | None = None,
         sync_domain: str | None = None,
     ) -> None:
-        self.grid_size = dimensions(grid, "grid")
+        self.grid_size, self.grid_tuple, self.block_tuple = dimensions(grid, "grid"), None, None
         if block is None and cluster is not None:
             raise ValueError(
                 "block is missing. The second positional argument is cluster, so write "
@@ -163,20 +163,30 @@ cdef class LaunchConfig:
     @property
     def grid(self) -> tuple[int, int, int]:
         """Blocks in the grid, or clusters if there is a `cluster`."""
-        return self.grid_size.x, self.grid_size.y, self.grid_size.z
+        with cython.critical_section(self):
+            if self.grid_tuple is None:
+                self.grid_tuple = self.grid_size.x, self.grid_size.y, self.grid_size.z
+            return self.grid_tuple
 
     @grid.setter
     def grid(self, value: int | tuple[int, ...]) -> None:
-        self.grid_size = dimensions(value, "grid")
+        cdef Dimensions size = dimensions(value, "grid")
+        with cython.critical_section(self):
+            self.grid_size, self.grid_tuple = size, None
 
     @property
     def block(self) -> tuple[int, int, int]:
         """Threads in a block."""
-        return self.block_size.x, self.block_size.y, self.block_size.z
+        with cython.critical_section(self):
+            if self.block_tuple is None:
+                self.block_tuple = self.block_size.x, self.block_size.y, self.block_size.z
+            return self.block_tuple
 
     @block.setter
     def block(self, value: int | tuple[int, ...]) -> None:
-        self.block_size = dimensions(value, "block")
+        cdef Dimensions size = dimensions(value, "block")
+        with cython.critical_section(self):
+            self.block_size, self.block_tuple = size, None
 
     @property
     def cluster(self) -> tuple[int, int, int] | None:

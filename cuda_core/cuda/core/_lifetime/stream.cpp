@@ -133,10 +133,10 @@ CUresult StreamBox::wait(const StreamBox& other) const {
 CUresult StreamBox::wait_again(StreamBox& other) const {
     ContextScope scope;
     CUDA_CORE_TRY(scope.enter(other.context));
-    EventRef event = other.spare_event_.exchange(nullptr);
+    EventRef event = other.spare_event.exchange(nullptr);
     CUDA_CORE_TRY(event ? other.record(*event) : other.record(event));
     CUDA_CORE_TRY(wait(*event));
-    other.spare_event_.exchange(std::move(event));
+    other.spare_event.exchange(std::move(event));
     return CUDA_SUCCESS;
 }
 

@@ -89,11 +89,12 @@ struct StreamBox : Resource {
     const Kind kind;
     const CUstream handle;
     const ContextRef context;
-    uint64_t thread = 0;        // Of a per-thread stream.
-    int default_device = 0;     // For an unbound stream when no context is current.
-    Ref<Resource> owner;        // What keeps a borrowed stream alive.
-    StreamRef shared;           // With an owner: the ownerless box that stands for the same stream.
-    Slot<EventBox> latest_end;  // The event after the last submission that needed one.
+    uint64_t thread = 0;         // Of a per-thread stream.
+    int default_device = 0;      // For an unbound stream when no context is current.
+    Ref<Resource> owner;         // What keeps a borrowed stream alive.
+    StreamRef shared;            // With an owner: the ownerless box that stands for the same stream.
+    Slot<EventBox> latest_end;   // The event after the last submission that needed one.
+    Slot<EventBox> spare_event;  // Nothing waits for it, so whoever takes it out may record it again.
     std::atomic<bool> closed{false};
     PythonCount submissions{0};  // Operations under way that use memory from another stream.
     // Only a true synchronisation flushes a kernel's printf, or lets a pool give back what has been freed.
@@ -103,7 +104,6 @@ struct StreamBox : Resource {
 private:
     PythonLock lock_;
     EventRef last_use_;
-    Slot<EventBox> spare_event_;
     bool is_frozen_ = false;
 };
 

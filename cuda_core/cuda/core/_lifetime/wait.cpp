@@ -61,4 +61,21 @@ CUresult Wait::resume(EventBox* event) {
     });
 }
 
+CUresult Wait::resume(ContextBox* context) {
+    if (!os::is_main_thread()) return driver.cuCtxSynchronize();
+    const StreamRef keeper = default_stream(CU_STREAM_LEGACY, context);
+    bool is_recorded = bool(end_);
+    if (!is_recorded && !(end_ = keeper->spare_event.exchange(nullptr))) {
+        CUDA_CORE_TRY(create_event(keeper->context, CU_EVENT_DISABLE_TIMING, end_));
+    }
+    auto query = [&, handle = end_->handle] {
+        if (!std::exchange(is_recorded, true)) CUDA_CORE_TRY(driver.cuCtxRecordEvent(context->handle, handle));
+        CUDA_CORE_TRY(driver.cuEventQuery(handle));
+        return driver.cuCtxSynchronize();
+    };
+    CUDA_CORE_TRY(poll(query, true));
+    keeper->spare_event.exchange(std::move(end_));
+    return CUDA_SUCCESS;
+}
+
 }  // namespace cuda_core

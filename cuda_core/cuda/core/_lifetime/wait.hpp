@@ -14,6 +14,8 @@ class Wait {
 public:
     CUresult resume(StreamBox* stream);
     CUresult resume(EventBox* event);
+    // For all the work in a context, which must be current, and where nothing may be capturing. It needs CUDA 12.5.
+    CUresult resume(ContextBox* context);
 
 private:
     using Clock = std::chrono::steady_clock;
@@ -22,7 +24,7 @@ private:
     CUresult poll(Query query, bool may_spin);
 
     Clock::time_point start_;
-    EventRef end_;  // Of a long wait for a stream, which other threads might never leave idle.
+    EventRef end_;  // Of a context's work, or of a long wait for a stream, which other threads might never leave idle.
 };
 
 }  // namespace cuda_core

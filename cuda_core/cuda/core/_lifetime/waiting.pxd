@@ -1,8 +1,9 @@
-from cuda.core._lifetime.handles cimport EventBox, StreamBox
+from cuda.core._lifetime.handles cimport ContextBox, EventBox, StreamBox
 
 ctypedef fused Waitable:
     StreamBox
     EventBox
+    ContextBox
 
 
 cdef int wait_for(Waitable* target, const char* operation) except -1

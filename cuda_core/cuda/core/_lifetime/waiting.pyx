@@ -12,6 +12,7 @@ cdef extern from "_lifetime/wait.hpp" namespace "cuda_core" nogil:
     cdef cppclass Wait:
         cu.CUresult resume(StreamBox*)
         cu.CUresult resume(EventBox*)
+        cu.CUresult resume(ContextBox*)
 
 
 cdef int wait_for(Waitable* target, const char* operation) except -1:

@@ -83,7 +83,7 @@ CUresult StagedCopy::resume(CUstream stream, int cpus) {
         RelaxedCapture relaxed;
         relaxed.enter();
         SlotEvents events;
-        CUresult status = events.create(std::min(slot_count, left / piece + 1));
+        CUresult status = events.create(std::min(slot_count, left / piece + 2));
         // With few threads this one must copy too. With many, the bus would stand idle meanwhile.
         if (!status) status = pump(stream, events.handles, piece, threads < 4);
         ring.threads.rest();
@@ -95,12 +95,15 @@ CUresult StagedCopy::resume(CUstream stream, int cpus) {
 // how many pieces have entered the first stage, entered the second, and left it, which frees their slot.
 CUresult StagedCopy::pump(CUstream stream, const CUevent* events, size_t piece, bool must_help) {
     const auto deadline = Clock::now() + longest_turn;
-    size_t count = (size - copied + piece - 1) / piece, entered = 0, passed = 0, left = 0, with_threads = 0;
+    // Two threads that write to one new huge page would wait for each other, so the pieces end where the pages do.
+    const size_t skew = array || piece != slot_size ? 0 : reinterpret_cast<uintptr_t>(host + copied) % slot_size;
+    auto start_of = [&](size_t index) { return std::min(size, index ? copied + index * piece - skew : copied); };
+    size_t count = (size - copied + skew + piece - 1) / piece, entered = 0, passed = 0, left = 0, with_threads = 0;
     CUresult status = CUDA_SUCCESS;
 
     auto start = [&](size_t index, bool on_bus) {
         char* slot = ring.memory + index % slot_count * slot_size;
-        const size_t offset = copied + index * piece, bytes = std::min(piece, size - offset);
+        const size_t offset = start_of(index), bytes = start_of(index + 1) - offset;
         if (on_bus) {
             status = transfer(stream, offset, bytes, slot);
             if (!status) status = driver.cuEventRecord(events[index % slot_count], stream);
@@ -135,7 +138,7 @@ CUresult StagedCopy::pump(CUstream stream, const CUevent* events, size_t piece, 
         driver.cuStreamSynchronize(stream);
         return status;
     }
-    copied = std::min(size, copied + count * piece);
+    copied = start_of(count);
     return CUDA_SUCCESS;
 }
 

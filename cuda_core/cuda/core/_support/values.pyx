@@ -45,3 +45,11 @@ def rechecked(options: Any) -> Any:
     copy.__dict__.update(options.__dict__)
     copy.__post_init__()
     return copy
+
+
+def present(options: Any, names: tuple[str, ...]) -> list[tuple[int, Any]]:
+    """The position and the value of each of these attributes that is not None."""
+    cdef Py_ssize_t index
+    return [
+        (index, value) for index in range(len(<tuple?>names)) if (value := getattr(options, names[index])) is not None
+    ]

@@ -10,10 +10,13 @@ from cuda.core._arrays.layout cimport StridedLayout
 from cuda.core._arrays.readers cimport is_array
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.batch cimport Batch
-from cuda.core._execution.stream cimport Stream, begin_on_either, default_stream_of, default_stream_on, wrap_stream
+from cuda.core._execution.stream cimport (
+    Stream, begin_on, begin_on_either, default_stream_of, default_stream_on, wrap_stream,
+)
 from cuda.core._lifetime.handles cimport Submission
 from cuda.core._memory.blocking cimport check_can_block, check_for_batch, finish_copy
 from cuda.core._memory.exchange cimport array_for
+from cuda.core._memory.host_span cimport HostSpan, host_span
 from cuda.core._memory.pageable cimport queue_copy
 from cuda.core._views.device_array cimport new_array
 from cuda.core._views.view cimport StridedMemoryView
@@ -61,6 +64,23 @@ def copy(
         steps.run(unordered(target), unordered(source))
     finish_copy(work, blocking, waits_by_default, operation)
     return target
+
+
+def download(result: numpy.ndarray, StridedMemoryView source not None, stream: object) -> None:
+    """The body of `to_numpy`. Nobody else has `result` yet, so for contiguous device memory little needs ordering."""
+    cdef const char* operation = "StridedMemoryView.to_numpy"
+    cdef Submission work
+    if source.device.kind != DEVICE_CUDA or not source.layout.is_contiguous_c or type(stream) is Batch:
+        copy(result, source, stream, None, True, operation)
+        return
+    cdef HostSpan target = host_span(result, True)
+    begin_on(work, default_stream_near(source) if stream is None else stream, operation)
+    source.join(&work, False)
+    check_can_block(work, True, operation)
+    if stream is None:
+        check(source.pin().get().order_before(dereference(work.stream.get())), operation)
+    queue_copy(work, <size_t>target.view.buf, source.address, target.view.len, True, operation)
+    finish_copy(work, True, True, operation)
 
 
 cdef StridedMemoryView glimpse(obj):

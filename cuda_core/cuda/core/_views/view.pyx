@@ -169,7 +169,8 @@ cdef class StridedMemoryView(TrackedArray):
     cdef int set_layout(self, StridedLayout layout) except -1:
         """Put another layout over the same memory, on a view that nobody has seen yet."""
         cdef Wide base = <Wide>self.address - <Wide>self.layout.slice_offset * self.layout.itemsize
-        cdef Wide low = <Wide>layout.min_offset * layout.itemsize, high = (<Wide>layout.max_offset + 1) * layout.itemsize
+        cdef Wide low = <Wide>layout.min_offset * layout.itemsize
+        cdef Wide high = (<Wide>layout.max_offset + 1) * layout.itemsize
         cdef Wide first = <Wide>self.bounds.address - base, last = first + <Wide>self.bounds.size
         if layout.volume and (low < first or high > last):
             raise ValueError(
@@ -246,7 +247,7 @@ cdef class StridedMemoryView(TrackedArray):
         if self.get_dtype() is None:
             raise TypeError("This view has no dtype. Give it one with view(dtype=...).")
         result = numpy.empty(self.layout.shape, self.get_dtype())
-        upward.transfer.copy(result, self, stream, None, True, b"StridedMemoryView.to_numpy")
+        upward.transfer.download(result, self, stream)
         return result
 
     def as_tensor_map(

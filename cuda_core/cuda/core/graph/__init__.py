@@ -7,9 +7,9 @@ __getattr__, __dir__, __all__ = _lazy_exports(
     {
         "graph._builder": "GraphBuilder",
         "graph._definition": "GraphDefinition",
-        "graph._executable": "Graph",
+        "graph._executable": "ExecutableGraphNode Graph",
         "graph._executable_nodes": """
-            ExecutableChildGraphNode ExecutableEventRecordNode ExecutableEventWaitNode ExecutableGraphNode
+            ExecutableChildGraphNode ExecutableEventRecordNode ExecutableEventWaitNode
             ExecutableHostCallbackNode ExecutableKernelNode ExecutableMemcpyNode ExecutableMemsetNode
         """,
         "graph._node_base": "GraphNode",

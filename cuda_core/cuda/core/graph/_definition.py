@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from cuda.core._support import upward
+from cuda.core.graph import _executable_nodes  # noqa: F401  (`graph[node]` needs its classes.)
 from cuda.core.graph._executable import Graph, instantiate
 from cuda.core.graph._node_base import GraphNode, _NodeAdder
 from cuda.core.graph._nodes import EmptyNode

@@ -24,10 +24,10 @@ from _thread import RLock
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._support.options import as_options
-from cuda.core.graph._executable_nodes import CLASSES
 from cuda.core.graph._options import GraphCompleteOptions
 from cuda.core.graph._state import finished_state
 
+NODE_CLASSES: dict[str, type] = {}  # `_executable_nodes` fills this in, by the kind of the definition's node.
 cdef dict WHY_NOT_INSTANTIATED = {
     cu.CUDA_GRAPH_INSTANTIATE_INVALID_STRUCTURE: "Its edges form a cycle, or a node is where it is not allowed.",
     cu.CUDA_GRAPH_INSTANTIATE_NODE_OPERATION_NOT_SUPPORTED: (
@@ -156,10 +156,10 @@ cdef class Graph(Handle):
             raise TypeError(f"Expected a GraphNode, not {type(node).__name__}")
         cdef NodeRecord record = (<Place>node).record
         (<Place>node).state.node_of(record)
-        if (cls := CLASSES.get(record.kind)) is None:
+        if (cls := NODE_CLASSES.get(record.kind)) is None:
             raise TypeError(f"An executable graph cannot change its {record.kind}.")
-        view = object.__new__(cls)
-        view._graph, view._state, view._record = self, (<Place>node).state, record
+        cdef ExecutableGraphNode view = cls.__new__(cls)
+        view.graph, view.state, view.record = self, (<Place>node).state, record
         return view
 
     def close(self) -> None:
@@ -187,7 +187,7 @@ cdef class Graph(Handle):
         check(driver.cuGraphExecGetId(box.get().handle, &number), "Graph.id")
         return number
 
-    def _update_node(self, GraphState state, NodeRecord record, Operation operation) -> None:
+    cdef int update_node(self, GraphState state, NodeRecord record, Operation operation) except -1:
         cdef Ref[ExecBox] box
         cdef ContextScope scope
         cdef RelaxedCapture relaxed
@@ -199,23 +199,7 @@ cdef class Graph(Handle):
             check(driver.cuGraphExecNodeSetParams(box.get().handle, state.node_of(record), &operation.params), what)
             old, self.uses[record.key] = self.uses.get(record.key), operation.uses
             self.register_uses(box.get(), {record.key: operation.uses})
-            self.keep_replaced(box.get(), old)
-
-    def _node_is_enabled(self, GraphState state, NodeRecord record) -> bool:
-        cdef Ref[ExecBox] box = self.pin()
-        cdef unsigned is_enabled
-        with self.lock, state.tree.lock:
-            check(driver.cuGraphNodeGetEnabled(box.get().handle, state.node_of(record), &is_enabled), "is_enabled")
-        return is_enabled != 0
-
-    def _enable_node(self, GraphState state, NodeRecord record, bint is_enabled) -> None:
-        cdef Ref[ExecBox] box = self.pin()
-        with self.lock, state.tree.lock:
-            node = state.node_of(record)
-            check(driver.cuGraphNodeSetEnabled(box.get().handle, node, is_enabled), "Switching a node")
-
-    def _address(self) -> int:
-        return 0 if self.closed else self.address
+            return self.keep_replaced(box.get(), old)
 
     cdef int expose(self, ExecBox* box) except -1:
         self.is_exposed = True
@@ -255,6 +239,56 @@ cdef class Graph(Handle):
             replaced.append(old)
         drain()
         return 0
+
+
+cdef class ExecutableGraphNode:
+    """An executable graph's own copy of a node, from `graph[node]`."""
+
+    cdef Graph graph
+    cdef GraphState state
+    cdef NodeRecord record
+    cdef object __weakref__
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise RuntimeError(f"{type(self).__name__} objects are not constructed directly: use graph[node].")
+
+    cdef Graph owner(self):
+        if self.graph is None:
+            self.__init__()
+        return self.graph
+
+    def _update(self, make: Callable[..., Any], *values: object) -> None:
+        self.owner().update_node(self.state, self.record, make(self.state, self.record, *values))
+
+    def __repr__(self) -> str:
+        address = 0 if self.owner().closed else self.graph.address
+        return f"<{type(self).__name__} graph={address:#x} node={self.record.address:#x}>"
+
+
+cdef class SwitchableNode(ExecutableGraphNode):
+    def enable(self) -> None:
+        """Let the node run again."""
+        self.set_enabled(True)
+
+    def disable(self) -> None:
+        """Make later launches skip the node. Its edges still order the others."""
+        self.set_enabled(False)
+
+    cdef int set_enabled(self, bint is_enabled) except -1:
+        cdef Ref[ExecBox] box = self.owner().pin()
+        with self.graph.lock, self.state.tree.lock:
+            node = self.state.node_of(self.record)
+            return check(driver.cuGraphNodeSetEnabled(box.get().handle, node, is_enabled), "Switching a node")
+
+    @property
+    def is_enabled(self) -> bool:
+        """Whether launches run the node."""
+        cdef Ref[ExecBox] box = self.owner().pin()
+        cdef unsigned is_enabled
+        with self.graph.lock, self.state.tree.lock:
+            node = self.state.node_of(self.record)
+            check(driver.cuGraphNodeGetEnabled(box.get().handle, node, &is_enabled), "is_enabled")
+        return is_enabled != 0
 
 
 cdef int find_held_objects(object used, ExecBox* box, list found) except -1:

@@ -150,18 +150,22 @@ def read_config(GraphState state, NodeRecord record) -> LaunchConfig:
     return LaunchConfig(**fields)
 
 
-def check_same_attributes(GraphState state, NodeRecord record, LaunchConfig config not None) -> None:
-    """Raise unless `config` has the node's cluster, and is cooperative if that is."""
+def executable_kernel_operation(
+    GraphState state, NodeRecord record, config: LaunchConfig, kernel: Kernel, tuple args
+) -> Operation:
+    """A launch for an executable's node, which must keep its cluster and whether it is cooperative."""
+    operation = kernel_operation(state, record, config, kernel, args)
     cdef KernelUses uses = state.uses_of(record)
     if uses is not None and uses.attributes == () and not state.tree.may_change_unseen:
-        if not config.cluster_size.x and not config.is_cooperative:
-            return
+        if not (<LaunchConfig>config).cluster_size.x and not (<LaunchConfig>config).is_cooperative:
+            return operation
     fixed = read_config(state, record)
     if ((config.cluster or (1, 1, 1)), config.is_cooperative) != (fixed.cluster or (1, 1, 1), fixed.is_cooperative):
         raise NotImplementedError(
             f"An executable node keeps cluster={fixed.cluster} and is_cooperative={fixed.is_cooperative}. "
             "To change them, update the definition's node and instantiate it again."
         )
+    return operation
 
 
 def read_kernel(GraphState state, NodeRecord record) -> Kernel:

@@ -231,7 +231,7 @@ class AdjacencySet(MutableSet[GraphNode]):
             return iter([self._state.wrap(record) for record in self._records()])
 
     def __len__(self) -> int:
-        return len(self._records())
+        return self._state.count_edges(self._record, self._is_forward)
 
     def add(self, value: GraphNode) -> None:
         """Add an edge to or from `value`, unless there is one."""

@@ -216,10 +216,11 @@ class ConditionalNode(GraphNode):
         """Whether it is an if, a while or a switch."""
         return self._type
 
-    @property
+    @Kept
     def condition(self) -> GraphCondition | None:
         """The condition that steers it."""
-        return self._record.condition
+        condition: GraphCondition | None = self._record.condition
+        return condition
 
     @Kept
     def branches(self) -> tuple[GraphDefinition, ...]:

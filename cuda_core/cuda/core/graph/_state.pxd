@@ -82,7 +82,7 @@ cdef class GraphState:
 cdef class Place:
     cdef GraphState state
     cdef NodeRecord record
-    cdef dict known
+    cdef list known
     cdef object __weakref__
 
     cdef bint exists(self) noexcept

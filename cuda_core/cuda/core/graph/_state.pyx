@@ -35,6 +35,8 @@ cdef extern from "Python.h":
 
 public_classes: dict[str, type] = {}  # GraphDefinition and the kinds of node add themselves here, by name.
 cdef object keys = itertools.count()  # The driver reuses the addresses of nodes and graphs.
+cdef Py_ssize_t remembered_count = 0
+cdef object NOT_READ = object()
 cdef dict KINDS = {
     cu.CU_GRAPH_NODE_TYPE_KERNEL: "KernelNode",
     cu.CU_GRAPH_NODE_TYPE_MEMCPY: "MemcpyNode",
@@ -373,6 +375,14 @@ cdef class GraphState:
                 read_edges(self.node_of(record), is_forward, nodes, edges)
             return [self.record_of(node) for node in nodes]
 
+    def count_edges(self, NodeRecord record, bint is_forward) -> int:
+        cdef vector[cu.CUgraphNode] nodes
+        cdef vector[cu.CUgraphEdgeData] edges
+        with self.tree.lock:
+            if record.node != NULL:
+                read_edges(self.node_of(record), is_forward, nodes, edges)
+        return nodes.size()
+
     def has_edge(self, NodeRecord record, NodeRecord other, bint is_forward) -> bool:
         cdef vector[cu.CUgraphNode] nodes
         cdef vector[cu.CUgraphEdgeData] edges
@@ -484,9 +494,12 @@ cdef class Remembered:
     """A read-only property of a node, which is worked out again only if the node may have changed."""
 
     cdef object read
+    cdef Py_ssize_t index
 
     def __init__(self, read: Callable[[Any], Any]) -> None:
-        self.read = read
+        global remembered_count
+        self.read, self.index = read, remembered_count
+        remembered_count += 1
 
     def __get__(self, instance: Any, owner: Any) -> Any:
         if instance is None:
@@ -496,10 +509,10 @@ cdef class Remembered:
             return self.read(place)
         with cython.critical_section(place):
             if place.known is None:
-                place.known = {}
+                place.known = [NOT_READ] * remembered_count
             known = place.known
-        if (value := known.get(self, known)) is known:
-            value = known[self] = self.read(place)  # If an update has come between, this dictionary is no longer used.
+        if (value := known[self.index]) is NOT_READ:
+            value = known[self.index] = self.read(place)  # If an update has come between, this list is no longer used.
         return value
 
     def __set__(self, instance: Any, value: Any) -> None:

@@ -23,7 +23,7 @@ from cuda.core.system._board import (
 from cuda.core.system._calls import NvmlObject, call
 from cuda.core.system._clocks import ClockInfo, GpuDynamicPstatesInfo, known_pstate, known_pstates
 from cuda.core.system._events import DeviceEvents, event_mask
-from cuda.core.system._fields import FieldValue, FieldValues, as_requests
+from cuda.core.system._fields import FieldValues, as_requests
 from cuda.core.system._links import NvlinkInfo, PciInfo
 from cuda.core.system._nvml import Reading, Setting, as_number, check_index, items, pair, set_bits
 from cuda.core.system._thermal import CoolerInfo, FanInfo, Temperature
@@ -245,7 +245,7 @@ class Device(NvmlObject):
     def get_field_values(self, field_ids: Iterable[int | tuple[int, int]]) -> FieldValues:
         """Read several fields in one call. Each is a `FieldId`, or a (`FieldId`, scope) pair."""
         requests = as_requests(field_ids)
-        return FieldValues(map(FieldValue, items(self._call("get_field_values", requests) if requests else ())))
+        return FieldValues(self._call("get_field_values", requests) if requests else ())
 
     def clear_field_values(self, field_ids: Iterable[int | tuple[int, int]]) -> None:
         """Reset counters for every user of the GPU. They are named as for `get_field_values`."""

@@ -1,11 +1,12 @@
 """Field values: NVML's numbered counters and readings, fetched many at a time."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 from cuda.bindings import nvml
 
-from cuda.core.system._nvml import Field, Record, Records
+from cuda.core.system._nvml import Field, Record, Records, items
 from cuda.core.system.typing import FieldId
 
 # The member of the union for each value type. cuda-bindings cuts `ul_val` to 32 bits, so `ull_val` is read for it.
@@ -50,11 +51,19 @@ class FieldValue(Record):
 class FieldValues(Records[FieldValue]):
     """The result of `Device.get_field_values`, in the order asked. Each field succeeds or fails by itself."""
 
+    def __init__(self, structures: Any) -> None:
+        self._structures = structures
+
+    @functools.cached_property
+    def _records(self) -> tuple[FieldValue, ...]:  # type: ignore[override]
+        """Unpacking a field takes ten times as long as NVML takes to read it, so that waits for the first use."""
+        return tuple(map(FieldValue, items(self._structures)))
+
     def get_all_values(self) -> list[int | float]:
         """The bare values. Raises the first field's error, if any failed."""
         return [field.value for field in self]
 
     def validate(self) -> None:
         """Raise the first field's error, if any failed."""
-        if any([field._status for field in self._records]):
+        if any(field._status for field in self._records):
             self.get_all_values()

@@ -47,7 +47,8 @@ class Choice(StrEnum):
     @classmethod
     def _encode(cls, value: str) -> int:
         """Return NVML's number for a member or its string."""
-        return cls._codes()[value] if isinstance(value, str) and value in cls._codes() else cls(value)._code
+        code = cls._codes().get(value) if isinstance(value, str) else None
+        return cls(value)._code if code is None else code
 
     @classmethod
     @cache

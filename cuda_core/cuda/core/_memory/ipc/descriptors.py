@@ -32,17 +32,18 @@ class IPCAllocationHandle:
 
     def close(self) -> None:
         """Close the file descriptor."""
+        self._fd = -1
         self._closer()
 
     @property
     def handle(self) -> int:
         """The file descriptor, or -1 once closed."""
-        return -1 if self.is_closed else self._fd
+        return self._fd
 
     @property
     def is_closed(self) -> bool:
         """Whether `close` has been called."""
-        return not self._closer.alive
+        return self._fd < 0
 
     @property
     def uuid(self) -> UUID | None:
@@ -50,7 +51,7 @@ class IPCAllocationHandle:
         return self._uuid
 
     def __int__(self) -> int:
-        if self.is_closed:
+        if self._fd < 0:
             raise ValueError("This IPCAllocationHandle has been closed, so it has no file descriptor.")
         return self._fd
 

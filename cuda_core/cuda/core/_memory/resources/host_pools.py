@@ -18,6 +18,12 @@ from cuda.core._support.options import as_options
 if TYPE_CHECKING:
     from cuda.core._memory.ipc.descriptors import IPCAllocationHandle
 
+_LOCATION_TYPES = {
+    locations.DEVICE: ManagedMemoryLocationType.DEVICE,
+    locations.HOST: ManagedMemoryLocationType.HOST,
+    locations.HOST_NUMA: ManagedMemoryLocationType.HOST_NUMA,
+}
+
 
 class PinnedMemoryResource(ShareablePool):
     """Pinned host memory from the driver's current pool or, given `options`, from a new pool.
@@ -99,11 +105,7 @@ class ManagedMemoryResource(PoolResource):
     def preferred_location(self) -> tuple[ManagedMemoryLocationType, int | None] | None:
         """Where pages should stay, with the device or NUMA node if there is one. None leaves it to the driver."""
         kind, number = self._location
-        return {
-            locations.DEVICE: (ManagedMemoryLocationType.DEVICE, number),
-            locations.HOST: (ManagedMemoryLocationType.HOST, None),
-            locations.HOST_NUMA: (ManagedMemoryLocationType.HOST_NUMA, number),
-        }.get(kind)
+        return (_LOCATION_TYPES[kind], None if kind == locations.HOST else number) if kind else None
 
     @property
     def device_id(self) -> int:

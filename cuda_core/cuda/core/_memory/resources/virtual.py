@@ -169,22 +169,22 @@ class VirtualMemoryResource(MemoryResource):
     @property
     def device_id(self) -> int:
         """The device that holds this memory, or -1 for the host."""
-        return -1 if self.device is None else self.device.device_id
+        return self._device.device_id if self._config.location_type == "device" else -1
 
     @property
     def is_device_accessible(self) -> bool:
         """Whether kernels can use this memory. Host memory needs `peers` for that."""
-        return self.device is not None or bool(self.config.peers)
+        return self._config.location_type == "device" or bool(self._config.peers)
 
     @property
     def is_host_accessible(self) -> bool:
         """Whether the CPU can use this memory."""
-        return self.device is None
+        return self._config.location_type != "device"
 
     @property
     def is_ipc_enabled(self) -> bool:
         """Whether buffers can be sent to other processes: they are on a device, and have such a `handle_type`."""
-        return self.device is not None and self.config.handle_type in ("posix_fd", "fabric")
+        return self._config.location_type == "device" and self._config.handle_type in ("posix_fd", "fabric")
 
     def __repr__(self) -> str:
         return f"<VirtualMemoryResource device={self.device}>"
