@@ -1,5 +1,6 @@
 """The objects that each contender's statements use. Each is made on first use, so a failure costs only its rows."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property as fixture
 from importlib import import_module
 from itertools import cycle
@@ -17,6 +18,23 @@ extern "C" __global__ void scale(__half* x) {
     auto block = cooperative_groups::this_thread_block();
     x[block.thread_rank()] *= __float2half(%d.0f);
     block.sync();
+}"""
+
+INDEXING = (Path(__file__).parent / "indexing.cu").read_text()
+TEMPLATES = """
+#include <cuda/std/mdspan>
+#include <cuda_core/array>
+template <class T> using Array = cuda_core::Array<T, 1>;
+template <class T> using mdspan = cuda::std::mdspan<T, cuda::std::dextents<int, 1>>;
+template <template <class> class A> __global__ void add(A<const float> a, A<const float> b, A<float> c, float scale) {
+    c[threadIdx.x] = a[threadIdx.x] + scale * b[threadIdx.x];
+}
+template <class T, int BLOCK> __global__ void scale(T* x) { x[BLOCK * blockIdx.x + threadIdx.x] *= 2; }"""
+HEAVY = """
+#include <cub/block/block_radix_sort.cuh>
+template <int ITEMS> __global__ void sort(float (*rows)[ITEMS]) {
+    __shared__ typename cub::BlockRadixSort<float, 128, ITEMS>::TempStorage scratch;
+    cub::BlockRadixSort<float, 128, ITEMS>(scratch).Sort(rows[threadIdx.x]);
 }"""
 
 
@@ -89,6 +107,9 @@ class Ours(Contender):
     transposed = fixture(lambda self: self.square((1, SIDE)))
     solver = fixture(CoreSolver)
     Cache = imported("cuda.core.utils", "FileStreamProgramCache")
+    float32 = np.dtype("f4")
+    templates = fixture(lambda self: self.Program(TEMPLATES))
+    shaped = fixture(lambda self: {kind: self.templates.kernel("add", kind) for kind in ("Array", "mdspan")})
 
     def __init__(self):
         import cuda.core
@@ -120,6 +141,28 @@ class Ours(Contender):
         """By its number of kernels, a cubin whose kernels have the C++ names k0, k1 and so on."""
         sources = {n: "".join(f"__global__ void k{i}(int*) {{}}\n" for i in range(n)) for n in (100, 1000)}
         return {n: self.compile(source).code for n, source in sources.items()}
+
+    @fixture
+    def indexing(self):
+        """By a kernel's name and its kind of parameter, the arguments of its launch."""
+        launches = {}
+        for name, side, inputs in (("copy", SIDE, 1), ("stencil", SIDE, 1), ("product", 2048, 2)):
+            arrays = [self.device.zeros((side, side), "f4", stream=self.stream) for _ in range(inputs + 1)]
+            config = self.LaunchConfig.for_elements((side, side), (32, 32 if name == "product" else 8))
+            for way in ("pointers", "unchecked", "checked"):
+                program = self.Program(INDEXING, options={"check_bounds": way == "checked"})
+                kernel = program.kernel(name, "Pointer" if way == "pointers" else "Array")
+                given = [np.array((x.ptr, side), "u8,i8")[()] for x in arrays] if way == "pointers" else arrays
+                launches[name, way] = config, kernel, *given, side
+        return launches
+
+    def variants_on_threads(self):
+        program = self.Program(HEAVY, options={"no_cache": True})
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda items: program.kernel("sort", items), range(1, 9)))
+
+    def variants_in_workers(self):
+        self.Program(HEAVY, options={"no_cache": True}).kernels("sort", range(1, 9))
 
     def upload(self, array):
         return self.device.to_device(array, stream=self.stream)

@@ -116,7 +116,7 @@ static PyObject* run_once(PyObject* address, PyObject* const* values, Py_ssize_t
     int (*loop)(int) = PyLong_AsVoidPtr(address);
     PyThreadState* state = PyEval_SaveThread();
     int status = loop(1);
-    PyEval_ReidleThread(state);
+    PyEval_RestoreThread(state);
     return status ? PyErr_Format(PyExc_RuntimeError, "driver status %d", status) : Py_NewRef(Py_None);
 }
 

@@ -20,6 +20,7 @@ class Row:
     threads: int = 1
     # Slow rows that keep to one core: each lane has its own process, and lanes run side by side.
     lane: str | None = None
+    is_warmed: bool = True  # Whether the statement runs once before it is timed.
 
 
 def both(statement: str, **others: str) -> dict[str, str]:
@@ -94,6 +95,29 @@ def allocation(name: str, size: int) -> Row:
     return Row(f"allocate and free {name}", statements, "allocate" if size == 4096 else None, ((1, "cupy"),))
 
 
+def indexing(kernel: str, name: str) -> list[Row]:
+    """A kernel of indexing.cu with each kind of parameter. Unchecked, an Array is to be as fast as a pointer."""
+    ways = {"pointers": f"{name}, with pointers", "unchecked": "unchecked Arrays", "checked": "checked Arrays"}
+    return [
+        Row(
+            label if way == "pointers" else f"{kernel}, with {label}",
+            {"ours": f"launch(stream, *indexing[{kernel!r}, {way!r}])"},
+            None,
+            ((1.02, ways["pointers"]),) if way == "unchecked" else (),
+            "device_time",
+            batches=9,
+            calls=10,
+        )
+        for way, label in ways.items()
+    ]
+
+
+SHAPED = (
+    ("DeviceArrays", "stream", "d", "Array"),
+    ("torch tensors", "torch_stream", "t", "Array"),
+    ("torch tensors", "torch_stream", "t", "mdspan"),
+    ("CuPy arrays", "cupy_stream", "c", "Array"),
+)
 BY_NAME = """
 code = ObjectCode.from_cubin(libraries[{0}])
 kept.append([code.get_kernel(f"k{{i}}") for i in range({0})])"""
@@ -138,6 +162,22 @@ ROWS = {row.name: row for row in (
          "cupy": "add((1,), (256,), (ca, cb, cc, scale, n))",
          "numba": "add[1, 256, stream](a, b, c, scale, n)"},
         "launch_add", ((1.30, "floor"),)),
+    *(Row(f"launch, 3 {arrays} for {kind} parameters",
+          {"ours": f"launch({stream}, config, shaped[{kind!r}], {x}a, {x}b, {x}c, scale)"},
+          "launch_add", ((1.35, "floor"),))
+      for arrays, stream, x, kind in SHAPED),
+    Row("program.kernel, compiled before",
+        {"ours": "templates.kernel('scale', float32, 256)"},
+        None, ((250, None),)),
+    Row("8 heavy variants, on 8 threads",
+        {"ours": "variants_on_threads()"},
+        None, (), batches=1, calls=1, is_warmed=False),
+    Row("the same through program.kernels",
+        {"ours": "variants_in_workers()"},
+        None, ((0.35, "8 heavy variants, on 8 threads"),), batches=1, calls=1, is_warmed=False),
+    *indexing("copy", "copy 256 MiB"),
+    *indexing("stencil", "five-point stencil of 256 MiB"),
+    *indexing("product", "tiled product of 2,048² matrices"),
     Row("launch and wait",
         both("launch(stream, config, empty); stream.sync()"),
         "launch_and_wait", ((1.06, "floor"),)),

@@ -87,7 +87,7 @@ class Worker:
 
     def prepare(self, row):
         """Import, compile and allocate, so that contenders can do this side by side before any is timed."""
-        if row.method != "import_time":
+        if row.method != "import_time" and row.is_warmed:
             self.loop(row)(1)
             self.drain()
         return {}

@@ -19,8 +19,8 @@ KERNEL(k)
 """
 OTHER = 'extern "C" __global__ void k(double*, int) {}'
 EXPECTED = (
-    ("P*", "pointer", None, False, "float32", 3, False, 12, 4, (), None),
-    ("float", "float32", None, True, "float32", 1, False, 0, 0, (), None),
+    ("P*", "pointer", None, False, "float32", 3, False, 12, 4, (), None, None),
+    ("float", "float32", None, True, "float32", 1, False, 0, 0, (), None, None),
 )
 
 

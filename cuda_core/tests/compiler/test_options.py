@@ -104,7 +104,7 @@ def flags(backend="nvrtc", **options):
 
 
 def test_the_tables_here_cover_every_option():
-    flagless = {"name", "arch", "extra_sources", "use_libdevice", "headers", "extra_flags"}
+    flagless = {"name", "arch", "extra_sources", "use_libdevice", "headers", "extra_flags", "check_bounds"}
     assert {field.name for field in dataclasses.fields(ProgramOptions)} - flagless == set(CASES)
     linker_options = {field.name for field in dataclasses.fields(LinkerOptions)} - {"name", "arch", "numba_debug"}
     assert linker_options == {*LINKER_SWITCHES, *LINKER_VALUES}
@@ -243,7 +243,7 @@ def test_without_a_driver_arch_is_all_that_is_needed():
         print(Linker(Program(source, options={"arch": "sm_90"}).compile("ptx"), options={"arch": "sm_90"})
               .link("cubin").kernel_names)
         try:
-            Program(source)
+            Program(source).compile()
         except CUDAError as error:
             print(error)
     """

@@ -347,6 +347,69 @@ def test_another_library_s_arrays_are_ordered_and_kept(device, stream, name, on_
     gc.collect()
 
 
+class OnStream:
+    """Another library's array, whose work is on `stream`."""
+
+    def __init__(self, array, stream):
+        self.array = array
+        fixed = {"version": 3, "shape": array.shape, "typestr": "<i4", "data": (array.ptr, False)}
+        self.__cuda_array_interface__ = fixed | {"stream": int(stream.handle)}
+
+
+def test_an_array_of_a_library_on_its_own_stream_does_not_wait_in_the_batch(device, stream):
+    theirs, third = device.create_stream(), device.create_stream()
+    shared, out = OnStream(device.zeros(4, "i4", stream=theirs), theirs), device.zeros(4, "i4", stream=third)
+    sevens = device.to_device(np.full(4, 7, "i4"), stream=stream)
+    with stream.batch() as batch:
+        sevens.copy_to(shared, batch)
+        out.copy_from(shared, third)
+        assert numbers(out) == [7] * 4
+        sevens.fill(3, stream=batch)
+        builder = theirs.create_graph_builder().begin_building()
+    builder.end_building()
+    assert numbers(sevens) == [3] * 4
+
+
+def test_the_owner_learns_of_a_send_that_failed_for_someone_else(device, stream, fake):
+    x = device.zeros(4, "i4", stream=stream)
+    with pytest.raises(CUDAError, match="Sending a batch"), stream.batch() as batch:
+        x.fill(0x102, stream=batch)
+        fake.fail("cuMemsetD32Async", "OUT_OF_MEMORY")
+        with pytest.raises(CUDAError):
+            device.sync()
+
+
+def test_a_block_that_ends_in_a_host_function_is_sent_by_the_next_use(device, stream):
+    x, other, batch = device.zeros(1, "i4", stream=stream), device.create_stream(), stream.batch()
+    x.fill(5, stream=batch.__enter__())
+    host_launch(other, lambda: batch.__exit__(None, None, None))
+    other.sync()
+    assert numbers(x) == [5]
+
+
+def test_a_kernels_attribute_changes_only_after_the_pending_launches(device, stream, code):
+    x, add = device.zeros(1, "i4", stream=stream), code.get_kernel("add")
+    with stream.batch() as batch:
+        for _ in range(3):
+            launch(batch, LaunchConfig(grid=1, block=1, shmem_size=100_000), add, x, 0)
+        x.fill(5, stream=batch)
+        add.attributes.max_dynamic_shared_size_bytes = 1024
+    assert numbers(x) == [5]
+
+
+def test_a_refused_patch_costs_one_new_graph(device, stream, fake):
+    x = device.zeros(4, "i4", stream=stream)
+    for turn in range(4):
+        if turn == 2:
+            fake.fail("cuGraphExecNodeSetParams", "INVALID_VALUE")
+        fake.clear_calls()
+        with stream.batch() as batch:
+            x.fill(0x100, stream=batch)
+            x[1:].fill(0x100 + turn, stream=batch)
+        assert ("cuGraphLaunch" in fake.calls()) == (turn % 2 == 1)
+        assert numbers(x) == [0x100] + [0x100 + turn] * 3
+
+
 @pytest.mark.gpu
 @pytest.mark.driver(12050)
 def test_a_batch_stays_on_a_green_context_s_multiprocessors(device):
@@ -370,11 +433,12 @@ def test_what_a_kernel_prints_is_flushed_by_each_kind_of_wait():
         say = Program('__global__ void say(int n) { printf("%d\\\\n", n); }').compile().get_kernel("say")
         device, one = Device(), LaunchConfig(grid=1, block=1)
         stream, flush = device.create_stream(), __import__("ctypes").CDLL(None).fflush
-        for number, wait in enumerate([stream.sync, device.sync, lambda: stream.record().sync()] * 2):
+        joined = lambda: ((other := device.create_stream()).wait(stream), other.sync())
+        for number, wait in enumerate([stream.sync, device.sync, lambda: stream.record().sync(), joined] * 2):
             with stream.batch() as batch:
-                launch(batch if number > 2 else stream, one, say, number)
+                launch(batch if number > 3 else stream, one, say, number)
             wait()
             flush(None)
             os.write(1, b"waited\\n")
     """
-    assert run_script(script).stdout.split() == [word for number in range(6) for word in (str(number), "waited")]
+    assert run_script(script).stdout.split() == [word for number in range(8) for word in (str(number), "waited")]

@@ -17,6 +17,7 @@ CACHED_SOURCE = 'extern "C" __global__ void scale(float by, float* x) { *x *= by
 # The fields that are not plain switches. `with_every_field` turns the others on.
 PROGRAM_FIELDS = {
     "name": "golden.cu",
+    "check_bounds": None,  # The first release does not have it.
     "arch": "sm_90",
     "ptxas_options": ["-v"],
     "max_register_count": 32,
@@ -56,8 +57,7 @@ LINKER_FIELDS = {
 
 
 def with_every_field(cls, **values):
-    switches = {field.name: True for field in dataclasses.fields(cls)}
-    return cls(**switches | values)
+    return cls(**{field.name: values.get(field.name, True) for field in dataclasses.fields(cls)})
 
 
 def samples():

@@ -65,9 +65,9 @@ def test_a_wrong_line_names_the_cause(shell, line, cause):
     assert cause in str(shell.run_cell(f"%%cuda {line}\n{TEMPLATE}").error_in_exec)
 
 
-def test_a_cell_without_kernels_says_how_to_get_one(shell, capsys):
-    shell.run_cell(f"%%cuda\n{TEMPLATE}").raise_error()
-    assert "-k 'scale<float>'" in capsys.readouterr().out
+def test_a_cell_without_kernels_says_so(shell, capsys):
+    shell.run_cell("%%cuda\n__device__ void helper() {}").raise_error()
+    assert "no kernels" in capsys.readouterr().out
 
 
 @pytest.mark.gpu
@@ -90,3 +90,23 @@ def test_without_a_gpu_the_error_does_not_offer_an_architecture(tmp_path):
     """
     shown = run_script(script, driver="none", env={"IPYTHONDIR": str(tmp_path)}).stdout
     assert ("No NVIDIA driver" in shown, "needs a GPU" in shown, "--arch" in shown) == (True, True, False)
+
+
+def test_a_template_becomes_a_variable_that_gives_instances(shell, capsys):
+    shell.run_cell(f"%%cuda --program program\nnamespace n {{ {TEMPLATE} }}").raise_error()
+    assert "n_scale = template n::scale<...>" in capsys.readouterr().out
+    assert str(shell.user_ns["n_scale"](np.float16).signature) == "n::scale<__half>(__half*)"
+    assert shell.user_ns["program"].kernel("n::scale", np.float16) is shell.user_ns["n_scale"](np.float16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("access", ["x(4) = 1", "x(0) = x(4)"])
+def test_an_index_out_of_bounds_names_the_line_of_the_cell(shell, device, stream, access):
+    cell = f"%%cuda\n#include <cuda_core/array>\n__global__ void k(cuda_core::Array<int, 1> x) {{\n{access};\n}}"
+    shell.run_cell(cell).raise_error()
+    shell.push({"launch": launch, "one": LaunchConfig(grid=1, block=1), "stream": stream})
+    shell.push({"x": device.zeros(5, "i4", stream=stream)})
+    error = shell.run_cell("launch(stream, one, k, x[:4]); stream.sync()").error_in_exec
+    assert isinstance(error, IndexError) and "index 4 at line 4 of cell" in str(error)
+    assert shell.run_cell("x.to_numpy().tolist()").result == [0] * 5
+    shell.run_cell("launch(stream, one, k, x); stream.sync()").raise_error()

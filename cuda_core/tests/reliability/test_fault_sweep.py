@@ -48,6 +48,7 @@ ANOTHER_WAY = {
 ANOTHER_WAY_IN = {"batches": "cuGraphCreate cuGraphAddNode cuGraphInstantiateWithParams cuGraphExecNodeSetParams"}
 UNREACHED = {
     "cuMemHostRegister": "once in a process, for the ring that memory/test_large_copies.py fails in every way",
+    "cuMemHostGetDevicePointer cuMemHostUnregister": "once in a process, which launch/test_bounds.py fails",
     "cuGetErrorName cuGetErrorString cuUserObjectRelease": "called only after a failure",
     "cuCtxGetDevice cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease": "for a context that is new, foreign or reset",
     "cuGraphNodeGetDependentNodes cuGraphNodeGetParams": "only for an unjoined split, or a foreign conditional",

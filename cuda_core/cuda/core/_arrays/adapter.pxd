@@ -1,7 +1,8 @@
-from libc.stdint cimport intptr_t, uint32_t, uintptr_t
+from libc.stdint cimport int64_t, intptr_t, uint32_t, uintptr_t
 
 from cuda.core._arrays.array cimport Array, Bytes
-from cuda.core._arrays.dlpack cimport DLDevice, DLPackExchangeAPI
+from cuda.core._arrays.dlpack cimport DLDevice, DLPackExchangeAPI, DLTensor
+from cuda.core._arrays.layout cimport MAX_NDIM
 
 
 # What a launch needs to know of a C-contiguous, writable device array.
@@ -10,6 +11,12 @@ cdef struct Glance:
     size_t size  # In bytes. It may be left for storage_of() to fill in.
     uint32_t element
     DLDevice device
+
+
+# The same for any strides.
+cdef struct Description:
+    DLTensor tensor
+    int64_t[MAX_NDIM] shape, strides  # Used only where the library does not lend its own.
 
 
 cdef class Adapter:
@@ -21,6 +28,7 @@ cdef class Adapter:
     cdef object stream_argument(self, intptr_t stream)
     cdef uintptr_t ask_again(self, obj, intptr_t stream) except? 0
     cdef bint glance(self, obj, Glance* out) except -1
+    cdef bint outline(self, obj, Description* out) except -1
     cdef object storage_of(self, obj, Glance* seen)
     cdef Bytes check_storage(self, storage, Bytes used) except *
     cdef int stream_device(self, obj, DLDevice device, int near) except -2

@@ -55,8 +55,12 @@ cdef class Adapter:
         """Describe an ordinary device array without allocating. False means that it takes `read` to tell."""
         return False
 
+    cdef bint outline(self, obj, Description* out) except -1:
+        """As `glance`, with the shape and strides, which it always gives."""
+        return False
+
     cdef object storage_of(self, obj, Glance* seen):
-        """What keeps the memory of an array that `glance` has described."""
+        """What keeps the memory of an array that `glance` has described, or with a null `seen` that `outline` has."""
         return obj
 
     cdef Bytes check_storage(self, storage, Bytes used) except *:

@@ -29,6 +29,7 @@ cdef class Array:
     cdef object get_dtype(self)
     cdef int set_dtype(self, dtype) except -1
     cdef str type_name(self)
+    cdef str phrase(self, str noun)
     cdef Bytes covered(self) noexcept
     cdef int describe(self, DLTensor* tensor) except -1
 

@@ -30,6 +30,11 @@ cdef class Array:
             return element_name(self.element)
         return "untyped" if self.numpy_dtype is None else str(self.numpy_dtype)
 
+    cdef str phrase(self, str noun):
+        """Such as "a float32 tensor"."""
+        name = self.type_name()
+        return f"{'an' if name.startswith(('int', 'untyped')) else 'a'} {name} {noun}"
+
     cdef Bytes covered(self) noexcept:
         """From the lowest byte of any element to the highest."""
         cdef int64_t before = (self.layout.slice_offset - self.layout.min_offset) * self.layout.itemsize

@@ -4,9 +4,9 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, intptr_t, uint32_t, uintptr_t
 
-from cuda.core._arrays.adapter cimport Adapter, Glance
+from cuda.core._arrays.adapter cimport Adapter, Description, Glance
 from cuda.core._arrays.array cimport LEGACY_STREAM, Array
-from cuda.core._arrays.dlpack cimport DEVICE_CUDA, DLDevice, unpack_element
+from cuda.core._arrays.dlpack cimport DEVICE_CUDA, DLDevice, DLTensor, unpack_element
 from cuda.core._arrays.layout cimport MAX_NDIM, StridedLayout, layout_from_c, make_layout
 from cuda.core._arrays.readers cimport check_address
 
@@ -30,7 +30,7 @@ cdef class CuPyAdapter(Adapter):
         self.nbytes, self.external = descriptor(array, "nbytes"), getattr(cupy.cuda, "ExternalStream", ())
         self.c_contiguous = descriptor(array, "_c_contiguous", lambda obj: obj.flags.c_contiguous)
         self.shape = descriptor(array, "_shape", lambda obj: list(obj.shape))
-        self.strides = descriptor(array, "_strides", lambda obj: obj.strides)
+        self.strides = descriptor(array, "_strides", lambda obj: list(obj.strides))
         self.get_current_stream, self.seen_types = cupy.cuda.get_current_stream, [(None, 0)] * 31
         if int(cupy.__version__.split(".")[0]) < 13:  # These can only be asked about the current device.
             self.get_current_stream = lambda device: cupy.cuda.get_current_stream()
@@ -48,8 +48,28 @@ cdef class CuPyAdapter(Adapter):
         out.device = DLDevice(DEVICE_CUDA, get(self.device_id, data))
         return out.address and out.element and get(self.c_contiguous, obj) is True
 
+    cdef bint outline(self, obj, Description* out) except -1:
+        data = get(self.data, obj)
+        cdef uintptr_t address = get(self.ptr, data)
+        cdef uint32_t element = self.element_of(get(self.dtype, obj))
+        cdef list shape = get(self.shape, obj), strides = get(self.strides, obj)
+        cdef int64_t itemsize = unpack_element(element).bits // 8, step
+        cdef int axis
+        if not address or not element or len(shape) > MAX_NDIM:
+            return False
+        for axis in range(len(shape)):
+            step = strides[axis]
+            if step % itemsize:
+                return False
+            out.shape[axis], out.strides[axis] = shape[axis], step // itemsize
+        out.tensor = DLTensor(
+            <void*>address, DLDevice(DEVICE_CUDA, get(self.device_id, data)), len(shape), unpack_element(element),
+            &out.shape[0], &out.strides[0], 0)
+        return True
+
     cdef object storage_of(self, obj, Glance* seen):
-        seen.size = get(self.nbytes, obj)
+        if seen:
+            seen.size = get(self.nbytes, obj)
         return get(self.data, obj)
 
     cdef int stream_device(self, obj, DLDevice device, int near) except -2:

@@ -2,9 +2,9 @@
 
 cimport cython
 from cpython.object cimport PyObject
-from libc.stdint cimport int64_t, intptr_t, uintptr_t
+from libc.stdint cimport intptr_t, uintptr_t
 
-from cuda.core._arrays.adapter cimport ExchangeAdapter, Glance, exchange_api_of
+from cuda.core._arrays.adapter cimport Description, ExchangeAdapter, Glance, exchange_api_of
 from cuda.core._arrays.array cimport LEGACY_STREAM, Array, Bytes
 from cuda.core._arrays.dlpack cimport (
     CODE_COMPLEX, CODE_FLOAT, DEVICE_CPU, DEVICE_CUDA, DLDataType, DLDevice, DLTensor, pack_element, unpack_element,
@@ -17,11 +17,6 @@ from cuda.core._arrays.dtypes import ELEMENTS
 # A tensor whose storage was resized to nothing has its offset as its address. Real addresses are rarely this low.
 cdef uintptr_t LOWEST_USUAL_ADDRESS = 1ULL << 40
 cdef dict DEVICE_KINDS = {"cpu": DEVICE_CPU, "cuda": DEVICE_CUDA}
-
-
-cdef struct Description:
-    DLTensor tensor
-    int64_t[MAX_NDIM] shape, strides  # Used only where torch does not lend its own.
 
 
 @cython.final
@@ -77,6 +72,10 @@ cdef class TorchAdapter(ExchangeAdapter):
         if out.address < LOWEST_USUAL_ADDRESS:
             self.check_storage(self.untyped_storage(obj), Bytes(out.address, out.size))
         return out.device.kind == DEVICE_CUDA
+
+    cdef bint outline(self, obj, Description* out) except -1:
+        self.describe(obj, out)
+        return <uintptr_t>out.tensor.data + out.tensor.byte_offset >= LOWEST_USUAL_ADDRESS and out.tensor.strides
 
     cdef uintptr_t read(self, obj, Array out, intptr_t stream, bint only_dlpack) except? 0:
         cdef Description seen

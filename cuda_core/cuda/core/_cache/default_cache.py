@@ -44,6 +44,12 @@ class _Folder(FileStreamProgramCache):
 
     def _evict(self, written: int, replaced: int = 0) -> None:
         """Listing a full folder takes a second, so the processes share a tally, and list only when that is too high."""
+        try:
+            self._evict_by_tally(written)
+        except OSError:
+            super()._evict(written, replaced)
+
+    def _evict_by_tally(self, written: int) -> None:
         with open(self._tally, "ab", buffering=0) as tally:
             used = written + (0 if tally.tell() else self._estimate_size())
             tally.write(bytes(-(-used // _TALLY_UNIT)))

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int8_t, uint32_t
+from libc.stdint cimport int8_t, int64_t, uint32_t, uint64_t
 from libcpp.atomic cimport atomic
 from libcpp.vector cimport vector
 
@@ -19,6 +19,26 @@ cdef enum Kind:
     FLOAT64
     RECORD
     UNKNOWN_RECORD  # A struct that may stand for a number, as only PTX has told of it.
+    ARRAY  # It takes an array with its shape.
+
+cdef enum Layout:  # In the order of `shapes.LAYOUTS`.
+    ANY_STRIDES
+    SPAN
+    RIGHT
+    LEFT
+    STRIDE
+
+cdef enum:
+    DYNAMIC = -1
+
+cdef struct Shape:  # What an ARRAY asks for.
+    Layout layout
+    int rank
+    uint32_t index_size
+    bint is_signed
+    int64_t index_limit
+    uint64_t label  # Names the argument in a bounds error.
+    int64_t[64] extents
 
 cdef struct Parameter:
     uint32_t offset
@@ -33,6 +53,7 @@ cdef struct Parameter:
     int8_t sign  # Of an integer: -1 if it can be negative, and 1 if it cannot.
     bint is_complex
     bint is_number  # One real or complex number, and not a vector or a struct of them.
+    const Shape* shape
 
 cdef struct Accepted:  # What a device is known to accept for this kernel, so that a launch need not ask again.
     uint32_t threads
@@ -53,6 +74,7 @@ cdef class Plan:
 
     cdef atomic[int] is_made
     cdef vector[Parameter] parameters
+    cdef vector[Shape] shapes
     cdef size_t size  # Of all the arguments, in bytes.
     cdef object signature
     cdef set fitting_records  # A parameter's index with a type of record that has been found to match it.

@@ -7,9 +7,16 @@ from cuda_h cimport driver
 
 from cuda.core._driver.runtime cimport check, skip_driver_log
 from cuda.core._execution.context cimport any_context
-from cuda.core._lifetime.handles cimport ContextRef, ContextScope, RelaxedCapture
+from cuda.core._lifetime.handles cimport (
+    ContextRef, ContextScope, RelaxedCapture, fault_label, open_pending_work, primary_context, send_pending,
+)
 
 from cuda.core._arrays.dtypes import ELEMENTS
+
+
+cdef extern from "_execution/batch_graphs.hpp" namespace "cuda_core":
+    void forget_batch_graphs(const Resource* library)
+
 
 cdef dict KINDS = {
     "unknown": UNKNOWN,
@@ -22,7 +29,9 @@ cdef dict KINDS = {
     "float32": FLOAT32,
     "float64": FLOAT64,
     "record": RECORD,
+    "array": ARRAY,
 }
+cdef dict LAYOUTS = {"any": ANY_STRIDES, "span": SPAN, "right": RIGHT, "left": LEFT, "stride": STRIDE}
 
 
 @cython.final
@@ -35,14 +44,20 @@ cdef class Plan:
         This is put off until the kernel's first use, because asking the driver loads the kernel into a context.
         """
         cdef vector[Parameter] parameters = read_layout(self.kernel)
+        cdef vector[Shape] shapes
         signature = None
         if code is not None:
             sizes = tuple([parameters[index].size for index in range(parameters.size())])
             signature = code._signature(self.symbol, sizes)
         for index, known in enumerate(() if signature is None else signature.parameters):
             add_type(&parameters[index], known, signature.is_partial)
+            if parameters[index].kind == ARRAY:
+                shapes.reserve(parameters.size())  # So that the pointers into it stay valid.
+                shapes.push_back(shape_of(known.shape, f"{signature}: argument {index + 1}"))
+                parameters[index].shape = &shapes.back()
         with cython.critical_section(self):
             if not self.is_made.load():
+                self.shapes.swap(shapes)
                 self.parameters, self.signature, self.fitting_records = parameters, signature, set()
                 self.size = parameters.back().offset + parameters.back().size if parameters.size() else 0
                 self.is_made.store(True)
@@ -60,6 +75,11 @@ cdef class Plan:
 
     cdef int set_attribute(self, int attribute, int device, int value) except -1:
         cdef RelaxedCapture relaxed
+        cdef ContextRef context
+        if open_pending_work.load():  # A batch has checked its launches against the old value.
+            check(primary_context(device, context), "Setting a kernel attribute")
+            check(send_pending(context.get()[0]), "Sending a batch")
+        forget_batch_graphs(self.library.get())
         relaxed.enter()
         check(
             driver.cuKernelSetAttribute(<cu.CUfunction_attribute>attribute, value, self.kernel, device),
@@ -106,6 +126,19 @@ cdef int add_type(Parameter* parameter, known, bint is_partial) except -1:
     else:
         parameter.sign = -1 if scalar.startswith("int") else 1 if scalar.startswith("uint") else 0
     return 0
+
+
+cdef Shape shape_of(known, str role) except *:
+    """Copy `known`, a `shapes.Shape`, into the C struct that the launch path reads."""
+    cdef Shape shape
+    bits = int(known.index_type.lstrip("uint"))
+    shape.layout, shape.rank = LAYOUTS[known.layout], len(known.extents)
+    shape.index_size, shape.is_signed = bits // 8, known.index_type.startswith("int")
+    shape.index_limit = (1 << min(bits - shape.is_signed, 63)) - 1
+    shape.label = fault_label(role.encode(errors="replace")) if shape.layout == ANY_STRIDES else 0
+    for axis, extent in enumerate(known.extents):
+        shape.extents[axis] = extent
+    return shape
 
 
 cdef str kernel_symbol(cu.CUkernel handle):

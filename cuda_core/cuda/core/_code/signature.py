@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cuda.core._code import shapes
 from cuda.core._code.elements import Element, element_of
 from cuda.core._code.mangling import Type
 
@@ -13,7 +14,7 @@ _AGREES = {
     "integer": {"integer", "bool"},
     "word": {"integer", "pointer"},
     "pointer": {"pointer"},
-    "record": {"record", "float16", "bfloat16"},
+    "record": {"record", "array", "float16", "bfloat16"},
 }
 KINDS = frozenset({"unknown", "word"}.union(*_AGREES.values()))
 _PTX_SPELLINGS = {
@@ -28,7 +29,10 @@ class Parameter(NamedTuple):
     """One parameter of a kernel.
 
     `kind` is "integer" (enums too), "word" (an 8-byte integer or pointer), "bool", "float16", "bfloat16", "float32",
-    "float64", "pointer", "record" or "unknown". `pointee` is the dtype that a pointer asks of an array, or None if any
+    "float64", "pointer", "array", "record" or "unknown". An "array" is an `Array`, an `mdspan` or a `span`: it has a
+    `shape`, and is otherwise described as a pointer to its elements.
+
+    `pointee` is the dtype that a pointer asks of an array, or None if any
     will do. `is_const` is False only where the kernel is known to be allowed to write through the pointer.
 
     The other fields describe the value or, for a pointer, what it points to. It consists of `lanes` numbers of the
@@ -50,6 +54,7 @@ class Parameter(NamedTuple):
     pointee_alignment: int = 0
     members: tuple[tuple[int, str], ...] = ()
     is_integral: bool | None = None
+    shape: shapes.Shape | None = None
 
 
 class Signature(NamedTuple):
@@ -112,8 +117,15 @@ def from_type(cpp: Type, element: Element | None, kind: str) -> Parameter:
     return Parameter(cpp.spelling, element.kind, None, True, element.scalar, element.lanes, element.is_complex)
 
 
+def from_shaped(shaped: shapes.Shaped, pointer: Parameter) -> Parameter:
+    """Describe a parameter that takes an array with its shape, from the description of a pointer to its elements."""
+    return pointer._replace(spelling=shaped.spelling, kind="array", shape=shaped.shape)
+
+
 def _checked(cpp: Type, size: int, ptx_kind: str) -> Parameter | None:
     """Describe a parameter from its C++ type, or return None if that type contradicts its size or its kind in PTX."""
+    if (shaped := shapes.read(cpp, size)) and ptx_kind in ("record", "unknown"):
+        return from_shaped(shaped, from_type(Type("", target=shaped.element), element_of(shaped.element), "pointer"))
     element = element_of(cpp.target or cpp)
     # The mangling does not tell a struct from an enum or an alias, so for those the kind comes from PTX.
     parameter = from_type(cpp, element, ptx_kind)

@@ -6,6 +6,7 @@ import re
 from typing import Any, NamedTuple, TypeAlias
 
 from cuda.core._code import images
+from cuda.core._code.shapes import Shape
 from cuda.core._code.signature import KINDS, Parameter
 
 MAX_RECORD = 16 << 20
@@ -15,7 +16,7 @@ _HEADING = b"cuda.core types 1 "
 _COMMENT = b"\n// " + _HEADING
 _RECORD = re.compile(re.escape(_HEADING) + rb"([0-9a-f]{32}) (\{.*\})[\s\0]*+")
 _BLANKS = b" \t\r\n\0?" + bytes(range(128, 256))  # Loading PTX turns all but ASCII into question marks.
-_FIELD_TYPES = (str, str, str | None, bool, str | None, int, bool, int, int, tuple, bool | None)
+_FIELD_TYPES = (str, str, str | None, bool, str | None, int, bool, int, int, tuple, bool | None, Shape | None)
 
 
 class Answer(NamedTuple):
@@ -97,13 +98,20 @@ def _from_json(kinds: Any, answer: Any) -> KernelFacts:
     if answer is None:
         return KernelFacts(kinds)
     sizes, rows, is_partial = answer
-    parameters = tuple(
-        each._replace(members=tuple((int(offset), str(scalar)) for offset, scalar in each.members))
-        for each in (Parameter(*row) for row in rows)
-    )
+    parameters = tuple(_with_tuples(Parameter(*row)) for row in rows)
     for size, each in zip(sizes, parameters, strict=True):
         if not all(map(isinstance, each, _FIELD_TYPES)) or each.kind not in KINDS:
             raise ValueError
         if not all(0 <= number < 1 << 63 for number in (size, each.lanes, each.pointee_size, each.pointee_alignment)):
             raise ValueError
+        if (each.kind == "array") != bool(each.shape and each.shape.is_valid() and each.shape.size() == size):
+            raise ValueError
     return KernelFacts(kinds, Answer(tuple(sizes), parameters, bool(is_partial)))
+
+
+def _with_tuples(read: Parameter) -> Parameter:
+    shape = None
+    if read.shape is not None:
+        layout, index, extents = read.shape
+        shape = Shape(str(layout), str(index), tuple(map(int, extents)))
+    return read._replace(members=tuple((int(offset), str(scalar)) for offset, scalar in read.members), shape=shape)

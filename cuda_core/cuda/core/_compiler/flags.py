@@ -88,7 +88,7 @@ def render(name: str, flag: str | None, value: Any) -> list[str]:
         if "{" not in flag and not value:
             return []
         return [flag.format(bool=str(bool(value)).lower(), bit=int(bool(value)), level=3 * bool(value))]
-    if type(value) is str and "\0" not in value:
+    if isinstance(value, str) and "\0" not in value:
         return [flag.format(value=value)]
     items = [os.fsdecode(item) if isinstance(item, bytes | os.PathLike) else item for item in as_list(value)]
     for item in items:
@@ -97,10 +97,19 @@ def render(name: str, flag: str | None, value: Any) -> list[str]:
     return [flag.format(value=item) for item in items]
 
 
-def current_arch() -> str:
+class DeviceArch(str):
+    """An architecture that nobody chose, so it may follow the current device. It is empty until a GPU is asked."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def current_arch() -> DeviceArch:
     """Return the current device's architecture, such as "sm_90"."""
     try:
-        return f"sm_{Device().arch}"
+        return DeviceArch(f"sm_{Device().arch}")
     except CUDAError as error:
         raise CUDAError(
             f'{error}\nTo compile or link without a GPU, name the architecture in the options: arch="sm_90".',

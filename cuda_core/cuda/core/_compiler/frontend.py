@@ -11,11 +11,12 @@ from cuda.core._code.object_code import ObjectCode
 from cuda.core._compiler import toolkit
 from cuda.core._compiler.backends.backend import Backend
 from cuda.core._compiler.backends.languages import SUFFIXES, create_backend
-from cuda.core._compiler.flags import as_list
-from cuda.core._compiler.program_options import DEFAULT_NAME, ProgramOptions
+from cuda.core._compiler.flags import DeviceArch, as_list, given
+from cuda.core._compiler.program_options import DEFAULT_NAME, ProgramOptions, as_program_options
 from cuda.core._driver.errors import CUDAError
 from cuda.core._driver.runtime import driver_version
-from cuda.core._support.options import as_options
+
+Request = tuple[Backend, list[str]]  # A program, and the name expressions for its cubin.
 
 _BITCODE_MARKS = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
 
@@ -30,7 +31,7 @@ def read_file(
     with open(path, "rb") as file:
         data = file.read()
     code_type = code_type or SUFFIXES.get(os.path.splitext(path)[1].lower(), "c++")
-    options = dataclasses.replace(as_options(ProgramOptions, options))
+    options = dataclasses.replace(as_program_options(options))
     if options.name == DEFAULT_NAME:
         options.name = path
     if str(code_type).lower() == "c++" and not options.no_source_include:
@@ -64,6 +65,32 @@ def compile_program(
         logs.write(result.log)
     mapping = {given: source_text.encode(result.lowered[text]) for given, text in names.items()}
     return ObjectCode._create(result.code, target, backend.options.name, mapping, result.types)
+
+
+def code_or_error(request: Request) -> ObjectCode | Exception:
+    try:
+        return compile_program(request[0], None, request[1], None, None)
+    except CUDAError as error:
+        return error
+
+
+def is_cached(request: Request) -> bool:
+    return request[0].cached("cubin", request[1]) is not None
+
+
+def portable(backend: Backend) -> tuple[Any, str, dict[str, Any]]:
+    """Return the arguments for the same `Program` on another machine. An `arch` that nobody chose is None."""
+    options = {field.name: value for field, value in given(backend.options)}
+    return (
+        backend.code,
+        backend.code_type,
+        options | ({"arch": None} if isinstance(options["arch"], DeviceArch) else {}),
+    )
+
+
+def from_portable(code: Any, code_type: str, options: dict[str, Any]) -> Backend:
+    """It does not start CUDA, as a worker may yet have to choose its GPU or to fork."""
+    return create_backend(code, code_type, options | {"arch": options["arch"] or DeviceArch()})
 
 
 def _assemble(code: ObjectCode, options: ProgramOptions, logs: Any) -> ObjectCode:

@@ -12,21 +12,26 @@ from cuda.core._support.lazy import LazyModule
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import os
-    from typing import Any, NoReturn
+    from collections.abc import Iterable
+    from typing import Any
 
     from cuda.core._cache.stores import ProgramCacheResource
+    from cuda.core._code.kernel import Kernel
     from cuda.core._code.object_code import ObjectCode
-    from cuda.core._compiler import frontend
+    from cuda.core._compiler import frontend, instances
     from cuda.core._compiler.backends import languages
     from cuda.core._compiler.program_options import ProgramOptions
     from cuda.core._support.enums import CompilerBackendType, ObjectCodeFormatType, PCHStatusType, SourceCodeType
 else:
     frontend = LazyModule("cuda.core._compiler.frontend")
+    instances = LazyModule("cuda.core._compiler.instances")
     languages = LazyModule("cuda.core._compiler.backends.languages")
+
+_PICKLE_FORMAT = 1
 
 
 class Program:
-    """CUDA C++, PTX or NVVM IR, ready to compile.
+    """CUDA C++, PTX or NVVM IR, ready to compile. It pickles as its source and options.
 
     Args:
         code: The source text. NVVM IR can also be bitcode.
@@ -35,12 +40,16 @@ class Program:
 
     Example:
         >>> source = "__global__ void add(float* x, float amount) { x[threadIdx.x] += amount; }"
-        >>> kernel = Program(source).compile().get_kernel("add")
+        >>> kernel = Program(source).kernel("add")
         >>> x = device.zeros(3, "f4", stream=stream)
         >>> launch(stream, LaunchConfig(grid=1, block=3), kernel, x, 1.5)
         >>> x.to_numpy().tolist()
         [1.5, 1.5, 1.5]
     """
+
+    __module__ = "cuda.core"  # Pickles name the class by this, so they survive a move of this file.
+
+    _instances: instances.Instances | None = None
 
     def __init__(
         self,
@@ -82,6 +91,54 @@ class Program:
         """
         return cls(*frontend.read_file(path, code_type, options))
 
+    def kernel(self, name: str, *template_arguments: object) -> Kernel:
+        """Return a kernel or a template's instance, compiled for the current device when it is first asked for.
+
+        Args:
+            name: The kernel's name, as `ObjectCode.get_kernel` takes it. A template needs its namespaces.
+            template_arguments: Each is a dtype of NumPy, torch, JAX or ml_dtypes, an int, a bool, or C++ in a str.
+                A dtype brings its header, such as <cuda_fp16.h>.
+
+        Raises:
+            NVRTCError: It did not compile. The message holds the log.
+            TypeError: An argument has no meaning in C++.
+
+        Example:
+            >>> program = Program("template <class T, int N> __global__ void fill(T* x) { x[threadIdx.x] = N; }")
+            >>> print(program.kernel("fill", np.float32, 7).signature)
+            fill<float, 7>(float*)
+        """
+        if (made := self._instances) and (kernel := made.table.find(name, template_arguments)):
+            return kernel
+        return self.kernels(name, [template_arguments])[0]
+
+    def kernels(self, name: str, variants: Iterable[object]) -> list[Kernel]:
+        """Return several instances of a template, compiling them side by side in worker processes.
+
+        Args:
+            name: The template's name.
+            variants: For each instance, a tuple of the arguments that `kernel` takes, or a single one.
+
+        Raises:
+            NVRTCError: That of the first instance which did not compile. The others are kept.
+
+        Example:
+            >>> program = Program("template <class T> __global__ void clear(T* x) { *x = 0; }")
+            >>> [str(kernel.signature) for kernel in program.kernels("clear", [np.int32, np.float64])]
+            ['clear<int>(int*)', 'clear<double>(double*)']
+        """
+        kernels = []
+        for result in self._made_so_far().make(self._backend, name, variants):
+            if isinstance(result, Exception):
+                raise result
+            kernels.append(result)
+        return kernels
+
+    def _made_so_far(self) -> instances.Instances:
+        if self._is_closed:
+            raise RuntimeError("This Program has been closed.")
+        return self._instances or vars(self).setdefault("_instances", instances.Instances())
+
     def compile(
         self,
         target_type: ObjectCodeFormatType | str | None = None,
@@ -115,11 +172,14 @@ class Program:
             raise RuntimeError("This Program has been closed.")
         if logs is not None and not hasattr(logs, "write"):
             raise TypeError(f"logs must have a write method, as sys.stdout does, but is {type(logs).__name__}.")
+        if not self._backend.options.arch:
+            self._backend = self._backend.for_current_device()
         return frontend.compile_program(self._backend, target_type, name_expressions, logs, cache)
 
     def close(self) -> None:
         """Release the compiler's state. Code that was already compiled stays valid."""
         self._is_closed = True
+        vars(self).pop("_instances", None)
         self._backend.close()
 
     @property
@@ -147,8 +207,15 @@ class Program:
         """What became of the precompiled header that `pch` or `create_pch` asked of the last compile, if any."""
         return self._backend.pch_status
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("A Program cannot be pickled. Pickle the ObjectCode that it compiles to.")
+    def __getstate__(self) -> tuple[Any, ...]:
+        if self._is_closed:
+            raise TypeError("This Program has been closed, so it cannot be pickled.")
+        return _PICKLE_FORMAT, *frontend.portable(self._backend)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        if state[0] != _PICKLE_FORMAT:
+            raise ValueError(f"This Program was pickled in format {state[0]}, which needs a newer cuda.core.")
+        self._backend, self._is_closed = frontend.from_portable(*state[1:]), False
 
     def __repr__(self) -> str:
         return f"<Program backend='{self._backend.kind.value}'>"

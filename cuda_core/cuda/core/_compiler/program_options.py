@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cuda.core._cache.stores import user_cache_folder
-from cuda.core._compiler.flags import as_list, current_arch, documented, given, option, render, table
+from cuda.core._compiler.flags import DeviceArch, as_list, current_arch, documented, given, option, render, table
 from cuda.core._driver.errors import CUDAError
+from cuda.core._support.options import as_options
 
 DEFAULT_NAME = "default_program"
+_WITHOUT_GPU = (None, 34, 100)  # No driver, only its stub, and no device.
 
 Macro = str | tuple[str, str]
 Text = str | Sequence[str]
@@ -91,6 +93,9 @@ class ProgramOptions:
     numba_debug: bool | None = option("--numba-debug", "Lay out debug information for Numba.", nvvm="-numba-debug")
     headers: Mapping[str, str] | None = option(None, "Headers held in memory, as {name in #include: text}.")
     extra_flags: Text | None = option("{value}", "Flags passed to the compiler as they are.", nvvm="{value}")
+    check_bounds: bool | None = option(
+        "--define-macro=CUDA_CORE_CHECK_BOUNDS={bit}", "Check each index of a cuda_core::Array (default on).", nvvm=None
+    )
 
     def __post_init__(self) -> None:
         given(self)  # This raises if an option that takes one value has several.
@@ -129,6 +134,16 @@ class ProgramOptions:
             case _:
                 raise ValueError(f'backend must be "nvrtc" or "nvvm", not {backend!r}.')
         return [os.fsencode(flag) for flag in flags]
+
+
+def as_program_options(options: Any) -> ProgramOptions:
+    """Read the `options` of a `Program`. Where there is no GPU, it can still be made and sent to a machine with one."""
+    try:
+        return as_options(ProgramOptions, options)
+    except CUDAError as error:
+        if error.code not in _WITHOUT_GPU:
+            raise
+        return ProgramOptions(**{**(options or {}), "arch": DeviceArch()})
 
 
 def nvrtc_flags(options: ProgramOptions) -> list[str]:

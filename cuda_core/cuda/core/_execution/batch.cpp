@@ -8,6 +8,8 @@ namespace {
 // A long batch goes out in parts, so that the GPU runs one while the host gathers the next. Each part costs the GPU
 // about as much as one more kernel.
 constexpr int steps_in_a_part = 32;
+// What a part keeps of other libraries' memory is let go only as a whole, so a part also ends at this much.
+constexpr size_t kept_by_a_part = 256 << 20;
 
 CUresult queue_step(const Sequence& sequence, const Sequence::Step& step, CUstream stream, std::vector<void*>& room) {
     if (step.kind == step.copy) return driver.cuMemcpyAsync(step.target, step.source, step.size, stream);
@@ -62,7 +64,7 @@ CUresult BatchBox::add(Submission& work, Sequence::Step& step, const char* bytes
     gathered_.arguments.insert(gathered_.arguments.end(), bytes, bytes + step.byte_count);
     for (uint32_t i = 0; i < step.offset_count; ++i) gathered_.offsets.push_back((char*)pointers[i] - bytes);
     work.hand_over(uses_);
-    const bool is_full = ++count_ >= steps_in_a_part;
+    const bool is_full = ++count_ >= steps_in_a_part || uses_.kept_bytes >= kept_by_a_part;
     guard.unlock();
     // Another thread may have ended the batch while this operation was being checked.
     return is_full || !is_open() ? send() : CUDA_SUCCESS;
@@ -70,6 +72,7 @@ CUresult BatchBox::add(Submission& work, Sequence::Step& step, const char* bytes
 
 void BatchBox::take() {
     std::swap(gathered_, taken_);
+    if (may_print) stream->note_printing();
     gathered_.clear();
 }
 

@@ -40,6 +40,8 @@ public:
     CUresult add_copy(Submission& work, CUdeviceptr target, CUdeviceptr source, size_t size);
     CUresult add_fill(Submission& work, CUdeviceptr target, size_t size, uint32_t pattern, uint32_t width);
 
+    std::atomic<bool> may_print{false};  // Whether any of its kernels can.
+
 private:
     CUresult add(Submission& work, Sequence::Step& step, const char* bytes, void* const* pointers);
     void take() override;

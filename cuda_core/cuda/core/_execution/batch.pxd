@@ -1,5 +1,7 @@
 cimport cython
 from libc.stdint cimport uint32_t
+from libcpp cimport bool
+from libcpp.atomic cimport atomic
 
 cimport cuda_h as cu
 
@@ -9,6 +11,7 @@ from cuda.core._lifetime.handles cimport PendingWork, Ref, Resource, StreamRef, 
 cdef extern from "_execution/batch.hpp" namespace "cuda_core" nogil:
     cdef cppclass BatchBox(PendingWork):
         BatchBox(StreamRef)
+        atomic[bool] may_print
         cu.CUresult add_launch(
             Submission&, cu.CUlaunchConfig&, cu.CUkernel, Resource* library, char* bytes, size_t, void**, size_t count
         )

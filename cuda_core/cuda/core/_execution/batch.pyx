@@ -3,7 +3,7 @@
 cimport cython
 
 from cuda.core._driver.runtime cimport check
-from cuda.core._lifetime.handles cimport Placement, drain_all, locate, may_call_driver
+from cuda.core._lifetime.handles cimport Placement, drain_all, locate
 
 
 @cython.final
@@ -15,8 +15,7 @@ cdef class Batch:
 
     def __dealloc__(self):
         if self.box.get() != NULL and self.box.get().is_open():  # Its block never ended, as in a dropped generator.
-            self.box.get().send()
-            self.box.get().close()
+            self.box.get().end()
 
     def __enter__(self) -> Batch:
         if self.box.get() == NULL or not self.box.get().open():
@@ -24,14 +23,9 @@ cdef class Batch:
         return self
 
     def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> None:
-        cdef cu.CUresult status = cu.CUDA_SUCCESS
         if self.box.get() == NULL:
             return
-        if may_call_driver():
-            status = self.box.get().send()
-        self.box.get().close()
-        if status == cu.CUDA_SUCCESS and may_call_driver():
-            status = self.box.get().send()  # For what another thread added meanwhile.
+        cdef cu.CUresult status = self.box.get().end()
         drain_all()
         check(status, "Sending a batch")
 

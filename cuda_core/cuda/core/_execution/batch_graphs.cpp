@@ -131,11 +131,12 @@ CUresult launch_as_graph(const Sequence& sequence, const StreamBox& stream, bool
         relaxed.enter();
         status = without_gil([&] {
             // If the driver will not have these steps in a graph, they still run one by one.
-            known.is_refused = (known.executable ? patch(known, sequence) : build(known, sequence)) != CUDA_SUCCESS;
-            return known.is_refused ? CUDA_SUCCESS : driver.cuGraphLaunch(known.executable, stream.handle);
+            const bool is_built = known.executable;
+            is_launched = (is_built ? patch(known, sequence) : build(known, sequence)) == CUDA_SUCCESS;
+            known.is_refused = !is_launched && !is_built;
+            return is_launched ? driver.cuGraphLaunch(known.executable, stream.handle) : CUDA_SUCCESS;
         });
-        is_launched = !known.is_refused;
-        if (known.is_refused) known.destroy();
+        if (!is_launched) known.destroy();
     }
     known.sequence = sequence;
     std::lock_guard guard(cache_lock);

@@ -69,12 +69,12 @@ def host_launch(
         stream.callback(fn, user_data=user_data)
         return
     cdef Submission work
-    begin_on(work, stream, "host_launch")
     cdef Ref[CallbackBox] box = make_callback(fn, user_data)
+    drain()  # Earlier callbacks, in a loop that never synchronises.
+    begin_on(work, stream, "host_launch")
     if work.is_capturing:
         work.hold(box.get())
         check(driver.cuLaunchHostFunc(work.handle, run_callback, box.get()), "host_launch")
     else:
-        drain()  # Earlier callbacks, in a loop that never synchronises.
         check(box.get().queue(work.handle), "host_launch")
     check(work.finish(), "host_launch")

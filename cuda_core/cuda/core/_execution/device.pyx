@@ -3,6 +3,7 @@
 
 cimport cython
 from libc.string cimport memcmp
+from libcpp.atomic cimport atomic
 
 cimport cuda_h as cu
 from cuda_h cimport driver
@@ -14,7 +15,7 @@ from cuda.core._execution.event cimport new_event
 from cuda.core._execution.stream cimport adopt_stream, default_stream_of, new_stream
 from cuda.core._lifetime.handles cimport (
     ContextRef, RelaxedScope, any_capture, any_shared_stream, choose_context, current_context,
-    device_has_work, drain_all, may_call_driver, primary_context, release_if_idle, send_pending,
+    device_has_work, drain_all, may_call_driver, primary_context, raise_fault, release_if_idle, send_pending,
 )
 from cuda.core._lifetime.waiting cimport wait_for
 
@@ -27,6 +28,8 @@ from cuda.core._support.lazy import LazyModule, publish
 
 cdef extern from "_driver/driver.hpp":
     int loaded_version "cuda_core::driver_version"()
+
+cdef atomic[int] waits_under_way  # While one is, `device_has_work` says too little.
 
 _properties = LazyModule("cuda.core._execution.properties")
 cdef object this_thread = _local()
@@ -228,6 +231,7 @@ class Device:
 
         Raises:
             CUDAError: A stream of this device is capturing a graph, or earlier work has failed.
+            IndexError: A kernel on any of its streams has indexed a `cuda_core::Array` out of bounds.
         """
         cdef ContextRef context = context_on(self._id, "Device.sync")
         cdef RelaxedScope scope
@@ -240,7 +244,7 @@ class Device:
         check(scope.enter(context), "Device.sync")
         check(send_pending(context.get()[0]), "Sending a batch")
         cdef int device = context.get().device
-        cdef bint had_work = device_has_work[device].load()
+        cdef bint had_work = device_has_work[device].load() or waits_under_way.load()
         if context.get().green == NULL:
             device_has_work[device].store(False)
         # The driver's own wait ignores Ctrl-C, but it is quicker, so it serves where there is nothing to wait for.
@@ -248,12 +252,16 @@ class Device:
             check(driver.cuCtxSynchronize(), "Device.sync")
             drain_all()
             release_if_idle()
+            raise_fault(context.get()[0])
             return
+        waits_under_way.fetch_add(1)
         try:
             wait_for(context.get(), "Device.sync")
         except BaseException:
             device_has_work[device].store(True)
             raise
+        finally:
+            waits_under_way.fetch_sub(1)
 
     @property
     def default_stream(self) -> Stream:

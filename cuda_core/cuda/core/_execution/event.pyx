@@ -8,7 +8,9 @@ from cuda_h cimport driver
 
 from cuda.core._driver.runtime cimport binding, check
 from cuda.core._execution.context cimport any_context, wrap_context
-from cuda.core._lifetime.handles cimport ContextScope, RelaxedScope, any_capture, create_event, drain, drain_all
+from cuda.core._lifetime.handles cimport (
+    ContextScope, RelaxedScope, any_capture, create_event, drain, drain_all, raise_fault,
+)
 from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._support.publishing cimport publish_type
 
@@ -65,6 +67,7 @@ cdef class Event(Handle):
         cdef cu.CUresult status = driver.cuEventQuery(event.get().handle)
         if status == cu.CUDA_ERROR_NOT_READY:
             return False
+        raise_fault(event.get()[0])
         check(status, "Event.is_done")
         drain_all()
         return True

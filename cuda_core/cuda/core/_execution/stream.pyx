@@ -12,7 +12,8 @@ from cuda.core._execution.context cimport Context, checked_priority, wrap_contex
 from cuda.core._execution.event cimport Event, new_event
 from cuda.core._lifetime.handles cimport (
     ContextScope, EventRef, OpenStream, PythonBox, RelaxedCapture, any_capture, bind, borrow_stream, create_stream,
-    current_context, default_stream, drain, drain_all, open_pending_work, primary_context, send_pending, unbound_stream,
+    current_context, default_stream, drain, drain_all, follow_faults, open_pending_work, primary_context, send_pending,
+    unbound_stream,
 )
 from cuda.core._lifetime.waiting cimport wait_for
 
@@ -103,6 +104,7 @@ cdef class Stream(Handle):
         if stream.get().is_default():  # The driver knows the context of any other stream.
             check(scope.enter(stream.get().context), "Stream.record")
         check(stream.get().record(box.get()[0]), "Stream.record")
+        box.get().queue = stream.get().queue()
         (<Event>event).is_captured = any_capture() and stream.get().is_capturing()
         if (<Event>event).is_captured:
             box.get().is_shared.store(True)
@@ -119,9 +121,13 @@ cdef class Stream(Handle):
         elif is_stream(event_or_stream):
             other = bound_stream(event_or_stream, "Stream.wait")
             check(other.get().record(event), "Stream.wait")
+            event.get().needs_sync.store(other.get().needs_sync.load() or other.get().is_shared.load())
         else:
             raise ValueError(f"Stream.wait takes an Event or a stream, not {type(event_or_stream).__name__}")
         check(stream.get().wait(event.get()[0]), "Stream.wait")
+        follow_faults(stream.get()[0], event.get().queue)
+        if event.get().needs_sync.load() or event.get().is_shared.load():
+            stream.get().note_printing()
 
     def batch(self) -> Batch:
         """Gather launches, device copies and fills, so that a sequence which repeats runs at the speed of a graph.

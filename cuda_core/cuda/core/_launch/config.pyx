@@ -118,6 +118,34 @@ cdef class LaunchConfig:
             self.shared_memory_carveout = shared_memory_carveout
             self.l2_window, self.sync_domain = l2_window, sync_domain
 
+    @classmethod
+    def for_elements(cls, n: int | tuple[int, ...], block: int | tuple[int, ...] = 256) -> LaunchConfig:
+        """A launch with a thread for each of `n` elements, rounded up to whole blocks. With none it does nothing.
+
+        Args:
+            n: How many, or how many in each of up to three dimensions, x first.
+            block: Threads per block.
+
+        Example:
+            >>> LaunchConfig.for_elements(1000).grid
+            (4, 1, 1)
+        """
+        cdef LaunchConfig config = cls(1, None, block)
+        cdef uint32_t[3] threads = [config.block_size.x, config.block_size.y, config.block_size.z]
+        cdef uint32_t[3] blocks = [1, 1, 1]
+        cdef tuple counts = n if isinstance(n, tuple) else (n,)
+        cdef int axis
+        for axis, count in enumerate(counts):
+            if not hasattr(count, "__index__"):
+                raise TypeError(f"n must be an int or a tuple of up to three, not {n!r}")
+            if (count := count.__index__()) < 0 or axis > 2:
+                raise ValueError(f"n must be an int from 0 up, or a tuple of up to three, not {n!r}")
+            if (count := -(-count // threads[axis])) > UINT32_MAX:
+                raise OverflowError(f"{n!r} elements need {count} blocks of {threads[axis]}, which no grid can have.")
+            blocks[axis] = count
+        config.grid_size = Dimensions(blocks[0] if blocks[1] and blocks[2] else 0, blocks[1] or 1, blocks[2] or 1)
+        return config
+
     cdef int fill(self, NativeConfig* native) except -1:
         """Describe the launch to the driver, all but its stream."""
         cdef Dimensions cluster = self.cluster_size
@@ -280,6 +308,9 @@ cdef class LaunchConfig:
         return f"LaunchConfig({', '.join([f'{name}={value!r}' for name, value in values_of(self).items()])})"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if not self.grid_size.x:
+            values = values_of(self)
+            return type(self).for_elements, ((0, *values.pop("grid")[1:]), 1), (None, values)
         return type(self), (self.grid, None, self.block), (None, values_of(self))
 
 

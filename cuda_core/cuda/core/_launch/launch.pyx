@@ -14,6 +14,7 @@ from cuda.core._execution.batch cimport Batch, BatchBox
 from cuda.core._execution.stream cimport begin_bare_on
 from cuda.core._launch.arguments cimport pack_arguments
 from cuda.core._launch.config cimport LaunchConfig, threads_in
+from cuda.core._lifetime.waiting cimport check_for_fault
 
 from cuda.core._support.lazy import LazyModule
 
@@ -53,7 +54,7 @@ cdef int prepare(
     if not isinstance(config, LaunchConfig):
         raise TypeError(f"config must be a LaunchConfig, not {type(config).__name__}")
     if not isinstance(kernel, Kernel):
-        raise TypeError(f"kernel must be a Kernel, from ObjectCode.get_kernel(), not {type(kernel).__name__}")
+        raise TypeError(f"kernel must be a Kernel, from Program.kernel(), not {type(kernel).__name__}")
     (<LaunchConfig>config).fill(native)
     pack_arguments(<Kernel>kernel, values, count, work, packed)
     cdef Accepted* accepted = &(<Kernel>kernel).plan.accepted[work.context.device]
@@ -84,13 +85,18 @@ cdef inline int submit(object stream, object config, object kernel, PyObject** v
         (<Batch>stream).begin(work, "launch")
     else:
         begin_bare_on(work, stream, "launch")
+    check_for_fault(work, "launch")
     prepare(&work, config, kernel, values, count, &native, &packed)
+    if not native.gridDimX:
+        return check(work.finish(), "launch")
     cdef Plan plan = (<Kernel>kernel).plan
     if work.pending != NULL and not is_proven(plan, &native):
         check(work.stop_pending(), "Sending a batch")
     if plan.may_print:
         work.stream.get().note_printing()
     if work.pending != NULL:
+        if plan.may_print:
+            (<BatchBox*>work.pending).may_print.store(True)
         status = (<BatchBox*>work.pending).add_launch(
             work, shape[0], plan.kernel, plan.library.get(), packed.bytes, plan.size, packed.pointers, count)
         return check(status, "Sending a batch")
@@ -134,14 +140,16 @@ def launch(stream: IsStreamType | Batch, config: LaunchConfig, kernel: Kernel, *
     """Queue `kernel` on a stream or in a batch, and return without waiting for it.
 
     The arguments are checked against the kernel's parameters. Numbers, and tuples of them for vector types, are
-    converted by value. Buffers and arrays of any library pass their address: they are ordered with that library's work,
-    and may be dropped as soon as the call returns. Structures and bytes pass by value.
+    converted by value. Buffers and arrays of any library pass their address, and an array also gives its shape and
+    strides to an `Array`, `mdspan` or `span`. They are ordered with that library's work, and may be dropped as soon as
+    the call returns. Structures and bytes pass by value.
 
     Raises:
         TypeError: The count is wrong, or an argument cannot be its parameter.
         OverflowError: A number does not fit its parameter.
         ValueError: An array is not contiguous, not aligned, or out of the device's reach.
         CUDAError: The launch exceeds a limit of the device or of the kernel, which the message names.
+        IndexError: An earlier kernel on the stream has indexed an `Array` out of bounds. This one is not queued.
 
     Example:
         >>> source = 'extern "C" __global__ void scale(float* x, float by) { x[threadIdx.x] *= by; }'

@@ -18,6 +18,7 @@ cdef class Packer:
 
 cdef str role_of(Argument* argument)
 cdef object mismatch(Argument* argument, str what, str advice)
+cdef object refusal(type error, Argument* argument, str what, str advice)
 cdef int check_alignment(Argument* argument, size_t address) except -1
 cdef int pack_address(Argument* argument, size_t address, str what) except -1
 cdef int pack_bytes(Argument* argument, const void* data, size_t size, str what) except -1

@@ -3,7 +3,7 @@
 from libc.string cimport memcpy
 
 from cuda.core._code.kernel cimport Kernel
-from cuda.core._code.plan cimport FLOAT64, RECORD
+from cuda.core._code.plan cimport ARRAY, FLOAT64, RECORD
 
 
 cdef class Packer:
@@ -24,9 +24,13 @@ cdef str role_of(Argument* argument):
 
 cdef object mismatch(Argument* argument, str what, str advice):
     """A TypeError which says that the argument is `what`, such as "a float64 tensor", and what the kernel takes."""
+    return refusal(TypeError, argument, what, advice)
+
+
+cdef object refusal(type error, Argument* argument, str what, str advice):
     role = role_of(argument)
     takes = (<Kernel>argument.kernel).spelling(argument.index)
-    return TypeError(f"{role} is {what}, but the kernel takes {takes}. {advice}".strip())
+    return error(f"{role} is {what}, but the kernel takes {takes}. {advice}".strip())
 
 
 cdef int check_alignment(Argument* argument, size_t address) except -1:
@@ -40,10 +44,12 @@ cdef int check_alignment(Argument* argument, size_t address) except -1:
 
 cdef int pack_address(Argument* argument, size_t address, str what) except -1:
     """For an address or a handle, which an 8-byte integer can hold too."""
-    if argument.parameter.size != sizeof(address) or argument.parameter.kind in (FLOAT64, RECORD):
+    if argument.parameter.size != sizeof(address) or argument.parameter.kind in (FLOAT64, RECORD, ARRAY):
         advice = "Check the order of the arguments."
         if argument.parameter.kind == RECORD:
             advice += " A struct is passed as a ctypes.Structure, a NumPy record or bytes."
+        elif argument.parameter.kind == ARRAY:
+            advice = "Pass an array. StridedMemoryView.from_buffer() gives a Buffer a shape and a dtype."
         raise mismatch(argument, what, advice)
     memcpy(argument.destination, &address, sizeof(address))
     return 0

@@ -8,7 +8,8 @@ from libc.string cimport memcpy
 from cuda.core._arrays.dlpack cimport CODE_BFLOAT, CODE_BOOL, CODE_FLOAT, CODE_UINT, DLDataType, unpack_element
 from cuda.core._code.kernel cimport Kernel
 from cuda.core._code.plan cimport (
-    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGER, POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, Kind, Parameter,
+    ARRAY, BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGER, POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, Kind,
+    Parameter,
 )
 from cuda.core._launch.packer cimport mismatch, pack_bytes, role_of
 
@@ -57,8 +58,7 @@ cdef int pack_float(double value, Argument* argument) except -1:
         typed = f"np.float{8 * size}(x)" if size in (2, 4, 8) else "a structure"
         raise mismatch(argument, f"the float {value}", f"Pass a typed value of {size} bytes, such as {typed}.")
     else:
-        advice = "Pass an array, a Buffer or an address." if kind == POINTER else "Round it with int()."
-        raise mismatch(argument, f"the float {value}", advice)
+        raise mismatch(argument, f"the float {value}", way_to_pass(argument.parameter) or "Round it with int().")
     if not fits and isfinite(value):
         raise too_large(argument, value, "in which that is infinite. Pass a smaller value, or float('inf').")
     return 0
@@ -75,6 +75,8 @@ cdef int pack_int(object value, Argument* argument) except -1:
         return pack_float(value, argument)
     if parameter.kind == RECORD:
         return pack_in_record(value, f"the integer {value}" if not overflow else "an integer", argument)
+    if parameter.kind == ARRAY:
+        raise mismatch(argument, "an integer", way_to_pass(parameter))
     if parameter.kind == BOOL:
         if bits != 0 and bits != 1:
             raise too_large(argument, value, "which is 0 or 1. Pass bool(x).")
@@ -135,6 +137,8 @@ cdef str way_to_pass(Parameter* parameter):
         return f"Pass a tuple of {parameter.lanes} number{'' if parameter.lanes == 1 else 's'}."
     if parameter.kind in (RECORD, UNKNOWN_RECORD, UNKNOWN):
         return f"Pass a ctypes.Structure, a NumPy record or bytes, of {parameter.size} bytes."
+    if parameter.kind == ARRAY:
+        return "Pass an array."
     return "Pass an array, a Buffer or an address." if parameter.kind == POINTER else None
 
 

@@ -5,7 +5,7 @@ from libc.string cimport memcpy
 
 from cuda.core._code.kernel cimport Kernel
 from cuda.core._code.plan cimport (
-    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGER, POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Kind,
+    ARRAY, BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGER, POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Kind,
 )
 from cuda.core._launch.packer cimport mismatch, pack_address, pack_bytes
 from cuda.core._launch.scalars cimport pack_number, pack_parts
@@ -20,7 +20,7 @@ _records = LazyModule("cuda.core._launch.records")
 cdef unsigned UNTYPED = 1 << UNKNOWN | 1 << UNKNOWN_RECORD
 cdef unsigned INTEGERS = 1 << INTEGER | 1 << WORD
 cdef unsigned HALVES = 1 << FLOAT16 | 1 << BFLOAT16
-cdef unsigned STRUCTS = UNTYPED | HALVES | 1 << RECORD | 1 << WORD
+cdef unsigned STRUCTS = UNTYPED | HALVES | 1 << RECORD | 1 << ARRAY | 1 << WORD
 
 
 cdef int copy_value(object value, Argument* argument) except -1:

@@ -1,6 +1,7 @@
 # The C++ boxes as Cython sees them. Each header documents its own.
 
 from cpython.object cimport PyObject
+from libc.stdint cimport uint64_t
 from libcpp cimport bool
 from libcpp.atomic cimport atomic
 from libcpp.vector cimport vector
@@ -70,11 +71,15 @@ cdef extern from "_lifetime/capture.hpp" namespace "cuda_core" nogil:
 
 
 cdef extern from "_lifetime/stream.hpp" namespace "cuda_core" nogil:
+    cdef cppclass Queue "cuda_core::EventBox::Queue":
+        pass
+
     cdef cppclass EventBox(Resource):
         EventBox(cu.CUevent, ContextRef, unsigned flags)
         cu.CUevent handle
         ContextRef context
         unsigned flags
+        Queue queue
         atomic[bool] needs_sync, is_shared
 
     ctypedef Ref[EventBox] EventRef
@@ -83,6 +88,7 @@ cdef extern from "_lifetime/stream.hpp" namespace "cuda_core" nogil:
         cu.CUstream handle
         ContextRef context
         int default_device
+        Queue queue()
         bool is_default()
         bool is_capturing()
         atomic[bool] needs_sync, is_shared
@@ -109,13 +115,23 @@ cdef extern from "_lifetime/stream.hpp" namespace "cuda_core" nogil:
     atomic[bool] any_shared_stream
 
 
+cdef extern from "_lifetime/faults.hpp" namespace "cuda_core":
+    unsigned long long fault_label(const char* text)
+    void follow_faults(StreamBox& follower, const Queue& leader)
+    bool has_fault(StreamBox&)
+    int raise_fault(StreamBox&) except -1
+    int raise_fault(EventBox&) except -1
+    int raise_fault(ContextBox&) except -1
+    int raise_any_fault() except -1
+    vector[int] devices_with_faults()
+
+
 cdef extern from "_lifetime/pending.hpp" namespace "cuda_core" nogil:
     cdef cppclass PendingWork(Resource):
         StreamRef stream
         bool open()
-        bool close()
         bool is_open()
-        cu.CUresult send()
+        cu.CUresult end()
 
     atomic[int] open_pending_work
     cu.CUresult send_pending(StreamBox&)
@@ -201,13 +217,14 @@ cdef extern from "_lifetime/submission.hpp" namespace "cuda_core" nogil:
         void keep(Resource*)
         void keep(Resource*, cu.CUdeviceptr, size_t)
         void note_written(PyObject* array, PyObject* notify)
+        cu.CUresult fault_slot(uint64_t& address)
         cu.CUresult follow(Tracked&)
         bool is_on(cu.CUstream, int device)
         cu.CUresult order_with(cu.CUstream, int device)
         cu.CUresult finish()
 
     cu.CUresult attach(cu.CUgraph, Resource*, cu.CUuserObject*)
-    int join_graph(Resource*, const TrackedRef& launches, PyObject* objects) except -1
+    int join_graph(Resource*, const TrackedRef& launches, Bundle& faults, PyObject* objects) except -1
 
 
 cdef extern from "_lifetime/libraries.hpp" namespace "cuda_core":

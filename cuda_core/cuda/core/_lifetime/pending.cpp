@@ -38,6 +38,15 @@ bool PendingWork::close() {
     return true;
 }
 
+CUresult PendingWork::end() {
+    if (!may_call_driver() && is_pending()) return is_ending_ = true, CUDA_SUCCESS;
+    CUresult status = send();
+    close();
+    if (!status) status = send();  // For what another thread added meanwhile.
+    const CUresult earlier = failure_.exchange(CUDA_SUCCESS);
+    return status ? status : earlier;
+}
+
 CUresult PendingWork::send() {
     if (!is_pending()) return CUDA_SUCCESS;
     if (!may_call_driver()) return driver.cuLaunchKernelEx.admit();
@@ -55,8 +64,8 @@ CUresult PendingWork::send() {
     }
     CUresult status = work.begin_sending(stream, std::move(uses));
     if (!status) status = queue(work);
-    --sends_;
     const CUresult finished = work.finish();
+    --sends_;
     return status ? status : finished;
 }
 
@@ -68,7 +77,12 @@ CUresult send_pending_slowly(const ContextBox& context, const StreamBox* stream,
             if (work.get() != skipped && must_precede(*work, context, stream)) due.push_back(work);
         }
     }
-    for (const Ref<PendingWork>& work : due) CUDA_CORE_TRY(work->send());
+    for (const Ref<PendingWork>& work : due) {
+        const CUresult status = work->send();
+        if (status && may_call_driver()) work->failure_ = status;
+        if (!work->is_pending() && work->is_ending_.exchange(false)) work->close();
+        CUDA_CORE_TRY(status);
+    }
     return CUDA_SUCCESS;
 }
 

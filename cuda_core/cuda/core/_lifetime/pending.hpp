@@ -12,6 +12,7 @@ class Submission;
 struct PendingUses {
     std::vector<Ref<Resource>> pinned;
     Kept kept;
+    size_t kept_bytes = 0;
     std::vector<StreamRef> followers;
     std::vector<std::pair<Ref<PythonBox>, PyObject*>> written;  // An array, and the function to tell.
     bool is_counted = false, needs_last_use = false;
@@ -24,7 +25,11 @@ public:
     // Between these two, any other use of the stream finds this work and sends it first. Each fails if repeated.
     bool open();
     bool close();
-    bool is_open() const { return is_open_; }
+    bool is_open() const { return is_open_ && !is_ending_; }
+
+    // Sends the rest and closes. It also fails if a send on someone else's behalf has, as that lost operations too.
+    // Where the driver may not be called, the next use of the stream does both.
+    CUresult end();
 
     // Queues what is pending. If another thread is doing so, this returns when that has finished.
     CUresult send();
@@ -44,7 +49,10 @@ protected:
 private:
     std::recursive_mutex send_lock_;  // Nobody waits for it with the GIL.
     PythonCount sends_{0};
-    std::atomic<bool> is_open_{false};
+    std::atomic<bool> is_open_{false}, is_ending_{false};
+    std::atomic<CUresult> failure_{CUDA_SUCCESS};
+
+    friend CUresult send_pending_slowly(const ContextBox&, const StreamBox*, const PendingWork*);
 };
 
 extern std::atomic<int> open_pending_work;

@@ -66,6 +66,8 @@ public:
     // For registries that do not own their entries: fails if the box is already on its way out.
     bool try_retain();
 
+    bool has_one_reference() const { return count_ == 1; }
+
     void make_immortal() { immortal_ = true; }
     bool is_immortal() const { return immortal_; }
 

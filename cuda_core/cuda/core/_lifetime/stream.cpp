@@ -2,6 +2,8 @@
 
 #include <unordered_map>
 
+#include "faults.hpp"
+
 namespace cuda_core {
 namespace {
 
@@ -79,6 +81,7 @@ CUresult create_event(const ContextRef& context, unsigned flags, EventRef& event
 
 StreamBox::~StreamBox() {
     if (kind != owned) return;
+    forget_faults_of(*this);
     {
         std::lock_guard guard(made_lock);
         made_streams.erase(handle);
@@ -107,7 +110,7 @@ CUresult StreamBox::record(EventRef& event) const {
     ContextScope scope;
     CUDA_CORE_TRY(scope.enter(context));
     CUDA_CORE_TRY(create_event(context, CU_EVENT_DISABLE_TIMING, event));
-    event->note_record({context->handle, handle, thread});
+    event->note_record(queue());
     return record(*event);
 }
 
@@ -150,7 +153,7 @@ CUresult StreamBox::record_last_use() {
     std::unique_lock guard(lock_);
     EventRef seen = last_use_, fresh;
     const bool is_reusable = seen && !is_frozen_;
-    if (is_reusable) seen->note_record({context->handle, handle, thread});
+    if (is_reusable) seen->note_record(queue());
     guard.unlock();
     if (is_reusable) {
         ContextScope scope;

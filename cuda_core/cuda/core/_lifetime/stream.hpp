@@ -22,7 +22,7 @@ struct EventBox : Resource {
     // As for a stream. An event that is `is_shared` can also be recorded by a graph or another library.
     std::atomic<bool> needs_sync{true}, is_shared{false};
 
-    // For the events that we record for ourselves. Those of one queue complete in the order of their serial numbers.
+    // Where it was last recorded. Our own events of one queue complete in the order of their serial numbers.
     using Queue = std::tuple<CUcontext, CUstream, uint64_t>;
     void note_record(const Queue& where);
     Queue queue;
@@ -61,6 +61,7 @@ struct StreamBox : Resource {
         return kind == per_thread && thread != thread_serial() ? CU_STREAM_LEGACY : handle;
     }
 
+    EventBox::Queue queue() const { return {context->handle, handle, thread}; }
     bool is_default() const { return kind != owned && kind != borrowed; }
     bool is_capturing() const;
     void note_printing() { needs_sync.store(true, std::memory_order_relaxed); }
@@ -93,6 +94,7 @@ struct StreamBox : Resource {
     int default_device = 0;      // For an unbound stream when no context is current.
     Ref<Resource> owner;         // What keeps a borrowed stream alive.
     StreamRef shared;            // With an owner: the ownerless box that stands for the same stream.
+    Slot<Resource> faults;       // See faults.hpp.
     Slot<EventBox> latest_end;   // The event after the last submission that needed one.
     Slot<EventBox> spare_event;  // Nothing waits for it, so whoever takes it out may record it again.
     std::atomic<bool> closed{false};

@@ -23,12 +23,13 @@ Ref<Resource> collect_capture(cuuint64_t id) {
     return keep;
 }
 
-int join_graph(Resource* box, const TrackedRef& launches, PyObject* objects) {
+int join_graph(Resource* box, const TrackedRef& launches, Bundle& faults, PyObject* objects) {
     for (std::vector<Resource*> left{box}; !left.empty();) {
         Resource* next = left.back();
         left.pop_back();
         next->list_items(left);
         if (auto* thing = dynamic_cast<Tracked*>(next)) thing->add_graph(launches);
+        if (auto* record = dynamic_cast<FaultRecord*>(next)) add_to_graph(*record, faults);
         if (auto* held = dynamic_cast<PythonBox*>(next); held && PyList_Append(objects, held->object)) return -1;
     }
     return 0;
@@ -93,6 +94,10 @@ void Submission::hand_over(PendingUses& uses) {
     if (uses.pinned.empty()) uses.pinned.reserve(128);
     while (inline_count_) uses.pinned.push_back(Ref<Resource>::adopt(inline_[--inline_count_]));
     move_all(pinned_, uses.pinned);
+    for (const auto& [box, extent] : kept_) {
+        auto is_it = [&, address = extent.address](const auto& known) { return known.second.address == address; };
+        if (std::none_of(uses.kept.begin(), uses.kept.end(), is_it)) uses.kept_bytes += extent.size;
+    }
     move_all(kept_, uses.kept);
     move_all(written_later_, uses.written);
     for (const StreamRef& follower : followers_) {
@@ -170,6 +175,21 @@ void Submission::notify_of_writes() {
     while (written_count_) Py_DECREF(written_[--written_count_]);
 }
 
+CUresult Submission::fault_slot(uint64_t& address) {
+    if (!is_capturing) return fault_slot_of(tracked(), address);
+    // A capture's launches share one record, and so do a node's arguments.
+    Slot<Resource> own;
+    Slot<Resource>& shared = capture_ ? capture_->faults : own;
+    if (!graph_faults_) {
+        Ref<Resource> record = shared.pin();
+        if (!record) CUDA_CORE_TRY(new_fault_record(*context, nullptr, record));
+        shared.exchange(record);
+        hold(graph_faults_ = static_cast<FaultRecord*>(record.get()));
+    }
+    address = graph_faults_->address();
+    return CUDA_SUCCESS;
+}
+
 CUresult Submission::follow(Tracked& thing) {
     needs_finish_ = true;
     return thing.order_before(*stream, &followers_);
@@ -188,7 +208,10 @@ CUresult Submission::order_with_other(CUstream other, int device) {
     bool other_captures = follower->kind != StreamBox::legacy && follower->is_capturing();
     // A capture cannot depend on work outside it. In the other direction, waiting makes our stream join the capture.
     if (is_capturing && !other_captures) return CUDA_SUCCESS;
-    if (other_captures) CUDA_CORE_TRY(stop_pending());
+    // By the time that pending work is sent, any other stream may be gone or capturing, or have been used unseen.
+    if (follower->kind != StreamBox::legacy || follower->context->device != context->device) {
+        CUDA_CORE_TRY(stop_pending());
+    }
     if (open_pending_work) CUDA_CORE_TRY(send_pending_slowly(*follower->context, follower.get(), pending));
     if (!pending) CUDA_CORE_TRY(stream->wait_again(*follower));
     needs_finish_ = true;

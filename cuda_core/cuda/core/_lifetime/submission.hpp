@@ -3,6 +3,7 @@
 
 #include <unordered_map>
 
+#include "faults.hpp"
 #include "memory.hpp"
 #include "pending.hpp"
 
@@ -18,6 +19,7 @@ struct CaptureUses : Resource {
     }
     const cuuint64_t id;
     std::unordered_map<Resource*, Ref<Resource>> items;
+    Slot<Resource> faults;
 };
 
 // Begin, declare what the operation touches, make the driver call on `handle`, and finish. It works alike whether the
@@ -84,6 +86,9 @@ public:
         written_[written_count_++] = Py_NewRef(array);
     }
 
+    // Where the operation's kernel records an index that is out of bounds.
+    CUresult fault_slot(uint64_t& address);
+
     // The operation waits for the work that we have queued on `thing` on any stream, and those streams then for it.
     CUresult follow(Tracked& thing);
 
@@ -139,6 +144,7 @@ private:
     CUresult finish_slowly();
 
     ContextRef node_context_;
+    FaultRecord* graph_faults_ = nullptr;
     Ref<CaptureUses> capture_;  // Empty for a capture that has been invalidated.
     std::vector<Ref<Resource>> pinned_;
     Kept kept_;
@@ -159,8 +165,9 @@ private:
 // user object instead, which doubles the cost of launching it.
 Ref<Resource> collect_capture(cuuint64_t id);
 
-// Tells all that `box` gathers about a graph's `launches`, and appends the Python objects in it to the list `objects`.
-int join_graph(Resource* box, const TrackedRef& launches, PyObject* objects);
+// Tells all that `box` gathers about a graph's `launches`. The records of faults in it are added to `faults`, and the
+// Python objects to the list `objects`.
+int join_graph(Resource* box, const TrackedRef& launches, Bundle& faults, PyObject* objects);
 
 // Makes `graph` and its clones and executables keep `box`. `handle` receives the user object, which the graph owns.
 CUresult attach(CUgraph graph, Resource* box, CUuserObject* handle);

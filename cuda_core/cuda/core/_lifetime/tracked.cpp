@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "faults.hpp"
+
 #include "submission.hpp"
 
 namespace cuda_core {
@@ -96,6 +98,7 @@ CUresult Tracked::order_before(StreamBox& follower, std::vector<StreamRef>* wait
     for (const StreamRef& stream : streams) {
         CUDA_CORE_TRY(send_pending(*stream));
         if (stream->same_as(follower)) continue;
+        follow_faults(follower, stream->queue());
         // On a capturing stream only the work from before the capture runs, and our builders record its end.
         if ((stream.get() != own.get() && stream->may_vanish()) || stream->is_capturing()) {
             if (EventRef event = stream->last_use()) CUDA_CORE_TRY(follower.wait(*event));

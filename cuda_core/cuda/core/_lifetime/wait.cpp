@@ -39,11 +39,8 @@ CUresult Wait::resume(StreamBox* stream) {
         CUresult status = poll(query, true);
         if (status == CUDA_ERROR_NOT_READY) CUDA_CORE_TRY(stream->record(end_));
         CUDA_CORE_TRY(status);
-        // A synchronisation would cost as much again. Work that was running may be someone else's kernel that prints.
-        const bool was_running = start_ != Clock::time_point();
-        if (stream->kind == StreamBox::owned && !stream->needs_sync && !(was_running && stream->is_shared)) {
-            return CUDA_SUCCESS;
-        }
+        // A synchronisation would cost as much again. A shared stream may have run someone else's kernel that prints.
+        if (!stream->needs_sync && !stream->is_shared) return CUDA_SUCCESS;
     }
     stream->needs_sync.store(false, std::memory_order_relaxed);
     return driver.cuStreamSynchronize(stream->handle);

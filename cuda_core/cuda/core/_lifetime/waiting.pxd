@@ -1,4 +1,5 @@
-from cuda.core._lifetime.handles cimport ContextBox, EventBox, StreamBox
+from cuda.core._driver.runtime cimport check
+from cuda.core._lifetime.handles cimport ContextBox, EventBox, StreamBox, Submission, has_fault
 
 ctypedef fused Waitable:
     StreamBox
@@ -7,4 +8,13 @@ ctypedef fused Waitable:
 
 
 cdef int wait_for(Waitable* target, const char* operation) except -1
+cdef int wait_quietly(Waitable* target, const char* operation) except -1
 cdef int limit_backlog() except -1
+
+
+cdef inline int check_for_fault(Submission& work, const char* operation) except -1:
+    """Raise if an earlier kernel on the stream has gone out of bounds. The wait lets one error stand for them all."""
+    if has_fault(work.stream.get()[0]) and not work.is_capturing:
+        check(work.stop_pending(), operation)
+        wait_for(work.stream.get(), operation)
+    return 0

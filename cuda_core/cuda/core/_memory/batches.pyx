@@ -7,7 +7,7 @@ from cuda.core._execution.stream cimport begin_on
 from cuda.core._lifetime.handles cimport Submission
 from cuda.core._memory.blocking cimport finish_copy
 from cuda.core._memory.buffer cimport read_span
-from cuda.core._memory.copies cimport CopyList, add, submit
+from cuda.core._memory.copies cimport CopyList, add, attributes_of, submit
 from cuda.core._memory.host_span cimport Span
 
 from collections.abc import Iterable, Sequence
@@ -44,6 +44,8 @@ def copy_batch(
         read_span(targets[i], work, True, &target)
         if source.size != target.size:
             raise ValueError(f"copy_batch: srcs[{i}] has {source.size} bytes, but dsts[{i}] has {target.size}.")
+        if i and hints[i] is not hints[i - 1]:  # A large copy is made as it is added, so all are checked first.
+            attributes_of(hints[i])
         spans.push_back(target)
         spans.push_back(source)
     for i, chosen in enumerate(hints):

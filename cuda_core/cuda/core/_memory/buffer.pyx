@@ -8,6 +8,7 @@ from libcpp.utility cimport move
 cimport cuda_h as cu
 
 from cuda.core._driver.runtime cimport as_address, check
+from cuda.core._execution.batch cimport Batch
 from cuda.core._execution.stream cimport begin_on_either, bound_stream, default_stream_of, wrap_stream
 from cuda.core._lifetime.handles cimport (
     AFTER_WORK, Placement, PythonBox, PythonMemory, StreamRef, drain, is_reachable, locate, release_if_idle,
@@ -160,7 +161,7 @@ cdef class Buffer(Handle):
             self.pin()
             if resource is None:
                 raise ValueError("This buffer has no memory resource to allocate a copy from: pass dst.")
-            dst = resource.allocate(self.nbytes, stream=stream)
+            dst = resource.allocate(self.nbytes, stream=(<Batch>stream).stream if type(stream) is Batch else stream)
         copy(dst, self, stream, options, blocking, "Buffer.copy_to")
         return dst
 

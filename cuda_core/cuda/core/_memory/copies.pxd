@@ -15,6 +15,7 @@ cdef cppclass CopyList:
     bint is_changed  # `latest` is not in `attributes` yet.
 
 
+cdef cu.CUmemcpyAttributes attributes_of(object options) except *
 cdef int add(
     CopyList& batch, Submission& work, Span* target, Span* source, object options, bint is_new, const char* operation
 ) except -1

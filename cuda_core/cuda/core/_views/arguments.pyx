@@ -14,13 +14,14 @@ from cuda.core._arrays.libraries cimport adapter_for, order_with_library
 from cuda.core._arrays.loans cimport TrackedArray, keep_storage
 from cuda.core._arrays.readers cimport is_array
 from cuda.core._code.kernel cimport Kernel
-from cuda.core._code.plan cimport POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Parameter
+from cuda.core._code.plan cimport ARRAY, POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Parameter
 from cuda.core._driver.runtime cimport check
 from cuda.core._launch.packer cimport Argument, Packer, check_alignment, mismatch, pack_address, role_of
 from cuda.core._launch.scalars cimport pack_parts
 from cuda.core._launch.values cimport record_difference, value_packer
 from cuda.core._lifetime.handles cimport Placement, Submission, is_reachable, locate
 from cuda.core._views.device_array cimport DeviceArray
+from cuda.core._views.shaped cimport pack_shaped, pack_shaped_quickly
 from cuda.core._views.view cimport StridedMemoryView
 
 import sys
@@ -63,6 +64,8 @@ cdef class ArrayPacker(Packer):
 
     cdef int pack(self, object value, Argument* argument) except -1:
         try:
+            if argument.parameter.kind == ARRAY:
+                return pack_shaped_quickly(self.adapter, value, argument) or pack_slowly(value, argument)
             return self.pack_quickly(value, argument) or pack_slowly(value, argument)
         except BufferError as error:
             raise BufferError(f"{role_of(argument)}: {error}") from None
@@ -95,7 +98,10 @@ cdef int pack_slowly(value, Argument* argument) except -1:
     if not is_array(value):  # Another instance of its type was.
         return Packer().pack(value, argument)
     if not takes_address(argument.parameter) and isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
-        return pack_by_value(value, argument)
+        # A record of the parameter's own size is that struct, made by hand.
+        if argument.parameter.kind != ARRAY or (not value.ndim and value.itemsize == argument.parameter.size
+                                                and value.itemsize != argument.parameter.pointee_size):
+            return pack_by_value(value, argument)
     cdef TrackedArray array = TrackedArray.__new__(TrackedArray)
     check(argument.work.enter(), "launch")
     array.borrow(value, argument.work, not argument.parameter.is_const)
@@ -113,25 +119,29 @@ cdef int pack_by_value(array, Argument* argument) except -1:
 
 cdef int pack_array(TrackedArray array, str noun, Argument* argument) except -1:
     cdef Parameter* parameter = argument.parameter
-    if not takes_address(parameter):
+    cdef bint is_shaped = parameter.kind == ARRAY
+    if not is_shaped and not takes_address(parameter):
         advice = "Check the order of the arguments. To pass its value, read that on the host first."
-        raise mismatch(argument, describe(array, noun), advice)
-    if not takes_plainly(parameter, array.element):
+        raise mismatch(argument, array.phrase(noun), advice)
+    if is_shaped:
+        pack_shaped(array, noun, argument)
+    elif not takes_plainly(parameter, array.element):
         check_elements(array, noun, argument)
     if array.read_only and not parameter.is_const:
-        advice = f"Declare the parameter const if the kernel only reads it. {array.write_advice('Or pass a copy.')}"
+        advice = f"Declare {'its elements' if is_shaped else 'the parameter'} const if the kernel only reads it. "
+        advice += array.write_advice("Or pass a copy.")
         raise mismatch(argument, f"a read-only {noun}", advice)
-    if noun != "view" and not array.layout.is_contiguous_c:
+    if not is_shaped and noun != "view" and not array.layout.is_contiguous_c:
         raise ValueError(
             f"{role_of(argument)} is not C-contiguous: it has shape {array.layout.shape} and strides "
             f"{array.layout.strides}, but the kernel takes only an address. Pass a contiguous copy, as from "
-            "Device.to_device(). If the kernel knows the strides, pass "
-            "StridedMemoryView.from_any_interface(array, stream).")
+            "Device.to_device(). Or declare the parameter as a cuda_core::Array, which takes any strides. If the "
+            "kernel knows the strides, pass StridedMemoryView.from_any_interface(array, stream).")
     if array.layout.volume:
         check_alignment(argument, array.address)
         if array.device.kind != DEVICE_CUDA or array.device.id != argument.work.context.device:
             check_reach(array, noun, argument)
-    return pack_address(argument, array.address, "an array")
+    return 0 if is_shaped else pack_address(argument, array.address, "an array")
 
 
 cdef int check_elements(TrackedArray array, str noun, Argument* argument) except -1:
@@ -146,7 +156,7 @@ cdef int check_elements(TrackedArray array, str noun, Argument* argument) except
     way_out = "its .data_ptr()" if noun == "tensor" else "its address"
     advice = f"Convert it, or pass {way_out} to reinterpret it."
     if parameter.is_number:
-        raise mismatch(argument, describe(array, noun), advice)
+        raise mismatch(argument, array.phrase(noun), advice)
     if array.element:
         if given.code <= CODE_UINT and itemsize == 1:
             return 0
@@ -165,7 +175,7 @@ cdef int check_elements(TrackedArray array, str noun, Argument* argument) except
         return 0
     else:
         advice = f"{difference} Give it the members of that type, or view it as uint8 to reinterpret it."
-    raise mismatch(argument, describe(array, noun), advice)
+    raise mismatch(argument, array.phrase(noun), advice)
 
 
 cdef bint can_hold_structs(TrackedArray array, Argument* argument) except -1:
@@ -189,13 +199,8 @@ cdef int check_reach(TrackedArray array, str noun, Argument* argument) except -1
         return 0
     where = "in pageable host memory" if array.device.kind == DEVICE_CPU else f"on device {array.device.id}"
     raise ValueError(
-        f"{role_of(argument)} is {describe(array, noun)} {where}, which device {device} cannot reach. "
+        f"{role_of(argument)} is {array.phrase(noun)} {where}, which device {device} cannot reach. "
         "Copy it there with Device.to_device().")
-
-
-cdef str describe(TrackedArray array, str noun):
-    name = array.type_name()
-    return f"{'an' if name.startswith(('int', 'untyped')) else 'a'} {name} {noun}"
 
 
 cdef inline bint takes_address(const Parameter* parameter) noexcept:

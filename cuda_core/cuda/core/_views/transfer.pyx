@@ -14,6 +14,7 @@ from cuda.core._execution.stream cimport (
     Stream, begin_on, begin_on_either, default_stream_of, default_stream_on, wrap_stream,
 )
 from cuda.core._lifetime.handles cimport Submission
+from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._memory.blocking cimport check_can_block, check_for_batch, finish_copy
 from cuda.core._memory.exchange cimport array_for
 from cuda.core._memory.host_span cimport HostSpan, host_span
@@ -79,6 +80,7 @@ def download(result: numpy.ndarray, StridedMemoryView source not None, stream: o
     check_can_block(work, True, operation)
     if stream is None:
         check(source.pin().get().order_before(dereference(work.stream.get())), operation)
+    wait_for(work.stream.get(), operation)  # The driver's own wait inside the copy would ignore Ctrl-C.
     queue_copy(work, <size_t>target.view.buf, source.address, target.view.len, True, operation)
     finish_copy(work, True, True, operation)
 

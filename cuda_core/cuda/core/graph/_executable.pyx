@@ -16,6 +16,7 @@ from cuda.core._launch.packer cimport Argument, Packer, pack_address
 from cuda.core._lifetime.handles cimport (
     ContextRef, ContextScope, PythonBox, Ref, RelaxedCapture, Slot, Submission, drain, drain_all, join_graph,
 )
+from cuda.core._lifetime.waiting cimport check_for_fault
 from cuda.core.graph._state cimport BoxHolder, GraphState, KernelUses, NodeRecord, Operation, Place
 from cuda.core.graph.boxes cimport ExecBox
 
@@ -86,6 +87,7 @@ cdef class Graph(Handle):
         cdef Ref[ExecBox] box = self.pin()
         cdef Submission work
         begin_on(work, stream, "Graph.launch")
+        check_for_fault(work, "Graph.launch")
         if self.arrays and not work.is_capturing:
             for array in self.distinct_arrays or self.gather_arrays():
                 (<CapturedArray>array).join(&work)
@@ -297,7 +299,7 @@ cdef int find_held_objects(object used, ExecBox* box, list found) except -1:
     while left:
         item = left.pop()
         if isinstance(item, BoxHolder) and (<BoxHolder>item).box.get() != NULL:
-            join_graph((<BoxHolder>item).box.get(), box.launches, <PyObject*>found)
+            join_graph((<BoxHolder>item).box.get(), box.launches, box.faults.get()[0], <PyObject*>found)
         elif type(item) is tuple or type(item) is dict:
             left += item.values() if type(item) is dict else item
     return 0

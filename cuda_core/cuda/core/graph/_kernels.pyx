@@ -17,6 +17,8 @@ from cuda.core._launch.packer cimport Argument, Packer, pack_bytes
 from cuda.core._lifetime.handles cimport PythonBox, ResourceRef, Submission
 from cuda.core.graph._state cimport GraphState, KernelUses, NodeRecord, Operation, untracked
 
+from cuda.core.graph._operations import empty_operation
+
 
 cdef class KernelOperation(Operation):
     cdef vector[char] arguments
@@ -65,6 +67,10 @@ def kernel_operation(
     operation.context = state.context_for(record)
     check(work.begin_node(operation.context), "Adding a kernel node")
     prepare(&work, config, kernel, PySequence_Fast_ITEMS(args), len(args), &native, &packed)
+    if not native.gridDimX:
+        if record is not None:
+            raise ValueError("A kernel node cannot have an empty grid. To skip it, use graph[node].disable().")
+        return empty_operation(state)
     operation.arguments.assign(packed.bytes, packed.bytes + (<Kernel>kernel).plan.size)
     operation.pointers.reserve(len(args))
     for parameter in (<Kernel>kernel).plan.parameters:

@@ -51,7 +51,7 @@ class _NodeAdder(Place):
         return self._state.add(operation, self._record)
 
     def launch(self, config: LaunchConfig, kernel: Kernel, *args: object) -> _nodes.KernelNode:
-        """Add a kernel, with the arguments and checks of `cuda.core.launch`."""
+        """Add a kernel, with the arguments and checks of `cuda.core.launch`. For no elements, the node is empty."""
         return self._state.add(_kernels.kernel_operation(self._state, None, config, kernel, args), self._record)
 
     def join(self, *nodes: GraphNode) -> _nodes.EmptyNode:

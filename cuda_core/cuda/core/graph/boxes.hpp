@@ -229,6 +229,7 @@ struct ExecBox : Resource {
         if (!launches->is_quick(*work.stream) && work.stream->kind == StreamBox::owned && !launches->free_stream()) {
             launches->set_free_stream(work.stream);
         }
+        if (!faults->items.empty()) watch_faults(*work.stream, faults);
         return work.use(launches);
     }
 
@@ -236,6 +237,7 @@ struct ExecBox : Resource {
     const ContextRef context;
     // The streams on which the graph is launched. A launch notes its stream here, and not in each thing that it uses.
     const TrackedRef launches = new Tracked(Tracked::after_work, nullptr);
+    const Ref<Bundle> faults = new Bundle;  // Where its kernels record an index that is out of bounds.
 
 private:
     Ref<Resource> uses_;

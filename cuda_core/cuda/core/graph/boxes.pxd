@@ -8,7 +8,7 @@ from libcpp.vector cimport vector
 cimport cuda_h as cu
 
 from cuda.core._lifetime.handles cimport (
-    ContextRef, MemoryRef, Ref, Resource, StreamBox, StreamRef, Submission, TrackedRef,
+    Bundle, ContextRef, MemoryRef, Ref, Resource, StreamBox, StreamRef, Submission, TrackedRef,
 )
 
 
@@ -45,6 +45,7 @@ cdef extern from "graph/boxes.hpp" namespace "cuda_core" nogil:
         cu.CUgraphExec handle
         ContextRef context
         TrackedRef launches
+        Ref[Bundle] faults
 
     cdef cppclass GraphAllocation(Resource):
         GraphAllocation(MemoryRef)

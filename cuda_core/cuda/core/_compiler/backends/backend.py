@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from cuda.core._cache import default_cache, dependencies
 from cuda.core._compiler import toolkit
+from cuda.core._compiler.flags import DeviceArch, current_arch
 from cuda.core._compiler.program_options import ProgramOptions
 from cuda.core._support.enums import CompilerBackendType, PCHStatusType
 
@@ -98,26 +100,40 @@ class Backend(abc.ABC):
         """Return the user's files that a compile can read, or None if they cannot be tracked."""
         return []
 
+    def for_current_device(self) -> "Backend":
+        """Return this program with the current device's architecture, unless its options have chosen one."""
+        if not isinstance(self.options.arch, DeviceArch) or (arch := current_arch()) == self.options.arch:
+            return self
+        return type(self)(self.code, dataclasses.replace(self.options, arch=arch))
+
     def compile(self, target: str, names: Sequence[str]) -> Result:
         self._last_request = target, names
         if handle := self._users_handle:
             with self._lock:
                 return self._build(target, names, handle)
-        if self.library is None or self.options.no_cache or not default_cache.is_enabled():
-            return self._build(target, names, None)
-        return self._compile_cached(self.library, target, names)
+        return self.cached(target, names) or self._build_and_store(target, names)
 
-    def _compile_cached(self, library: str, target: str, names: Sequence[str]) -> Result:
-        compiler = toolkit.identify(library)
-        if (request := self.describe(target, names, compiler)) is None:
-            return self._build(target, names, None)
+    def cached(self, target: str, names: Sequence[str]) -> Result | None:
+        """Return the result if the default cache has it."""
+        if not (compiler := self._caching_compiler()) or (request := self.describe(target, names, compiler)) is None:
+            return None
         # The toolkit's many headers are checked once in a process, and the user's at every hit.
         if entry := default_cache.get(_key(compiler, request), _toolkit_is_unchanged):
             result = Result(entry[1], **entry[0])
             if dependencies.unchanged(result.headers or ()):
                 return result
+        return None
+
+    def _caching_compiler(self) -> toolkit.Compiler | None:
+        is_cached = not self.options.no_cache and default_cache.is_enabled()
+        return toolkit.identify(self.library) if self.library and is_cached else None
+
+    def _build_and_store(self, target: str, names: Sequence[str]) -> Result:
+        compiler = self._caching_compiler()
+        if not self.library or not compiler or self.describe(target, names, compiler) is None:
+            return self._build(target, names, None)
         # Loading the library may turn up another compiler than the one that `identify` remembered.
-        compiler = toolkit.load(library)
+        compiler = toolkit.load(self.library)
         key = _key(compiler, self.describe(target, names, compiler))
         result = self._build(target, names, None)
         # A header that changed during the compile may have been read in either state.

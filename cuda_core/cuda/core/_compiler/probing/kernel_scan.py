@@ -39,6 +39,7 @@ class Guesses(NamedTuple):
 
     kernels: list[Guess]
     is_complete: bool
+    templates: tuple[Guess, ...] = ()
 
 
 def guess_kernels(source: str) -> Guesses:
@@ -53,10 +54,10 @@ def guess_kernels(source: str) -> Guesses:
     for statement in re.split(r"(?<=[;{}])", _ATTRIBUTE.sub(" ", _DIRECTIVE.sub("", code))):
         if kernel := _KERNEL.search(statement):
             words = set(re.findall(r"\w+", statement[: kernel.start(1)]))
+            guess = Guess(kernel[1], tuple(block for block in blocks if isinstance(block, tuple)))
             if "template" in words:
-                templates.append(kernel[1])
+                templates.append(guess)
             elif len(blocks) <= MAX_NAMESPACES and "other" not in blocks:
-                guess = Guess(kernel[1], tuple(block for block in blocks if isinstance(block, tuple)))
                 declared.append((guess, statement.endswith("{") and "C" not in words and "C" not in blocks))
                 if "static" in words or not (words <= _PLAIN_WORDS or "C" in words):
                     refused.add(guess)
@@ -67,8 +68,9 @@ def guess_kernels(source: str) -> Guesses:
             blocks.pop()
     # An overloaded name has no address, and the attempt to take it would waste the compile.
     bodies = Counter(guess for guess, is_overload in declared if is_overload)
-    refused |= {guess for guess, _ in declared if bodies[guess] > 1} | {g for g, _ in declared if g.name in templates}
+    names = [guess.name for guess in templates]
+    refused |= {guess for guess, _ in declared if bodies[guess] > 1 or guess.name in names}
     kernels = [guess for guess, _ in declared if guess not in refused]
     uses = Counter(re.findall(r"\w+", text)) if templates else Counter()
-    is_complete = marks == len(kernels) + sum(uses[name] == 1 for name in templates)
-    return Guesses(list(dict.fromkeys(kernels)), is_complete)
+    is_complete = marks == len(kernels) + sum(uses[name] == 1 for name in names)
+    return Guesses(list(dict.fromkeys(kernels)), is_complete, tuple(dict.fromkeys(templates)))

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from cuda.core._code import shapes
 from cuda.core._code.elements import ELEMENTS, Element, element_of
 from cuda.core._code.mangling import Type, demangle
-from cuda.core._code.signature import Parameter, from_kind, from_type
+from cuda.core._code.signature import Parameter, from_kind, from_shaped, from_type
 from cuda.core._code.type_record import Answer
 from cuda.core._compiler.probing.kernel_scan import Guess
 
@@ -37,7 +38,7 @@ _SCALARS = {
     "__nv_bfloat16": "__CUDA_BF16_TYPES_EXIST__",
     **dict.fromkeys(("__nv_fp8_e4m3", "__nv_fp8_e5m2"), "__CUDA_FP8_TYPES_EXIST__"),
 }
-_CLASS, _ENUM, _POINTER, _CONST, _ALL_BITS_COUNT, _HAS_FLOATS_OR_GAPS = 1, 2, 4, 8, 16, 32
+_CLASS, _ENUM, _POINTER, _CONST, _ALL_BITS_COUNT, _HAS_FLOATS_OR_GAPS, _HAS_ELEMENTS = 1, 2, 4, 8, 16, 32, 64
 
 # Each $ becomes a prefix that keeps a name clear of the user's macros. The assertion ends any unfinished declaration.
 _TEMPLATES = """static_assert(true, "");
@@ -162,7 +163,15 @@ template <class $T, bool $D, $N $B, $N $F> struct $row : $measures<$T, $D> {
     enum : $N { $bytes = $B, $kind = (__is_class($E) || __is_union($E)) + 2 * __is_enum($E) };
     enum : $N { $flags = $F + $kind + 8 * $same<const $T, $T>::$v + $measures<$T, $D>::$traits };
 };
-template <class $T, bool $D> struct $parameter : $row<$T, $D, sizeof($T), 0> {};
+// A class that may be an mdspan, a span or an Array is measured by its elements.
+template <class $T, bool $D, class = void> struct $spanned : $row<$T, $D, sizeof($T), 0> {};
+template <class $T, bool $D> struct $spanned<$T, $D, decltype(void($T::extent), void((typename $T::element_type*)0))>
+    : $row<typename $T::element_type, $D, sizeof($T), 64> {};
+template <class $T, bool $D, class = void> struct $value : $spanned<$T, $D> {};
+template <class $T, bool $D>
+struct $value<$T, $D, decltype(void((typename $T::extents_type*)0), void((typename $T::element_type*)0))>
+    : $row<typename $T::element_type, $D, sizeof($T), 64> {};
+template <class $T, bool $D> struct $parameter : $value<$T, $D> {};
 template <class $T, bool $D> struct $parameter<$T*, $D> : $row<$T, $D, 8, 4> {};
 template <class $T, bool $D> struct $parameter<$T&, $D> : $row<$T, $D, 8, 4> {};
 template <class $T, bool $D> struct $parameter<$T&&, $D> : $row<$T, $D, 8, 4> {};
@@ -328,6 +337,8 @@ def _read(symbol: str, rows_symbol: str, function_symbol: str) -> Answer:
 
 def _unspelt(row: _Row) -> Type:
     """Make up a type from its measures, for a parameter whose type has no name that can be written."""
+    if row.flags & _HAS_ELEMENTS:
+        return Type(from_kind("record", row.size).spelling)
     name = list(_SCALARS)[row.scalar - 1] if row.scalar and not row.flags & (_CLASS | _ENUM) else ""
     item = Type(name, name, bool(row.flags & _CONST), repeats=row.item and row.whole // row.item)
     if row.flags & _POINTER:
@@ -344,6 +355,13 @@ def _scalar(position: int) -> Element:
 
 
 def _parameter(cpp: Type, row: _Row, entries: Sequence[int]) -> Parameter:
+    if row.flags & _HAS_ELEMENTS:
+        if shaped := shapes.read(cpp, row.size):
+            pointer = _parameter(
+                Type("", target=shaped.element), row._replace(flags=row.flags - _HAS_ELEMENTS), entries
+            )
+            return from_shaped(shaped, pointer)
+        return Parameter(cpp.spelling, "record")
     element = element_of(cpp.target or cpp)
     if element and row.item not in (0, element.size):  # The user's own type, under one of CUDA's names.
         element = None

@@ -11,7 +11,7 @@ from cuda.core._lifetime.handles cimport (
     AFTER_WORK, ContextRef, MemoryBox, MemoryRef, PythonBox, Ref, RelaxedScope, StreamRef, default_stream, drain_all,
     may_call_driver, primary_context,
 )
-from cuda.core._lifetime.waiting cimport wait_for
+from cuda.core._lifetime.waiting cimport wait_quietly
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
 from cuda.core._memory.location_struct cimport location_struct
 from cuda.core._memory.resources.release cimport Release, ReleaseCall
@@ -173,7 +173,7 @@ cdef class VirtualMemoryBuffer(Buffer):
         box.reset()
         try:
             if free_stream.get() != NULL and may_call_driver() and not free_stream.get().is_capturing():
-                wait_for(free_stream.get(), "VirtualMemoryBuffer.close")
+                wait_quietly(free_stream.get(), "VirtualMemoryBuffer.close")
         finally:
             Buffer.close(self)
 

@@ -1,0 +1,68 @@
+"""The kernels that a `Program` has made on demand."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from cuda.core._code.kernel import Kernel
+from cuda.core._code.kernel_table import KernelTable
+from cuda.core._code.object_code import ObjectCode
+from cuda.core._compiler import frontend, template_arguments
+from cuda.core._compiler.backends.backend import Backend
+from cuda.core._compiler.flags import as_list
+
+Arguments = tuple[Any, ...]
+
+
+class Instances:
+    def __init__(self) -> None:
+        self.table = KernelTable()
+        # By architecture and name expression. The kernels that are no templates share the code under "".
+        self._codes: dict[tuple[str | None, str], ObjectCode] = {}
+
+    def make(self, backend: Backend, name: str, variants: Iterable[Any]) -> list[Kernel | Exception]:
+        """Return the kernel for each variant, or else the error of its compile."""
+        if not isinstance(name, str):
+            raise TypeError(f"A kernel's name must be a str, not {type(name).__name__}.")
+        if isinstance(variants, str | bytes | dict) or not isinstance(variants, Iterable):
+            raise TypeError(f"variants must be a list of tuples of template arguments, not {type(variants).__name__}.")
+        wanted = [tuple(each) if isinstance(each, tuple | list) else (each,) for each in variants]
+        return self.make_each(backend, [(name, arguments) for arguments in wanted])
+
+    def make_each(self, backend: Backend, wanted: Sequence[tuple[str, Arguments]]) -> list[Kernel | Exception]:
+        texts = [template_arguments.expression(*each) for each in wanted]
+        if backend.code_type != "c++" and any(arguments for _, arguments in wanted):
+            raise TypeError(f"Only C++ has templates, and this program is {backend.code_type}.")
+        backend = backend.for_current_device()
+        keys = [(backend.options.arch, text if _is_instance(text) else "") for text in texts]
+        missing = [key for key in dict.fromkeys(keys) if key not in self._codes]
+        made = dict(zip(missing, _compile([_request(backend, text) for _, text in missing]), strict=True))
+        results: list[Kernel | Exception] = []
+        for (name, arguments), text, key in zip(wanted, texts, keys, strict=True):
+            code = made[key] if key in made else self._codes[key]
+            if isinstance(code, Exception):
+                results.append(code)
+            else:
+                kernel = self.table.find(name, arguments) or self._codes.setdefault(key, code).get_kernel(text)
+                results.append(self.table.find(name, arguments) or self.table.add(name, arguments, kernel))
+        return results
+
+
+def _is_instance(text: str) -> bool:
+    """Whether the compiler must be asked for it. A list of parameters, as in "f(A<int>)", only chooses an overload."""
+    return "<" in text.partition("(")[0]
+
+
+def _request(backend: Backend, instance: str) -> frontend.Request:
+    if headers := template_arguments.headers_for(instance, backend.code) if instance else ():
+        options = dataclasses.replace(backend.options, pre_include=[*as_list(backend.options.pre_include), *headers])
+        backend = type(backend)(backend.code, options)
+    return backend, [instance] if instance else []
+
+
+def _compile(requests: Sequence[frontend.Request]) -> list[ObjectCode | Exception]:
+    if len(requests) < 2:
+        return list(map(frontend.code_or_error, requests))
+    from cuda.core._compiler.workers import compile_side_by_side
+
+    return compile_side_by_side(requests)
