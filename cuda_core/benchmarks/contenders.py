@@ -2,11 +2,14 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property as fixture
+from functools import reduce
 from importlib import import_module
 from itertools import cycle
 from pathlib import Path
+from runpy import run_path
 
 import numpy as np
+from rows import NORMED
 from solver import CoreSolver, CuPySolver
 
 KERNELS = (Path(__file__).parent / "kernels.cu").read_text()
@@ -66,6 +69,12 @@ class Contender:
     values, turns = tuple(map(float, range(200))), cycle((1, -1))  # Each batch changes every launch's value.
     ca, cb, cc = three(lambda self: self.cupy.zeros(1024, "f4"))
 
+    @fixture
+    def normed(self):
+        """By their shape, rows to normalise and their weights."""
+        how = {"device": "cuda", "dtype": self.torch.bfloat16}
+        return {shape: (self.torch.randn(shape, **how), self.torch.randn(shape[1], **how)) for shape in NORMED}
+
     # Each library works on a non-blocking stream, as the floor does.
     @fixture
     def torch(self):
@@ -107,6 +116,8 @@ class Ours(Contender):
     transposed = fixture(lambda self: self.square((1, SIDE)))
     solver = fixture(CoreSolver)
     Cache = imported("cuda.core.utils", "FileStreamProgramCache")
+    ja = fixture(lambda self: import_module("jax.numpy").zeros(256, "f4"))
+    rms_norm = fixture(lambda self: run_path(str(Path(__file__).parents[1] / "examples/rms_norm.py"))["rms_norm"])
     float32 = np.dtype("f4")
     templates = fixture(lambda self: self.Program(TEMPLATES))
     shaped = fixture(lambda self: {kind: self.templates.kernel("add", kind) for kind in ("Array", "mdspan")})
@@ -155,6 +166,45 @@ class Ours(Contender):
                 given = [np.array((x.ptr, side), "u8,i8")[()] for x in arrays] if way == "pointers" else arrays
                 launches[name, way] = config, kernel, *given, side
         return launches
+
+    @fixture
+    def operator(self):
+        from cuda.core import ops
+
+        program = self.Program(KERNELS)
+
+        @ops.operator
+        def add(op, a, b, scale: float):
+            c = op.empty(a.shape, a.dtype)
+            op.launch(program.kernel("add"), a, b, c, scale, 256, grid=1, block=256)
+            return c
+
+        return add
+
+    @fixture
+    def by_hand(self):
+        torch, launch, config, kernel, wrap = self.torch, self.launch, self.config, self.add, self.Stream.from_handle
+
+        @torch.library.custom_op("benchmark::add", mutates_args=(), device_types="cuda")
+        def add(a: torch.Tensor, b: torch.Tensor, scale: float) -> torch.Tensor:
+            c = torch.empty_like(a)
+            launch(wrap(torch.cuda.current_stream().cuda_stream), config, kernel, a, b, c, scale, 256)
+            return c
+
+        return add
+
+    @fixture
+    def jax_chains(self):
+        """A hundred launches in a row as a compiled function, through a Python callback and through an operator."""
+        import jax
+        from jax.experimental.buffer_callback import buffer_callback
+
+        def callback(context, *buffers):
+            c, a, b = (each.__cuda_array_interface__["data"][0] for each in buffers)
+            self.launch(self.Stream.from_handle(context.stream), self.config, self.add, a, b, c, 0.0, 256)
+
+        steps = buffer_callback(callback, jax.ShapeDtypeStruct((256,), "f4")), lambda a, b: self.operator(a, b, 0.0)
+        return [jax.jit(lambda x, step=step: reduce(step, [x] * 101)) for step in steps]
 
     def variants_on_threads(self):
         program = self.Program(HEAVY, options={"no_cache": True})
@@ -220,12 +270,16 @@ class Torch(Contender):
     matrix = fixture(lambda self: self.torch.empty(SIDE, SIDE, device="cuda"))
     transposed = fixture(lambda self: self.torch.empty(SIDE, SIDE, device="cuda").T)
 
+    def rms_norm(self, x, w, epsilon):
+        return self.torch.nn.functional.rms_norm(x, w.shape, w, epsilon)
+
     def upload(self, array):
         return self.torch.from_numpy(array).to(self.device)
 
 
 class Triton(Contender):
     add = imported("triton_kernel", "add")
+    rms_norm = imported("triton_kernel", "rms_norm")
 
 
 class Numba(Contender):

@@ -112,6 +112,7 @@ def indexing(kernel: str, name: str) -> list[Row]:
     ]
 
 
+NORMED = ((256, 1024), (8192, 4096), (16384, 8192))
 SHAPED = (
     ("DeviceArrays", "stream", "d", "Array"),
     ("torch tensors", "torch_stream", "t", "Array"),
@@ -178,6 +179,21 @@ ROWS = {row.name: row for row in (
     *indexing("copy", "copy 256 MiB"),
     *indexing("stencil", "five-point stencil of 256 MiB"),
     *indexing("product", "tiled product of 2,048² matrices"),
+    Row("a torch operator written by hand, with custom_op",
+        {"ours": "by_hand(ta, tb, scale)"}),
+    Row("the same with ops.operator",
+        {"ours": "operator(ta, tb, scale)", "triton": "add[(1,)](ta, tb, tc, scale, n)"},
+        None, ((0.5, "a torch operator written by hand, with custom_op"), (1, "triton"))),
+    Row("100 launches inside jax.jit, through buffer_callback",
+        {"ours": "jax_chains[0](ja).block_until_ready()"},
+        None, batches=15, calls=1),
+    Row("the same through ops.operator",
+        {"ours": "jax_chains[1](ja).block_until_ready()"},
+        None, ((0.3, "100 launches inside jax.jit, through buffer_callback"),), batches=15, calls=1),
+    *(Row(f"tuned RMSNorm of {rows:,} x {columns:,} bfloat16, until done",
+          dict.fromkeys(("ours", "torch", "triton"), f"rms_norm(*normed[{rows}, {columns}], 1e-6)"),
+          None, (), "device_time", batches=9, calls=50)
+      for rows, columns in NORMED),
     Row("launch and wait",
         both("launch(stream, config, empty); stream.sync()"),
         "launch_and_wait", ((1.06, "floor"),)),

@@ -61,7 +61,8 @@ class Child:
     def __init__(self, name, folder, options):
         self.name, self.timeout, self.process = name, options.timeout, None
         self.command = [sys.executable, "-W", "ignore", HERE / "worker.py", name, folder]
-        self.environment = os.environ | {cache: tempfile.mkdtemp(dir=folder) for cache in CACHES}
+        self.environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        self.environment |= {cache: tempfile.mkdtemp(dir=folder) for cache in CACHES}
         if options.nvidia and name in ("nvidia", "numba"):  # numba-cuda is built on cuda.core.
             paths = [str(options.nvidia.resolve()), os.environ.get("PYTHONPATH")]
             self.environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

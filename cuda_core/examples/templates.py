@@ -5,31 +5,29 @@ import numpy as np
 from cuda.core import Device, LaunchConfig, Program, launch
 
 SOURCE = """
-#include <cuda_fp16.h>
+#include <cuda_core/array>
 
 template <class T>
-__global__ void scale(T* x, T factor, int n) {
+__global__ void scale(cuda_core::Array<T, 1> x, T factor) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
-    if (i < n) x[i] *= factor;
+    if (i < x.size()) x(i) *= factor;
 }"""
-INSTANCES = {"scale<half>": np.float16, "scale<double>": np.float64, "scale<int>": np.int32}
-
-code = Program(SOURCE).compile(name_expressions=list(INSTANCES))
+program = Program(SOURCE)
 device = Device()
-config = LaunchConfig(grid=2, block=256)
+config = LaunchConfig.for_elements(500)
 
 with device.create_stream() as stream:
-    for name, dtype in INSTANCES.items():
-        kernel = code.get_kernel(name)
+    for dtype in (np.float16, np.float64, np.int32):
+        kernel = program.kernel("scale", dtype)
         values = np.arange(500, dtype=dtype)
         x = device.to_device(values, stream=stream)
-        launch(stream, config, kernel, x, 3, x.size)
-        np.testing.assert_array_equal(x.to_numpy(stream=stream), 3 * values)
+        launch(stream, config, kernel, x, 3)
+        np.testing.assert_array_equal(x.to_numpy(), 3 * values)
         print(f"{kernel.signature} matches NumPy.")
 
     try:
-        launch(stream, config, code.get_kernel("scale<double>"), x, 3, x.size)
+        launch(stream, config, program.kernel("scale", np.float64), x, 3)
     except TypeError as error:
         print(f"Refused: {error}")
     else:
-        raise SystemExit("An int32 array was accepted for a double*.")
+        raise SystemExit("An int32 array was accepted for doubles.")

@@ -24,6 +24,8 @@ LAYERS = [
     "_views",
     "graph texture system checkpoint",
     "_display",
+    "utils",
+    "ops",
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
 MOST_MODULES_IN_A_FOLDER = 20

@@ -48,6 +48,7 @@ __getattr__, __dir__, __all__ = _lazy_exports(
         "graph._host_copy": "HOST_COPY_FN pack_host_copy_args",
         "graph._memory": "GraphMemoryResource",
         "graph": "graph",
+        "ops": "ops",
         "system": "system",
         "texture": "texture",
         "typing": "typing",
@@ -55,7 +56,9 @@ __getattr__, __dir__, __all__ = _lazy_exports(
     },
 )
 # `import *` must not replace a program's own `typing` or `utils`.
-__all__ = [name for name in __all__ if name not in ("checkpoint", "graph", "system", "texture", "typing", "utils")]
+__all__ = [
+    name for name in __all__ if name not in ["checkpoint", "graph", "ops", "system", "texture", "typing", "utils"]
+]
 
 
 def load_ipython_extension(shell: object) -> None:

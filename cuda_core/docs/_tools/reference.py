@@ -20,11 +20,12 @@ from sphinx.application import Sphinx
 from sphinx.ext.napoleon import GoogleDocstring, NumpyDocstring
 from sphinx.util.logging import getLogger
 
-MODULES = ["", ".utils", ".graph", ".texture", ".checkpoint", ".typing", ".system", ".system.typing"]
+MODULES = ["", ".ops", ".utils", ".graph", ".texture", ".checkpoint", ".typing", ".system", ".system.typing"]
 PAGES = {  # File: title, the folders or modules that it covers, and its pages in the guide.
     "execution": ("Devices, streams and events", "_execution", "streams green-contexts"),
     "compiler": ("Compiling", "_compiler _code _cache", "compiling caching"),
     "launch": ("Launching and timing", "_launch utils", "launching notebooks"),
+    "ops": ("Operators and tuning", "ops", "operators tuning"),
     "memory": ("Memory", "_memory", "memory sharing"),
     "arrays": ("Arrays and tensor maps", "_views _arrays", "arrays tensor-maps"),
     "graph": ("Graphs", "graph", "graphs"),

@@ -17,7 +17,8 @@ from support.scripts import _environment
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SCRIPTS = sorted(path.name for path in EXAMPLES.glob("*.py"))
-NEEDS = {"torch_operator.py": "torch", "dask_workers.py": "distributed", "mpi_halo_exchange.py": "mpi4py"}
+FRAMEWORKS = {"rms_norm_torch.py": "torch", "rms_norm_jax.py": "jax"}
+NEEDS = FRAMEWORKS | {"dask_workers.py": "distributed", "mpi_halo_exchange.py": "mpi4py"}
 SAYS = {"dask_workers.py": "2 workers found", "mpi_halo_exchange.py": "2 ranks took"}
 
 # Lets a program go on after a wrong value. It is loaded as sitecustomize, so the program runs as it is.
@@ -87,7 +88,7 @@ def run_notebook(folder, first_cell=""):
     result = run_script(RUN_NOTEBOOK, str(EXAMPLES / "tuning.ipynb"), first_cell, env=env, timeout=280)
     outputs = json.loads(result.stdout.splitlines()[-1])
     kinds = [kind for output in outputs for kind in output.get("data", ())]
-    assert [kinds.count(kind) for kind in ("text/html", "image/png", "image/svg+xml")] == [3, 1, 1]
+    assert [kinds.count(kind) for kind in ("text/html", "image/png", "image/svg+xml")] == [4, 1, 1]
     text = "".join(output.get("text", "") for output in outputs)
     assert "Traceback" not in text
     assert "matches NumPy" in text
@@ -110,7 +111,7 @@ def test_notebook_passes_its_checks_in_a_kernel(tmp_path):
 
 
 @pytest.mark.fake
-@pytest.mark.parametrize("name", [name for name in SCRIPTS if name != "torch_operator.py"])
+@pytest.mark.parametrize("name", [name for name in SCRIPTS if name not in FRAMEWORKS])
 def test_example_notices_that_no_kernel_ran(name, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FORGIVE)
     assert "a check failed" in run_example(name, str(tmp_path))
@@ -121,14 +122,21 @@ def test_notebook_notices_that_no_kernel_ran(tmp_path):
     assert "a check failed" in run_notebook(tmp_path, FORGIVE)
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+INSTANCES = {
+    "templates.py": ["scale<float>"],
+    "rms_norm.py": ["forward<float, 64, 4, 2>", "backward<float, 64>"],
+    "tuned_matmul.py": ["product<2, 8>"],
+}
+
+
+@pytest.mark.parametrize("name", [name for name in SCRIPTS if name not in FRAMEWORKS])
 def test_kernels_compile_for_sm_90(name):
     from cuda.core import Program
 
     assignments = (node for node in ast.parse((EXAMPLES / name).read_text()).body if isinstance(node, ast.Assign))
     (source,) = (node.value.value for node in assignments if ast.unparse(node.targets[0]) == "SOURCE")
     options = {"arch": "sm_90", "relocatable_device_code": "extern __device__" in source or None}
-    code = Program(source, options=options).compile(name_expressions=["scale<half>"] * ("template <" in source))
+    code = Program(source, options=options).compile(name_expressions=INSTANCES.get(name, ()))
     assert len(code.kernel_names) == source.count("__global__")
 
 

@@ -13,7 +13,7 @@ import threading
 import numpy as np
 import pytest
 
-from cuda.core import LaunchConfig, Program, Stream, launch
+from cuda.core import LaunchConfig, NVRTCError, Program, Stream, launch
 from cuda.core.graph import GraphDefinition
 from support import gpu_library, run_script
 
@@ -215,6 +215,15 @@ def test_a_graph_of_torch_fails_at_our_next_wait(stream):
     torch.cuda.synchronize()
     with pytest.raises(IndexError, match=PUT.format(4)):
         stream.sync()
+
+
+def test_the_compiler_gives_the_line_of_the_access_and_refuses_a_fraction():
+    source = "#include <cuda_core/array>\n#line 4321\n__global__ void k(cuda_core::Array<int,1> x, KIND i){x(i) = 1;}"
+    for kind in ("int", "size_t", "unsigned char"):
+        code = Program(source, options={"arch": "compute_90", "define_macro": ("KIND", kind)}).compile("ptx")
+        assert b"4321" in code.code
+    with pytest.raises(NVRTCError, match="deleted"):
+        Program(source, options={"arch": "compute_90", "define_macro": "KIND=float"}).compile("ptx")
 
 
 def test_the_check_can_be_compiled_out():

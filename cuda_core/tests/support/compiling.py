@@ -38,6 +38,8 @@ def pch(compiles, monkeypatch):
 
     monkeypatch.setattr(pch, "_WORTHWHILE_S", 0)
     monkeypatch.setattr(pch, "_MIN_FREE_BYTES", 0)
+    pch._evict(0)
+    pch._is_promising.clear()
     yield pch
     pch._evict(0)
     pch._is_promising.clear()

@@ -27,6 +27,10 @@ cdef class KernelTable:
 
     def add(self, name: str, tuple arguments not None, kernel: Kernel) -> Kernel:
         """Returns the kernel that is now in the table, which another thread may have put there."""
+        try:
+            hash(arguments)
+        except TypeError:  # One of torch's symbolic sizes.
+            return kernel
         self.by_name.setdefault(name, {}).setdefault(arguments, []).append((arguments, current_device(), kernel))
         return self.find(name, arguments) or kernel
 

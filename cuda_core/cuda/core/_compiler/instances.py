@@ -1,8 +1,9 @@
 """The kernels that a `Program` has made on demand."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from cuda.core._code.kernel import Kernel
 from cuda.core._code.kernel_table import KernelTable
@@ -12,6 +13,10 @@ from cuda.core._compiler.backends.backend import Backend
 from cuda.core._compiler.flags import as_list
 
 Arguments = tuple[Any, ...]
+_Result = TypeVar("_Result")
+
+# While `compile_together` runs: the code or the error of each request that it has met, by the request's text.
+_gathered: ContextVar[dict[str, ObjectCode | Exception] | None] = ContextVar("gathered", default=None)
 
 
 class Instances:
@@ -60,7 +65,45 @@ def _request(backend: Backend, instance: str) -> frontend.Request:
     return backend, [instance] if instance else []
 
 
+class _NotYetCompiled(BaseException):
+    """Ends a call at the first kernel that it lacks. Its argument holds the requests, by their text."""
+
+
+def compile_together(calls: Sequence[Callable[[], _Result]]) -> list[_Result | Exception]:
+    """Return each call's result or error, compiling side by side the kernels that they ask `Program.kernel` for.
+
+    A call is stopped at a kernel that it lacks, and made again once that is compiled, so it must have no effects.
+    """
+    results: dict[int, _Result | Exception] = {}
+    codes: dict[str, ObjectCode | Exception] = {}
+    token = _gathered.set(codes)
+    try:
+        while len(results) < len(calls):
+            requests: dict[str, frontend.Request] = {}
+            for index, call in enumerate(calls):
+                try:
+                    if index not in results:
+                        results[index] = call()
+                except _NotYetCompiled as stop:
+                    requests |= stop.args[0]
+                except Exception as error:
+                    results[index] = error
+            codes |= zip(requests, _compile_now(list(requests.values())), strict=True)
+    finally:
+        _gathered.reset(token)
+    return [results[index] for index in range(len(calls))]
+
+
 def _compile(requests: Sequence[frontend.Request]) -> list[ObjectCode | Exception]:
+    if (codes := _gathered.get()) is None:
+        return _compile_now(requests)
+    texts = [repr(backend.describe("cubin", names, None)) for backend, names in requests]
+    if missing := {text: request for text, request in zip(texts, requests, strict=True) if text not in codes}:
+        raise _NotYetCompiled(missing)
+    return [codes[text] for text in texts]
+
+
+def _compile_now(requests: Sequence[frontend.Request]) -> list[ObjectCode | Exception]:
     if len(requests) < 2:
         return list(map(frontend.code_or_error, requests))
     from cuda.core._compiler.workers import compile_side_by_side

@@ -12,7 +12,7 @@ from cuda.core._driver.errors import CUDAError
 from cuda.core._support.options import as_options
 
 DEFAULT_NAME = "default_program"
-_WITHOUT_GPU = (None, 34, 100)  # No driver, only its stub, and no device.
+_WITHOUT_GPU = (3, 34, 100)  # No driver, only its stub, and no device.
 
 Macro = str | tuple[str, str]
 Text = str | Sequence[str]

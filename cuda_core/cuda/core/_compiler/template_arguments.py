@@ -54,7 +54,7 @@ def _spell(value: object) -> str:
         return value
     if isinstance(value, bool) or (type(value).__module__ == "numpy" and isinstance(value, numpy.bool_)):
         return "true" if value else "false"
-    if isinstance(value, int) or (type(value).__module__ == "numpy" and isinstance(value, numpy.integer)):
+    if not isinstance(value, type) and hasattr(value, "__index__"):
         number = operator.index(value)
         if not -(1 << 63) <= number < 1 << 64:
             raise OverflowError(f"A template argument must fit 64 bits, but one has {number.bit_length()}.")

@@ -11,7 +11,7 @@ from cuda.core._code.kernel cimport Kernel
 from cuda.core._code.plan cimport MAX_PROVEN_BLOCKS, Accepted, Plan
 from cuda.core._driver.runtime cimport check, driver_error
 from cuda.core._execution.batch cimport Batch, BatchBox
-from cuda.core._execution.stream cimport begin_bare_on
+from cuda.core._execution.stream cimport Stream, begin_bare_on
 from cuda.core._launch.arguments cimport pack_arguments
 from cuda.core._launch.config cimport LaunchConfig, threads_in
 from cuda.core._lifetime.waiting cimport check_for_fault
@@ -39,6 +39,10 @@ cdef extern from "Python.h":
 
 cdef enum:
     MAX_BLOCK_DEPTH = 64
+
+
+cdef class Observer:
+    """Stands in for a stream, and has its method `_launch(config, kernel, arguments)` called for each launch."""
 
 
 cdef int prepare(
@@ -83,6 +87,8 @@ cdef inline int submit(object stream, object config, object kernel, PyObject** v
     cdef cu.CUresult status
     if type(stream) is Batch:
         (<Batch>stream).begin(work, "launch")
+    elif type(stream) is not Stream and isinstance(stream, Observer):
+        return observe(stream, config, kernel, values, count)
     else:
         begin_bare_on(work, stream, "launch")
     check_for_fault(work, "launch")
@@ -111,6 +117,11 @@ cdef inline int submit(object stream, object config, object kernel, PyObject** v
     if type(stream) is Batch and not native.numAttrs:
         prove(plan, &native, work.context.device)
     return check(work.finish(), "launch")
+
+
+cdef int observe(object observer, object config, object kernel, PyObject** values, size_t count) except -1:
+    observer._launch(config, kernel, tuple([<object>values[index] for index in range(count)]))
+    return 0
 
 
 # A batch must refuse a launch at its line, and only the driver knows all that a kernel demands. So a launch may wait in

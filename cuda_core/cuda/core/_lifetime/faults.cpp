@@ -50,7 +50,7 @@ struct Watch {
 
 // It is never destroyed, and its memory is never unpinned, because any queued kernel may write there.
 struct Faults {
-    PythonLock lock;  // Guards the other members, the hosts' fields of each slot, and the graphs' lists of records.
+    SpinLock lock;  // Guards the other members, the hosts' fields of each slot, and the graphs' lists of records.
     std::vector<FaultSlot*> used, fresh;
     std::deque<FaultSlot*> retired;
     std::map<Queue, Watch> watches;
@@ -111,13 +111,15 @@ bool has_graph_with(const Watch& watch, const FaultSlot* slot) {
     return std::any_of(watch.graphs.begin(), watch.graphs.end(), has_it);
 }
 
+bool is_unwatched(const FaultSlot* slot) {
+    auto runs_it = [&](const auto& entry) { return has_graph_with(entry.second, slot); };
+    return slot->is_for_graph && std::none_of(faults.watches.begin(), faults.watches.end(), runs_it);
+}
+
 // A graph that we have not seen launched, such as one of torch's, belongs to whoever comes first on its device.
 // A stream that is gone leaves its fault to the thread that used it.
 bool answers_for(const Queue& queue, int device, bool is_waiting, const FaultSlot* slot) {
-    auto runs_it = [&](const auto& entry) { return has_graph_with(entry.second, slot); };
-    if (slot->is_for_graph && std::none_of(faults.watches.begin(), faults.watches.end(), runs_it)) {
-        return slot->device == device;
-    }
+    if (is_unwatched(slot)) return slot->device == device;
     if (!slot->is_for_graph && slot->home == Queue()) return slot->thread == thread_serial();
     std::set<Queue> seen;
     for (std::vector<Queue> left{queue}; !left.empty();) {
@@ -140,9 +142,9 @@ FaultSlot* find_full(Wanted is_wanted) {
 }
 
 template <class Wanted>
-int raise_first(Wanted is_wanted) {
+std::string take_first(Wanted is_wanted) {
     volatile unsigned* alarm = fault_alarm;
-    if (!alarm || (gate & forked) || !*alarm) return 0;
+    if (!alarm || (gate & forked) || !*alarm) return {};
     std::unique_lock guard(faults.lock);
     FaultSlot* slot = find_full(is_wanted);
     std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -156,7 +158,7 @@ int raise_first(Wanted is_wanted) {
     *alarm = 0;
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if (find_full([](const FaultSlot*) { return true; })) *alarm = 1;
-    if (!slot) return 0;
+    if (!slot) return {};
     const char* label = seen.label < faults.labels.size() ? faults.labels[seen.label] : "A kernel's array";
     guard.unlock();
 
@@ -165,9 +167,18 @@ int raise_first(Wanted is_wanted) {
     const std::string what = seen.axis < 0 ? "has " + extent + " axes, but was asked about axis " + index
                                            : "has extent " + extent + " along axis " + std::to_string(seen.axis) +
                                                  ", but was given index " + index;
-    const unsigned *block = seen.block, *thread = seen.thread;
-    PyErr_Format(PyExc_IndexError, "%s %s at line %d of %s, in block (%u, %u, %u), thread (%u, %u, %u).", label,
-                 what.c_str(), seen.line, seen.file, block[0], block[1], block[2], thread[0], thread[1], thread[2]);
+    auto listed = [](const unsigned* place) {
+        return "(" + std::to_string(place[0]) + ", " + std::to_string(place[1]) + ", " + std::to_string(place[2]) + ")";
+    };
+    return label + (" " + what) + " at line " + std::to_string(seen.line) + " of " + seen.file + ", in block " +
+           listed(seen.block) + ", thread " + listed(seen.thread) + ".";
+}
+
+template <class Wanted>
+int raise_first(Wanted is_wanted) {
+    const std::string message = take_first(is_wanted);
+    if (message.empty()) return 0;
+    PyErr_Format(PyExc_IndexError, "%s", message.c_str());
     return -1;
 }
 
@@ -314,6 +325,8 @@ int raise_fault(const ContextBox& context) {
 int raise_any_fault() {
     return raise_first([](const FaultSlot*) { return true; });
 }
+
+std::string take_unwatched_fault() { return take_first(is_unwatched); }
 
 std::vector<int> devices_with_faults() {
     std::lock_guard guard(faults.lock);

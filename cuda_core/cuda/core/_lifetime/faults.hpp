@@ -50,6 +50,9 @@ int raise_fault(const EventBox& event);
 int raise_fault(const ContextBox& context);
 int raise_any_fault();
 
+// The words for a fault of a graph or an operator that no stream of ours has launched, or nothing. It needs no GIL.
+std::string take_unwatched_fault();
+
 // The devices whose kernels have been given a slot.
 std::vector<int> devices_with_faults();
 

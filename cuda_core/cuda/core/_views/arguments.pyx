@@ -36,11 +36,21 @@ def array_packer(value: object) -> object:
     """The packer for values of this one's type, or None if it is not an array."""
     if isinstance(value, StridedMemoryView):
         return ViewPacker()
+    if isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+        return TracerPacker()
     if not is_array(value):
         return None
     cdef ArrayPacker packer = ArrayPacker()
     packer.adapter = adapter_for(value)
     return packer
+
+
+@cython.final
+cdef class TracerPacker(Packer):
+    cdef int pack(self, object value, Argument* argument) except -1:
+        raise TypeError(
+            f"{role_of(argument)} is being traced by JAX, so it has no memory yet. Under jax.jit, grad or vmap, launch "
+            "the kernel from a function with @cuda.core.ops.operator.")
 
 
 @cython.final

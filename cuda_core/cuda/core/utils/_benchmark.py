@@ -88,8 +88,19 @@ def benchmark(
     if not hasattr(stream, "__cuda_stream__"):
         raise TypeError(f"stream must be the stream that fn uses, not {type(stream).__name__}")
     queue = stream if isinstance(stream, Stream) else Device().create_stream(stream)
-    queue.sync()  # This also refuses a capturing stream, before anything is added to its graph.
+    return time_calls(fn, queue, warmup, repeat, cold_l2)
 
+
+def time_calls(
+    fn: Callable[[], object],
+    queue: Stream,
+    warmup: int,
+    repeat: int,
+    cold_l2: bool,
+    reset: Callable[[], object] = lambda: None,
+) -> Timing:
+    """The body of `benchmark`. `reset` queues work before each call, which is not timed."""
+    queue.sync()  # This also refuses a capturing stream, before anything is added to its graph.
     device = queue.device
     delay = Program(_DELAY, options={"arch": f"sm_{device.arch}"}).compile().get_kernel("delay")
     one_thread = LaunchConfig(grid=1, block=1)
@@ -99,6 +110,7 @@ def benchmark(
     for _ in range(warmup + repeat):
         # Events of the stream's own context, created outside the timed span.
         start, end = (queue.record(options={"timing_enabled": True}) for _ in range(2))
+        reset()
         if scratch is not None:
             scratch.fill(0, stream=queue)
         launch(queue, one_thread, delay, min(_SHORTEST_DELAY_NS + 2 * host_ns, _LONGEST_DELAY_NS))
