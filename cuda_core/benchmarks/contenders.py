@@ -195,15 +195,24 @@ class Ours(Contender):
 
     @fixture
     def jax_chains(self):
-        """A hundred launches in a row as a compiled function, through a Python callback and through an operator."""
+        """A hundred launches in a row as a compiled function, through a Python callback and through two operators."""
         import jax
         from jax.experimental.buffer_callback import buffer_callback
+
+        from cuda.core import ops
 
         def callback(context, *buffers):
             c, a, b = (each.__cuda_array_interface__["data"][0] for each in buffers)
             self.launch(self.Stream.from_handle(context.stream), self.config, self.add, a, b, c, 0.0, 256)
 
-        steps = buffer_callback(callback, jax.ShapeDtypeStruct((256,), "f4")), lambda a, b: self.operator(a, b, 0.0)
+        @ops.operator
+        def checked(op, a, b):
+            c = op.empty(a.shape, a.dtype)
+            op.launch(self.shaped["Array"], a, b, c, 0.0, grid=1, block=256)
+            return c
+
+        through_python = buffer_callback(callback, jax.ShapeDtypeStruct((256,), "f4"))
+        steps = through_python, lambda a, b: self.operator(a, b, 0.0), checked
         return [jax.jit(lambda x, step=step: reduce(step, [x] * 101)) for step in steps]
 
     def variants_on_threads(self):

@@ -190,6 +190,9 @@ ROWS = {row.name: row for row in (
     Row("the same through ops.operator",
         {"ours": "jax_chains[1](ja).block_until_ready()"},
         None, ((0.3, "100 launches inside jax.jit, through buffer_callback"),), batches=15, calls=1),
+    Row("the same, of a kernel that checks bounds",
+        {"ours": "jax_chains[2](ja).block_until_ready()"},
+        None, ((0.3, "100 launches inside jax.jit, through buffer_callback"),), batches=15, calls=1),
     *(Row(f"tuned RMSNorm of {rows:,} x {columns:,} bfloat16, until done",
           dict.fromkeys(("ours", "torch", "triton"), f"rms_norm(*normed[{rows}, {columns}], 1e-6)"),
           None, (), "device_time", batches=9, calls=50)

@@ -23,10 +23,9 @@ def documented_objects():
     package = Path(cuda.core.__file__).parent
     for path in sorted(package.rglob("*.py*")):
         parts = path.relative_to(package).with_suffix("").parts
-        if path.suffix in (".py", ".pyx") and parts[0] not in ("experimental", "__main__"):
-            if parts[-1] in ("_torch", "_jax"):  # These import their frameworks.
-            continue
-        module = importlib.import_module(".".join(["cuda.core", *parts]).removesuffix(".__init__"))
+        is_own = parts[-1] not in ("_torch", "_jax")  # These import their frameworks.
+        if path.suffix in (".py", ".pyx") and parts[0] not in ("experimental", "__main__") and is_own:
+            module = importlib.import_module(".".join(["cuda.core", *parts]).removesuffix(".__init__"))
             yield module.__name__, module
             yield from ((name, getattr(module, name)) for name in getattr(module, "__all__", ()))
             for name, value in vars(module).copy().items():

@@ -254,7 +254,9 @@ def on_device(library, device, stream, memory, view):
     offset, strides = (view.ctypes.data - memory.ctypes.data) // 4, [step // 4 for step in view.strides]
     if library == "torch":
         whole = gpu_library("torch").from_numpy(memory).cuda()
-        return whole.as_strided(view.shape, list(map(abs, strides)), offset), lambda: whole.cpu().numpy()
+        return whole.as_strided(
+            view.shape, list(map(abs, strides)), offset if view.size else 0
+        ), lambda: whole.cpu().numpy()
     if library == "cupy":
         cupy = gpu_library("cupy")
         whole = cupy.asarray(memory)

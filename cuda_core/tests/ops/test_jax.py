@@ -90,6 +90,19 @@ def test_a_compiled_function_runs_no_python(jax):
 
 
 @pytest.mark.gpu
+def test_unchecked_calls_are_right_in_a_command_buffer(jax):
+    @jax.jit
+    def chain(x, y):
+        for _ in range(20):
+            x = kit.add_to(x, y) + 1
+        return x
+
+    assert "cuda_core_operator" in chain.lower(X, X).as_text()
+    kept = [chain(X + turn, jax.numpy.asarray(X * turn)) for turn in range(6)]
+    np.testing.assert_array_equal(kept, [X + turn + 20 * (X * turn + 1) for turn in range(6)])
+
+
+@pytest.mark.gpu
 def test_a_bounds_error_fails_the_next_operator(jax):
     w = jax.numpy.asarray(W)
     kit.peek(w, 6).block_until_ready()
@@ -142,7 +155,7 @@ def test_the_handler_under_xlas_own_calls(jax, fake, stream):
 
     function, words = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p), ctypes.POINTER(ctypes.c_size_t)
     unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    handler = function(unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(_recipes.handler(), None))
+    handler = function(unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(_recipes.handler(False), None))
     get_stream = function(lambda query: ctypes.cast(query, words).__setitem__(3, int(stream.handle)))
 
     @function
@@ -155,7 +168,7 @@ def test_the_handler_under_xlas_own_calls(jax, fake, stream):
         error, frame[2] = handler(call), real
         return error
 
-    jax.ffi.register_ffi_target(_jax.TARGET, jax.ffi.pycapsule(with_a_stream), platform="cpu")
+    jax.ffi.register_ffi_target(_jax.TARGETS[False], jax.ffi.pycapsule(with_a_stream), platform="cpu")
     KEPT.append(with_a_stream)
     x, w = jax.device_put((X, W), jax.devices("cpu")[0])
     y = jax.jit(lambda x, w: kit.scale_rows(x, w, 2.0))(x, w).block_until_ready()
@@ -167,7 +180,7 @@ def test_the_handler_under_xlas_own_calls(jax, fake, stream):
     with pytest.raises(Exception, match="scale_rows could not be launched: CUDA_ERROR_INVALID_VALUE"):
         jax.jit(lambda x, w: kit.scale_rows(x, w, 3.0))(x, w).block_until_ready()
     with pytest.raises(Exception, match="must be traced in the process"):
-        jax.ffi.ffi_call(_jax.TARGET, y)(x, recipe="0").block_until_ready()
+        jax.ffi.ffi_call(_jax.TARGETS[False], y)(x, recipe="0").block_until_ready()
 
 
 KEPT = []  # XLA cannot forget a handler.

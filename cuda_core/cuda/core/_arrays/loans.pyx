@@ -137,7 +137,8 @@ cdef class TrackedArray(Array):
             work.note_written(<PyObject*>obj, <PyObject*>self.adapter.note_written)
         if work.is_capturing:
             self.adapter.check_storage(self.storage, self.covered())
-            work.hold(new PythonBox(captured(self.get_loan(), True, is_written)))
+            if not work.is_in_libraries_graph:
+                work.hold(new PythonBox(captured(self.get_loan(), True, is_written)))
         elif self.device.kind != DEVICE_CUDA or self.device.id != work.context.device or not (
             work.libraries_on_stream & self.adapter.bit
         ):

@@ -14,3 +14,6 @@ cdef int prepare(
     NativeConfig* native,
     ArgumentBuffer* packed,
 ) except -1
+cdef int submit(
+    object stream, object config, object kernel, PyObject** values, size_t count, bint has_graph_pools
+) except -1

@@ -14,6 +14,7 @@ from cuda.core._execution.batch cimport Batch, BatchBox
 from cuda.core._execution.stream cimport Stream, begin_bare_on
 from cuda.core._launch.arguments cimport pack_arguments
 from cuda.core._launch.config cimport LaunchConfig, threads_in
+from cuda.core._lifetime.handles cimport any_capture
 from cuda.core._lifetime.waiting cimport check_for_fault
 
 from cuda.core._support.lazy import LazyModule
@@ -79,7 +80,10 @@ cdef int prepare(
     return 0
 
 
-cdef inline int submit(object stream, object config, object kernel, PyObject** values, size_t count) except -1:
+cdef int submit(
+    object stream, object config, object kernel, PyObject** values, size_t count, bint has_graph_pools
+) except -1:
+    """`has_graph_pools` says that the stream's library looks after the arrays in its own captures, as torch does."""
     cdef Submission work
     cdef NativeConfig native
     cdef ArgumentBuffer packed
@@ -91,6 +95,8 @@ cdef inline int submit(object stream, object config, object kernel, PyObject** v
         return observe(stream, config, kernel, values, count)
     else:
         begin_bare_on(work, stream, "launch")
+    if work.is_capturing and has_graph_pools:
+        work.is_in_libraries_graph = not any_capture()
     check_for_fault(work, "launch")
     prepare(&work, config, kernel, values, count, &native, &packed)
     if not native.gridDimX:
@@ -169,7 +175,7 @@ def launch(stream: IsStreamType | Batch, config: LaunchConfig, kernel: Kernel, *
         >>> launch(stream, LaunchConfig(grid=1, block=32), kernel, x, 2.0)
         >>> stream.sync()
     """
-    submit(stream, config, kernel, PySequence_Fast_ITEMS(kernel_args), len(kernel_args))
+    submit(stream, config, kernel, PySequence_Fast_ITEMS(kernel_args), len(kernel_args), False)
 
 
 # A Cython `def` with *args builds two tuples on each call. The public `launch` is therefore the C function below, which
@@ -180,7 +186,7 @@ cdef object plain_launch = launch
 cdef object fast_launch(PyObject* module, PyObject** arguments, Py_ssize_t count, PyObject* names):
     if names != NULL or count < 3:
         return PyObject_Vectorcall(plain_launch, arguments, count, names)
-    submit(<object>arguments[0], <object>arguments[1], <object>arguments[2], arguments + 3, count - 3)
+    submit(<object>arguments[0], <object>arguments[1], <object>arguments[2], arguments + 3, count - 3, False)
 
 
 cdef bytes documentation = f"launch(stream, config, kernel, *kernel_args)\n--\n\n{launch.__doc__}".encode()

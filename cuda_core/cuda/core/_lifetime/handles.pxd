@@ -201,7 +201,7 @@ cdef extern from "_lifetime/submission.hpp" namespace "cuda_core" nogil:
         StreamRef stream
         ContextBox* context
         cu.CUstream handle
-        bool is_capturing
+        bool is_capturing, is_in_libraries_graph
         unsigned ordered_libraries, libraries_on_stream
         cu.CUresult begin(StreamRef)
         cu.CUresult begin_bare(StreamRef)

@@ -110,6 +110,7 @@ public:
     ContextBox* context = nullptr;
     CUstream handle = nullptr;
     bool is_capturing = false;
+    bool is_in_libraries_graph = false;  // The library that is capturing manages the memory of its arrays there.
     PendingWork* pending = nullptr;
     // The libraries whose current stream on this device has been ordered with, and those for which it is this stream.
     Libraries ordered_libraries = 0, libraries_on_stream = 0;

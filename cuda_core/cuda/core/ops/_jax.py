@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from cuda.core._execution.device import Device
-from cuda.core.ops import _recipes
+from cuda.core.ops import _recipes, _running
 from cuda.core.ops._libraries import Library, one_device
 
 if TYPE_CHECKING:
     from cuda.core.ops._operator import Operator
 
-TARGET = "cuda_core_operator"
+# By whether XLA may record the call in a command buffer, which makes it several times cheaper.
+TARGETS = {False: "cuda_core_checked_operator", True: "cuda_core_operator"}
 _PLATFORMS = ("gpu", "cuda")
 
 
@@ -19,7 +20,8 @@ class Jax(Library):
     name = "JAX"
 
     def __init__(self) -> None:
-        jax.ffi.register_ffi_target(TARGET, _recipes.handler(), platform="CUDA")
+        for is_recordable, target in TARGETS.items():
+            jax.ffi.register_ffi_target(target, _recipes.handler(is_recordable), platform="CUDA")
 
     def call(self, operator: "Operator", values: list[Any], positions: list[int], stream: Any) -> Any:
         if stream is not None:
@@ -76,7 +78,7 @@ class Jax(Library):
         buffers = {array: number for number, array in enumerate([*op._inputs, *outputs])}
         digest = _recipes.register(operator.__name__, op.steps, buffers, len(op._inputs) + len(outputs))
         arrays = jax.ffi.ffi_call(
-            TARGET,
+            TARGETS[not any(_running.checks_bounds(step[1]) for step in op.steps if isinstance(step, tuple))],
             [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in outputs],
             input_output_aliases={array._index: number for number, array in enumerate(mutated)},
             vmap_method="sequential",

@@ -45,6 +45,8 @@ class EagerLibrary(Library):
 
     is_dense: Callable[[Any], bool]
     address_of: Callable[[Any], int]
+    empty_like: Callable[[Any], Any]  # For a contiguous array, which `Function.run_plainly` has outlined.
+    has_graph_pools = False  # Whether it looks after the memory of its arrays in its own captures.
 
     @abc.abstractmethod
     def allocate(self, like: Any, shape: tuple[int, ...], dtype: Any, is_zeroed: bool, stream: Any) -> Any:
@@ -75,8 +77,11 @@ class CuPy(EagerLibrary):
     name = "CuPy"
     is_dense = staticmethod(lambda array: array.flags.c_contiguous)
     address_of = staticmethod(lambda array: array.data.ptr)
+    empty_like = staticmethod(lambda array: sys.modules["cupy"].empty(array.shape, array.dtype))
 
     def call(self, operator: "Operator", values: list[Any], positions: list[int], stream: Any) -> Any:
+        if stream is None and (result := operator._function.run_plainly(self, values, positions)) is not NotImplemented:
+            return result
         device = one_device(operator, [values[index].data.device_id for index in positions], positions)
         stream = _running.current_stream(values[positions[0]], device) if stream is None else stream
         return self.run(operator, values, positions, stream, device)

@@ -15,6 +15,7 @@ cdef class Operand:
     cdef readonly int _index  # Its place among the inputs, or among the arrays that were made.
     cdef readonly bint _is_writable
     cdef object call  # Tells one call's operands from another's.
+    cdef bint is_known_dense
     cdef object dense  # A contiguous copy of a read-only `_value`.
 
 

@@ -103,7 +103,7 @@ cdef class Op:
 
     cdef Operand make(self, shape, dtype, bint is_zeroed):
         cdef Operand array = Operand.__new__(Operand)
-        array.shape = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
+        array.shape = shape if type(shape) is tuple else tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
         for extent in array.shape:
             if not hasattr(extent, "__index__") if type(extent) is not int else extent < 0:
                 raise (ValueError if type(extent) is int else TypeError)(f"A shape is ints from 0 up, not {shape!r}.")

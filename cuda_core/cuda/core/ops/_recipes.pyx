@@ -47,6 +47,7 @@ cdef extern from "ops/xla_handler.hpp" namespace "cuda_core":
     bool has_recipe(const string& digest)
     void add_recipe(const string& digest, Recipe recipe)
     void* handle_xla_call(void* frame)
+    void* handle_recordable_xla_call(void* frame)
 
 
 cdef size_t STAND_IN_ADDRESS = 1ULL << 40
@@ -69,8 +70,8 @@ cdef class OperandPacker(Packer):
 register_packer(Operand, OperandPacker())
 
 
-def handler() -> object:
-    return PyCapsule_New(<void*>handle_xla_call, NULL, NULL)
+def handler(bint is_recordable) -> object:
+    return PyCapsule_New(<void*>handle_recordable_xla_call if is_recordable else <void*>handle_xla_call, NULL, NULL)
 
 
 def register(str name, list steps not None, dict buffers not None, size_t buffer_count) -> str:

@@ -2,19 +2,24 @@
 
 cimport cython
 from cpython.object cimport PyObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
 from cython.operator cimport dereference
 from libc.stdint cimport int64_t
 
 cimport cuda_h as cu
 
-from cuda.core._arrays.loans cimport TrackedArray
+from cuda.core._arrays.adapter cimport Adapter, Description
+from cuda.core._arrays.dlpack cimport DEVICE_CUDA, pack_element
+from cuda.core._arrays.layout cimport in_c_order
 from cuda.core._arrays.libraries cimport adapter_for
+from cuda.core._arrays.loans cimport TrackedArray
 from cuda.core._code.kernel cimport Kernel
-from cuda.core._code.plan cimport ANY_STRIDES, ARRAY, Parameter
+from cuda.core._code.plan cimport ANY_STRIDES, ARRAY, Parameter, Plan
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport current_device
 from cuda.core._execution.stream cimport begin_on, bound_stream, default_stream_on, wrap_stream
 from cuda.core._launch.config cimport LaunchConfig
+from cuda.core._launch.launch cimport submit
 from cuda.core._lifetime.handles cimport RelaxedCapture, StreamRef, Submission, borrow_stream
 from cuda.core.ops._op cimport Op, Operand
 
@@ -24,9 +29,10 @@ import os
 
 import numpy
 
-from cuda.core._launch.launch import launch
+from cuda.core._arrays.dtypes import dtype_of
 
 cdef frozenset PLAIN_SCALARS = frozenset({int, float, bool, complex, str, type(None)})
+cdef dict dtypes_of_elements = {}
 cdef dict libraries = {}  # By type of argument: its library, or None for a scalar.
 
 
@@ -93,11 +99,38 @@ cdef class Function:
     def run(self, library: Any, values: Sequence[Any], list positions not None, stream: Any) -> Any:
         """Queue the work on `stream`, and return the library's arrays. With no stream the launches are skipped."""
         cdef RunningOp op = RunningOp.__new__(RunningOp)
-        op.library, op.stream, op.first = library, stream, values[positions[0]] if positions else None
-        result = self.call(op, library, values, positions)
-        if type(result) is Operand:
-            return (<Operand>result)._value
-        return None if result is None else tuple([(<Operand>array)._value for array in result])
+        op.library, op.stream = library, stream
+        return arrays_of(self.call(op, library, values, positions))
+
+    def run_plainly(self, library: Any, list values not None, list positions not None) -> Any:
+        """`run` on the library's current stream, for arrays that its adapter can outline on the current device.
+
+        Returns NotImplemented for any others. This is the tuned path.
+        """
+        cdef RunningOp op = RunningOp.__new__(RunningOp)
+        cdef Adapter adapter = adapter_for(values[positions[0]])
+        cdef Description seen
+        cdef list arguments = values.copy()
+        cdef int device = current_device(), axis
+        cdef Py_ssize_t index
+        cdef Operand array
+        for index in positions:
+            value, name = values[index], self.names[index]
+            try:
+                if not adapter.outline(value, &seen):
+                    return NotImplemented
+            except BufferError:
+                return NotImplemented
+            dtype = dtypes_of_elements.get(pack_element(seen.tensor.dtype))
+            if seen.tensor.device.kind != DEVICE_CUDA or seen.tensor.device.id != device:
+                return NotImplemented
+            if dtype is None:
+                dtype = dtypes_of_elements[pack_element(seen.tensor.dtype)] = dtype_of(pack_element(seen.tensor.dtype))
+            shape = tuple([seen.tensor.shape[axis] for axis in range(seen.tensor.ndim)])
+            arguments[index] = array = op.add_input(name, value, shape, dtype, name in self.mutates)
+            array.is_known_dense = in_c_order(seen.tensor.ndim, seen.tensor.shape, seen.tensor.strides)
+        op.library, op.stream = library, stream_of(adapter, device)
+        return arrays_of(self.call_with(op, arguments))
 
     def follow_shapes(self, library: Any, values: Sequence[Any], list positions not None) -> Any:
         """Return the function's result, as operands."""
@@ -114,6 +147,9 @@ cdef class Function:
         for index in positions:
             value, name = arguments[index], self.names[index]
             arguments[index] = op.add_input(name, value, tuple(value.shape), dtypes[value.dtype], name in self.mutates)
+        return self.call_with(op, arguments)
+
+    cdef object call_with(self, Op op, list arguments):
         if self.positional_count == len(arguments):
             result = self.function(op, *arguments)
         else:
@@ -136,37 +172,49 @@ cdef class Function:
         return 0
 
 
+cdef inline object arrays_of(result):
+    if type(result) is Operand:
+        return (<Operand>result)._value
+    return None if result is None else tuple([(<Operand>array)._value for array in result])
+
+
 @cython.final
 cdef class RunningOp(Op):
-    cdef object library, first
+    cdef object library
     cdef readonly object stream
 
     cdef bint skips_launches(self) noexcept:
         return self.stream is None
 
     cdef object allocate(self, Operand array, bint is_zeroed):
-        return self.library.allocate(self.first, array.shape, array.dtype, is_zeroed, self.stream)
+        cdef Operand first = self._inputs[0] if self._inputs else None
+        if first is None:
+            return self.library.allocate(None, array.shape, array.dtype, is_zeroed, self.stream)
+        if not is_zeroed and first.is_known_dense and first.dtype is array.dtype and first.shape is array.shape:
+            return self.library.empty_like(first._value)
+        return self.library.allocate(first._value, array.shape, array.dtype, is_zeroed, self.stream)
 
     cdef int queue(self, LaunchConfig config, Kernel kernel, tuple arguments) except -1:
-        cdef list values = [self.stream, config, kernel, *arguments], copied = None
+        cdef list values = list(arguments), copied = None
         cdef Operand array
         cdef Py_ssize_t index
         for index in range(len(arguments)):
             if type(arguments[index]) is not Operand:
                 continue
             array = <Operand>arguments[index]
-            values[3 + index] = array._value
+            values[index] = array._value
             if array._name is None or index >= <Py_ssize_t>kernel.plan.parameters.size():
                 continue
             if self.needs_copy(array, &kernel.plan.parameters[index]):
                 if array.dense is None:
-                    array.dense = self.library.allocate(self.first, array.shape, array.dtype, False, self.stream)
+                    array.dense = self.library.allocate(array._value, array.shape, array.dtype, False, self.stream)
                     self.library.copy(array.dense, array._value, self.stream)
-                values[3 + index] = array.dense
+                values[index] = array.dense
                 if array._is_writable:
                     copied = [*(copied or ()), (array, kernel.plan.parameters[index].is_const)]
         try:
-            launch(*values)
+            pools = self.library.has_graph_pools
+            submit(self.stream, config, kernel, PySequence_Fast_ITEMS(values), len(values), pools)
             for array, is_const in copied or ():
                 if not is_const:
                     self.library.copy(array._value, array.dense, self.stream)
@@ -180,7 +228,7 @@ cdef class RunningOp(Op):
         cdef bint has_vectors = parameter.lanes != 1 and parameter.alignment_mask
         if parameter.kind == ARRAY and parameter.shape.layout == ANY_STRIDES and parameter.lanes == 1:
             return False
-        if not self.library.is_dense(array._value):
+        if not array.is_known_dense and not self.library.is_dense(array._value):
             return True
         return has_vectors and <size_t>self.library.address_of(array._value) & parameter.alignment_mask != 0
 
@@ -245,7 +293,11 @@ def default_key(tuple values not None) -> tuple[Any, ...]:
 
 def current_stream(array: Any, int device) -> Stream:
     """The stream on which the array's library queues this thread's work."""
-    cdef cu.CUstream handle = <cu.CUstream>adapter_for(array).current_stream(device)
+    return stream_of(adapter_for(array), device)
+
+
+cdef object stream_of(Adapter adapter, int device):
+    cdef cu.CUstream handle = <cu.CUstream>adapter.current_stream(device)
     cdef StreamRef box
     if <size_t>handle <= 2:
         return wrap_stream(default_stream_on(handle, device))
@@ -283,6 +335,14 @@ def beside_any_capture(work: Callable[[], Any]) -> Any:
     cdef RelaxedCapture relaxed
     relaxed.enter()
     return work()
+
+
+def checks_bounds(Kernel kernel not None) -> bool:
+    """Whether the kernel may be one that records bounds errors."""
+    cdef Plan plan = kernel.made_plan()
+    if not any([shape.layout == ANY_STRIDES for shape in plan.shapes]):
+        return False
+    return kernel.code is None or kernel.code.code_type == "fatbin" or b"cuda_core6detail4fail" in kernel.code._image()
 
 
 def code_digest(Kernel kernel not None) -> str:

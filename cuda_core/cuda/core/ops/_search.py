@@ -74,7 +74,10 @@ class Search:
 
     def _search(self, left: list[int]) -> None:
         total = len(left)
-        for done, index in enumerate(left):
+        for done in range(total):
+            if not self._timed():  # The reference is the first in the user's order that runs.
+                left.insert(done, left.pop(left.index(min(left[done:]))))
+            index = left[done]
             if time.monotonic() - self._started > self._budget and self._best_time() is not None:
                 return
             self._show_progress(done, total)

@@ -57,8 +57,10 @@ class Torch(EagerLibrary):
     dtypes = Conversions(lambda dtype: as_dtype(str(dtype).removeprefix("torch.")))
     is_dense = staticmethod(torch.Tensor.is_contiguous)
     address_of = staticmethod(torch.Tensor.data_ptr)
+    has_graph_pools = True
 
     def __init__(self) -> None:
+        self.empty_like = torch.empty_like
         self._torch_dtypes = Conversions(_torch_dtype)
         self._overloads: dict[tuple[Any, ...], Overload] = {}
         self._registrations: list[Any] = []
@@ -68,17 +70,14 @@ class Torch(EagerLibrary):
         if stream is not None:
             raise self.refuse_stream(operator)
         if not (_has_modes() or _has_transforms() or _is_tracing() or forward_ad._current_level >= 0):
-            first = values[positions[0]]
-            device, records = first.get_device(), torch.is_grad_enabled()
+            records = torch.is_grad_enabled()
             for index in positions:
-                tensor = values[index]
-                if type(tensor) not in _PLAIN_TENSORS or tensor.get_device() != device:
-                    break
-                if records and tensor.requires_grad:
+                if type(tensor := values[index]) not in _PLAIN_TENSORS or (records and tensor.requires_grad):
                     break
             else:
-                if device >= 0:
-                    return self.run(operator, values, positions, _running.current_stream(first, device), device)
+                result = operator._function.run_plainly(self, values, positions) if tensor.is_cuda else NotImplemented
+                if result is not NotImplemented:
+                    return result
         self._check(operator, values, positions)
         overload = self.overload(operator, values, positions)
         return overload.result(values, overload.op(*values))

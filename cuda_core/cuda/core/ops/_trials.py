@@ -258,7 +258,7 @@ def difference(expected: Outcome, found: Outcome) -> str | None:
             return f"only one of them writes {name}"
         if (first.shape, first.dtype) != (second.shape, second.dtype):
             return f"{name} has another shape or dtype"
-        if first.tobytes() != second.tobytes() and (count := _count_differences(first.ravel(), second.ravel())):
+        if count := _count_differences(first.ravel(), second.ravel()):
             return f"{count} of the {first.size} elements of {name} differ"
     return None
 
@@ -269,8 +269,10 @@ def _count_differences(first: Any, second: Any) -> int:
     if not is_inexact(first.dtype):
         return int(numpy.count_nonzero(first != second))
     tolerance = _TOLERANCES[first.dtype.itemsize // (2 if first.dtype.kind == "c" else 1)]
-    first, second = (each.astype(numpy.float32) if each.dtype.itemsize < 4 else each for each in (first, second))
+    bits, wide = f"u{min(first.dtype.itemsize, 8)}", first.dtype if first.dtype.itemsize >= 4 else numpy.float32
+    unequal = numpy.flatnonzero(first.view(bits) != second.view(bits)) // max(first.dtype.itemsize // 8, 1)
     # A sum that cancels keeps the rounding error of its terms, which a typical element stands for.
-    sample = numpy.abs(first[:: first.size // 4096 + 1])
+    sample = numpy.abs(first[:: first.size // 4096 + 1].astype(wide))
     typical = numpy.median(sizes) if (sizes := sample[numpy.isfinite(sample) & (sample > 0)]).size else 0
+    first, second = first[unequal].astype(wide), second[unequal].astype(wide)
     return int(numpy.count_nonzero(~numpy.isclose(second, first, tolerance, tolerance * typical, equal_nan=True)))

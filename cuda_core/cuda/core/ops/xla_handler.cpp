@@ -24,6 +24,7 @@ struct Metadata {
     size_t struct_size;
     Version version;
     uint32_t traits;
+    static constexpr uint32_t suits_command_buffers = 1;
 };
 struct Extension {
     size_t struct_size;
@@ -123,7 +124,6 @@ void* handle_xla_call(void* call) noexcept {
     const auto& frame = *static_cast<const xla::Frame*>(call);
     if (frame.extension && frame.extension->type == xla::Extension::asks_for_metadata) {
         frame.extension->metadata->version = {{sizeof(xla::Version), nullptr}, 0, 1};
-        // As part of a command buffer the handler would run only once, and so never report a bounds error.
         frame.extension->metadata->traits = 0;
         return nullptr;
     }
@@ -148,6 +148,15 @@ void* handle_xla_call(void* call) noexcept {
         }
     }
     return nullptr;
+}
+
+void* handle_recordable_xla_call(void* call) noexcept {
+    void* error = handle_xla_call(call);
+    const xla::Extension* extension = static_cast<const xla::Frame*>(call)->extension;
+    if (extension && extension->type == xla::Extension::asks_for_metadata) {
+        extension->metadata->traits = xla::Metadata::suits_command_buffers;
+    }
+    return error;
 }
 
 }  // namespace cuda_core

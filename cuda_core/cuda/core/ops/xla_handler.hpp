@@ -30,6 +30,8 @@ void add_recipe(const std::string& digest, Recipe&& recipe);
 
 // An `XLA_FFI_Handler`. The call's one attribute is the digest of its recipe.
 void* handle_xla_call(void* frame) noexcept;
+// The same, which XLA may also record in a command buffer. It then runs only once, and so cannot report bounds errors.
+void* handle_recordable_xla_call(void* frame) noexcept;
 
 }  // namespace cuda_core
 #pragma GCC visibility pop
