@@ -19,6 +19,7 @@ from Cython.Compiler.TreeFragment import parse_from_strings
 
 SOURCE = Path(__file__).resolve().parent.parent / "cuda_core"
 FOREIGN = {
+    "contextlib": "AbstractContextManager",
     "collections.abc": "Callable Generator Iterable Iterator Mapping MutableSet Sequence",
     "typing": "Any ClassVar Literal NamedTuple NoReturn Self final overload",
     "numpy.typing": "DTypeLike NDArray",

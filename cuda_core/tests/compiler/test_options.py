@@ -104,7 +104,7 @@ def flags(backend="nvrtc", **options):
 
 
 def test_the_tables_here_cover_every_option():
-    flagless = {"name", "arch", "extra_sources", "use_libdevice", "headers", "extra_flags", "check_bounds"}
+    flagless = {"name", "arch", "extra_sources", "use_libdevice", "headers", "extra_flags", "check_bounds", "compiler"}
     assert {field.name for field in dataclasses.fields(ProgramOptions)} - flagless == set(CASES)
     linker_options = {field.name for field in dataclasses.fields(LinkerOptions)} - {"name", "arch", "numba_debug"}
     assert linker_options == {*LINKER_SWITCHES, *LINKER_VALUES}

@@ -142,4 +142,15 @@ FAKE_ENTRY(cuCtxDisablePeerAccess, 4000, CUcontext handle) {
 
 FAKE_EXPORT int fake_context_depth() { return depth; }
 
+FAKE_ENTRY(cuCtxGetLimit, 3010, size_t* out, CUlimit limit) {
+    require(limit < CU_LIMIT_MAX, CUDA_ERROR_UNSUPPORTED_LIMIT);
+    put(out, current_context()->limits.try_emplace(limit, 1024).first->second);
+}
+
+FAKE_ENTRY(cuCtxSetLimit, 3010, CUlimit limit, size_t value) {
+    require(limit < CU_LIMIT_MAX, CUDA_ERROR_UNSUPPORTED_LIMIT);
+    require(value <= size_t{1} << 40);
+    current_context()->limits[limit] = value;
+}
+
 }  // namespace fake

@@ -166,6 +166,7 @@ struct Context : Object {
     CUgreenCtx green = nullptr;
     Ref<Stream> legacy_stream;
     std::map<uintptr_t, bool> peers;
+    std::map<CUlimit, size_t> limits;
 };
 
 // Having none is a violation.
@@ -191,6 +192,7 @@ struct Range {
     bool managed = false;
     Ref<Context> context;
     Ref<Pool> pool;
+    CUdeviceptr shift = 0;     // From an address of registered memory to the device's address for it.
     uintptr_t allocation = 0;  // Its handle in the ledger, where allocate() made it.
 };
 

@@ -56,7 +56,7 @@ void pointer_attribute(void* out, CUpointer_attribute which, CUdeviceptr address
         case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
             return put((unsigned*)out, range.type);
         case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
-            return put((CUdeviceptr*)out, found ? address : 0);
+            return put((CUdeviceptr*)out, found ? address + range.shift : 0);
         case CU_POINTER_ATTRIBUTE_HOST_POINTER:
             return put((CUdeviceptr*)out, on_host || !found ? address : 0);
         case CU_POINTER_ATTRIBUTE_BUFFER_ID:
@@ -183,6 +183,7 @@ FAKE_ENTRY(cuMemFreeHost, 2000, void* address) { free_now((CUdeviceptr)address, 
 FAKE_ENTRY(cuMemHostRegister, 6050, void* address, size_t size, unsigned) {
     Range range = in_current_context(size, CU_MEMORYTYPE_HOST);
     range.base = (CUdeviceptr)address;
+    if (!attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, range.device)) range.shift = 1ull << 48;
     require(address && size);
     require(!range_at(range.base) && !range_at(range.base + size - 1), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
     add_range(range);
@@ -197,7 +198,7 @@ FAKE_ENTRY(cuMemHostUnregister, 4000, void* address) {
 FAKE_ENTRY(cuMemHostGetDevicePointer, 3020, CUdeviceptr* out, void* address, unsigned) {
     Range* range = range_at((CUdeviceptr)address);
     require(range && range->type == CU_MEMORYTYPE_HOST);
-    put(out, address);
+    put(out, (CUdeviceptr)address + range->shift);
 }
 
 FAKE_ENTRY(cuMemGetAddressRange, 3020, CUdeviceptr* base, size_t* size, CUdeviceptr address) {

@@ -81,7 +81,11 @@ FAKE_ENTRY(cuStreamDestroy, 4000, CUstream handle) {
 FAKE_ENTRY(cuStreamGetFlags, 5050, CUstream handle, unsigned* flags) { put(flags, queried_stream(handle)->flags); }
 FAKE_ENTRY(cuStreamGetPriority, 5050, CUstream handle, int* out) { put(out, queried_stream(handle)->priority); }
 FAKE_ENTRY(cuStreamGetId, 12000, CUstream handle, unsigned long long* id) { put(id, queried_stream(handle)->handle); }
-FAKE_ENTRY(cuStreamGetCtx, 9020, CUstream handle, CUcontext* out) { put(out, queried_stream(handle)->context->handle); }
+FAKE_ENTRY(cuStreamGetCtx, 9020, CUstream handle, CUcontext* out) {
+    auto context = queried_stream(handle)->context;
+    require(!context->green || driver_version() < 12050 || driver_version() >= 13000, CUDA_ERROR_NOT_SUPPORTED);
+    put(out, context->handle);
+}
 
 FAKE_ENTRY(cuStreamGetCtx, 12050, CUstream handle, CUcontext* out, CUgreenCtx* green) {
     auto context = queried_stream(handle)->context;

@@ -17,7 +17,7 @@ CACHED_SOURCE = 'extern "C" __global__ void scale(float by, float* x) { *x *= by
 # The fields that are not plain switches. `with_every_field` turns the others on.
 PROGRAM_FIELDS = {
     "name": "golden.cu",
-    "check_bounds": None,  # The first release does not have it.
+    **dict.fromkeys(["check_bounds", "compiler"]),  # The first release does not have these.
     "arch": "sm_90",
     "ptxas_options": ["-v"],
     "max_register_count": 32,

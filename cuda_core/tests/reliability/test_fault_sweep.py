@@ -47,8 +47,8 @@ ANOTHER_WAY = {
 # A batch whose graph cannot be made or patched is sent step by step.
 ANOTHER_WAY_IN = {"batches": "cuGraphCreate cuGraphAddNode cuGraphInstantiateWithParams cuGraphExecNodeSetParams"}
 UNREACHED = {
-    "cuMemHostRegister": "once in a process, for the ring that memory/test_large_copies.py fails in every way",
-    "cuMemHostGetDevicePointer cuMemHostUnregister": "once in a process, which launch/test_bounds.py fails",
+    "cuStreamGetGreenCtx": "only for a green context's stream under a driver from 12.5 to 12.9",
+    "cuMemHostGetDevicePointer": "once in a process, which launch/test_bounds.py fails",
     "cuGetErrorName cuGetErrorString cuUserObjectRelease": "called only after a failure",
     "cuCtxGetDevice cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease": "for a context that is new, foreign or reset",
     "cuGraphNodeGetDependentNodes cuGraphNodeGetParams": "only for an unjoined split, or a foreign conditional",
@@ -260,6 +260,27 @@ def batches(device, stream):
             second.copy_from(first, stream=batch)
             launch(batch, ONE, add, first, value)
         assert second.copy_to(bytearray(256), stream=stream) == bytes([value]) * 256
+
+
+@workload
+def limits_and_pinning(device, stream):
+    device.limits.stack_size = device.limits.stack_size
+    with device.pin(values := bytearray(64)):
+        device.allocate(64, stream=stream).copy_from(values, stream=stream)
+
+
+@workload
+def shapes_and_operators(device, stream):
+    source = "#include <cuda_core/array>\n__global__ void k(cuda_core::Array<float, 1> x) {}"
+    program, x = core.Program(source, options={"arch": "sm_90"}), device.empty(4, "f4", stream=stream)
+    launch(stream, ONE, program.kernel("k"), x[::2])
+
+    @core.ops.operator
+    def fresh(op, x):
+        op.launch(program.kernel("k"), y := op.zeros(x.shape, x.dtype), grid=1, block=1)
+        return y
+
+    assert fresh(x).to_numpy().tolist() == [0] * 4
 
 
 @workload

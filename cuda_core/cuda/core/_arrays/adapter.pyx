@@ -26,7 +26,10 @@ cdef class Adapter:
         refusal = None
         if only_dlpack or (hasattr(obj, "__dlpack__") and hasattr(obj, "__dlpack_device__")):
             try:
-                is_on_gpu = obj.__dlpack_device__()[0] in (DEVICE_CUDA, DEVICE_CUDA_MANAGED)
+                kind = obj.__dlpack_device__()[0]
+                is_on_gpu = kind in (DEVICE_CUDA, DEVICE_CUDA_MANAGED)
+                if not is_on_gpu and kind not in (DEVICE_CPU, DEVICE_CUDA_HOST):
+                    raise BufferError(f"The array is on a device of DLPack type {kind}, neither the host nor CUDA.")
                 return read_capsule(capsule_of(obj, self.stream_argument(stream) if is_on_gpu else None), out)
             except BufferError as error:
                 if only_dlpack:

@@ -110,6 +110,9 @@ cdef class StridedLayout:
             if other.is_dense:
                 return other
             stride_order = other.stride_order
+        elif isinstance(stride_order, str) and other.is_dense:
+            if other.is_contiguous_c if stride_order == "C" else stride_order == "F" and other.is_contiguous_f:
+                return other
         return StridedLayout.dense(other.shape, other.itemsize, stride_order)
 
     def to_dense(self, stride_order: str | tuple[int, ...] = "K") -> StridedLayout:

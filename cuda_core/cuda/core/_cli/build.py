@@ -6,7 +6,9 @@ import os
 import re
 import sys
 
+from cuda.core._code import images
 from cuda.core._code.kernel_facts import spellings
+from cuda.core._code.kernel_names import is_of_the_runtime
 from cuda.core._code.mangling import demangle
 from cuda.core._code.object_code import ObjectCode
 from cuda.core._compiler.backends.languages import SUFFIXES
@@ -20,10 +22,12 @@ _FIGURES = {"Static shared memory": "smem", "Stack": "stack frame", "Spilled": "
 
 def run(arguments: argparse.Namespace) -> int:
     path, output = arguments.file, arguments.output
-    is_virtual = (arguments.arch or "").startswith("compute_")
-    target = os.path.splitext(output)[1][1:] if output else "ptx" if is_virtual else "cubin"
-    if target not in ("cubin", "ptx", "ltoir"):
-        raise ValueError(f"The output's name must end in .cubin, .ptx or .ltoir, but it is {output}.")
+    is_virtual, is_many = (arguments.arch or "").startswith("compute_"), "," in (arguments.arch or "")
+    target = os.path.splitext(output)[1][1:] if output else "fatbin" if is_many else "ptx" if is_virtual else "cubin"
+    if target not in ("cubin", "fatbin", "ptx", "ltoir"):
+        raise ValueError(f"The output's name must end in .cubin, .fatbin, .ptx or .ltoir, but it is {output}.")
+    if is_many and target != "fatbin":
+        raise ValueError(f"Several architectures need a .fatbin file, not {output}.")
     if is_virtual and target == "cubin":
         raise ValueError(f"{arguments.arch} gives no cubin: write a .ptx file, or name a real architecture (sm_...).")
     os.stat(path)  # A missing file is the first thing to report.
@@ -31,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"The output would overwrite the source, {path}.")
 
     options = compiler_options(arguments, "To compile without a GPU, name the architecture: --arch sm_90.")
-    if not path.lower().endswith(tuple(SUFFIXES)):
+    if not path.lower().endswith(tuple(SUFFIXES)) and target != "fatbin":
         # The assembler's report needs no GPU. NVRTC's own cache would skip the assembler.
         options |= {"ptxas_options": "-v", "no_cache": True}
     log = io.StringIO()
@@ -43,7 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
         with open(output, "wb") as file:
             file.write(code._read().rstrip(b"\0") if target == "ptx" else code._read())
 
-    print(f"{output or path}: {in_bytes(len(code.code))} of {target} for {options['arch']}")
+    arch = ", ".join(images.architectures(code._read())) if target == "fatbin" else options["arch"]
+    print(f"{output or path}: {in_bytes(len(code.code))} of {target} for {arch}")
     if target != "ltoir":  # Its kernels are known only after linking.
         signatures = _signatures(code)
         for symbol in sorted(signatures, key=signatures.__getitem__):
@@ -55,7 +60,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _signatures(code: ObjectCode) -> dict[str, str]:
     """Return each kernel's declaration by its symbol. `Kernel.signature` would load it, which needs a GPU."""
-    parameters = {symbol: spellings(code._kernel_facts(), symbol) for symbol in code._kernel_symbols()}
+    symbols = [symbol for symbol in code._kernel_symbols() if not is_of_the_runtime(symbol)]
+    parameters = {symbol: spellings(code._kernel_facts(), symbol) for symbol in symbols}
     return {
         symbol: demangle(symbol).full_name + ("" if types is None else f"({', '.join(types)})")
         for symbol, types in parameters.items()

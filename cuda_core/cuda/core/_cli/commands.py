@@ -20,7 +20,7 @@ def main(argv: list[str]) -> int:
     command("info", "report the driver, devices, compilers and headers, and what is wrong with them")
     compiler = command("compile", "build a file and report its kernels")
     compiler.add_argument("file", help="CUDA C++, or by its suffix PTX (.ptx) or NVVM IR (.ll, .bc)")
-    compiler.add_argument("-o", "--output", metavar="FILE", help="write the code to a .cubin, .ptx or .ltoir file")
+    compiler.add_argument("-o", "--output", metavar="FILE", help="write a .cubin, .fatbin, .ptx or .ltoir file")
     compiler.add_argument("-k", "--instance", action="append", default=[], help="a template to compile: 'scale<float>'")
     add_compiler_flags(compiler)
     command("cache", "show or clear the cache of compiled programs").add_argument(

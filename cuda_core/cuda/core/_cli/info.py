@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from cuda import core
 from cuda.core._cache import default_cache
 from cuda.core._compiler import toolkit
+from cuda.core._compiler.nvcc import installation
 from cuda.core._compiler.program import Program
 from cuda.core._display.summaries import Rows, as_text, cache_rows, device_rows
 from cuda.core._driver.runtime import driver_version
@@ -61,6 +62,12 @@ def run(_: argparse.Namespace) -> int:
             else:
                 rows[library] = f"{_dotted(found.version):6}{found.path}"
                 nvrtc = found if library == "nvrtc" else nvrtc
+        for name, find in {"nvcc": installation.find, "host compiler": installation.host_compiler}.items():
+            try:
+                rows[name] = f"{installation.version(path := find())} {path}"
+            except RuntimeError as error:
+                rows[name] = "not found"
+                notes.append(f"{error} It is needed for files with host code.")
 
     if nvrtc:
         with section("Headers") as rows:

@@ -3,6 +3,7 @@
 They are checked before CUDA sees them: the driver takes no length, so it would read past a truncated image.
 """
 
+import re
 import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -17,6 +18,7 @@ _SEGMENT = struct.Struct("<8xQ16xQ16x")
 _SYMBOL = struct.Struct("<IBBH16x")
 _FATBIN_HEADER = struct.Struct("<6xHQ")
 _FATBIN_ENTRY = struct.Struct("<4xIQ")
+_FATBIN_TARGET = struct.Struct("<H26xI8xQ")  # The kind of an entry, its architecture and its flags.
 _NEW_SECTION = struct.Struct("<II16xQQ8xQ8x")  # Name, kind, offset, size and alignment, and no flags.
 _PROGBITS, _SYMTAB, _STRTAB, _NOBITS, _CUDA_INFO = 1, 2, 3, 8, 0x70000000
 _FUNCTION, _CUDA_ENTRY, _EXTENDED = 2, 0x10, 0xFFFF
@@ -65,9 +67,12 @@ def is_executable(image: bytes) -> bool:
 
 
 def kernel_symbols(image: bytes) -> list[str] | None:
-    """List the kernels of a prepared cubin or PTX. Return None for a fatbin, whose image only the driver can choose."""
+    """List the kernels of a prepared image. Return None for a fatbin whose cubins are compressed, or disagree."""
+    if is_fatbin(image):
+        lists = [kernel_symbols(part) for part in parts(image) if is_cubin(part)]
+        return lists[0] if len({frozenset(each or ()) for each in lists}) == 1 else None
     if not image.startswith(_ELF):
-        return list(ptx.parameter_kinds(image)) if ptx.version(image[:65536]) and image[:4] != _FATBIN else None
+        return list(ptx.parameter_kinds(image)) if ptx.version(image[:65536]) else None
     sections, symbols, name_bytes = _sections(image), [], 0
     for table in (section for section in sections if section.kind == _SYMTAB):
         for name, info, other, section_index in _symbols(image, table):
@@ -197,6 +202,27 @@ def _symbols(data: bytes, table: _Section) -> Iterator[tuple[int, ...]]:
 
 def parts(data: bytes) -> Iterator[bytes]:
     """Yield the images of a fatbin as they are stored, which may be compressed."""
+    return (image for _, image in _entries(data))
+
+
+def architectures(fatbin: bytes) -> list[str]:
+    """Name what a prepared fatbin has code for, such as "sm_90a", or "compute_80" for PTX."""
+    names = []
+    for header, _ in _entries(fatbin):
+        if len(header) >= _FATBIN_TARGET.size:
+            kind, number, flags = _FATBIN_TARGET.unpack_from(header)
+            suffix = "a" if flags & 1 << 20 else "f" if flags & 1 << 21 else ""
+            names.append(f"{ {1: 'compute', 2: 'sm'}.get(kind, 'lto') }_{number}{suffix}")
+    return names
+
+
+def has_own_instructions(cubin: bytes) -> bool:
+    """Whether a cubin was assembled for an architecture such as sm_90a."""
+    return bool(re.search(rb"-arch sm_\d+a ", cubin))
+
+
+def _entries(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Yield the header and the image of each entry of a fatbin."""
     position, size = _FATBIN_HEADER.unpack_from(_need(data, 0, _FATBIN_HEADER.size, "the fatbin header"))
     end = position + size
     data = _need(data, position, size, "the fatbin")[:end]
@@ -208,4 +234,4 @@ def parts(data: bytes) -> Iterator[bytes]:
             raise ValueError(f"it is corrupt: the image at byte {position} has no header")
         _need(data, position, header + payload, "an image")
         position += header + payload
-        yield data[position - payload : position]
+        yield data[position - payload - header : position - payload], data[position - payload : position]

@@ -64,6 +64,11 @@ cdef class Kernel:
         if mod is not None and (loaded := mod._kernel_at(<size_t>kernel)) is not None:
             return loaded
         symbol = kernel_symbol(kernel)
+        if mod is not None and not mod._holds(symbol):
+            import warnings
+
+            warnings.warn(f"mod does not hold the kernel {symbol}, so it cannot keep that loaded.", stacklevel=1)
+            mod = None
         if (known := code_by_handle.get((<size_t>kernel, symbol))) is not None:
             mod = known() or mod
             if mod is not None and (loaded := mod._kernel_at(<size_t>kernel)) is not None:

@@ -39,13 +39,12 @@ def merge(parts: Iterable[Facts]) -> Facts:
             versions[symbol].add(known)
     merged = {}
     for symbol, choices in versions.items():
-        if symbol.startswith("_Z"):
-            # A mangled name fixes the types, so these describe one kernel, and each can fill the others' gaps.
-            kinds, answers = ({field for field in fields if field is not None} for fields in zip(*choices, strict=True))
-            choices = {KernelFacts(next(iter(kinds), None), next(iter(answers), None))}
-            if len(kinds) > 1 or len(answers) > 1:
-                choices.clear()
-        merged[symbol] = choices.pop() if len(choices) == 1 else KernelFacts()
+        kinds, answers = map(set, zip(*choices, strict=True))
+        if symbol.startswith("_Z"):  # A mangled name fixes the types, so each version can fill the others' gaps.
+            kinds, answers = kinds - {None} or {None}, answers - {None} or {None}
+        # Compilers for different architectures declare the same types with different kinds.
+        is_one = len(answers) == 1 and (len(kinds) == 1 or None not in answers)
+        merged[symbol] = KernelFacts(kinds.pop() if len(kinds) == 1 else None, *answers) if is_one else KernelFacts()
     return merged
 
 

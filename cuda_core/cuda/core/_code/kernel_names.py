@@ -10,8 +10,14 @@ from cuda.core._code.mangling import demangle
 _MOST_LISTED = 8
 
 
+def is_of_the_runtime(symbol: str) -> bool:
+    """Whether a kernel came with the device runtime, which is linked for kernels that launch kernels."""
+    return symbol.startswith("__nv_static_") and "_cuda_device_runtime_cu_" in symbol
+
+
 def readable(symbols: Sequence[str], lowered: Mapping[str, str]) -> list[str]:
     """Give each kernel the plainest name that finds it and no other."""
+    symbols = [symbol for symbol in symbols if not is_of_the_runtime(symbol)]
     functions = [demangle(symbol) for symbol in symbols]
     uses = Counter(name for function in functions for name in {function.name, function.full_name})
     expressions = {symbol: expression for expression, symbol in lowered.items()}

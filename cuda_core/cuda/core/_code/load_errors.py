@@ -3,9 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 
-from cuda.core._code import ptx
+from cuda.core._code import images, ptx
 from cuda.core._driver.errors import CUDAError
 from cuda.core._driver.runtime import driver_version
+from cuda.core._execution.device import Device
 
 _INVALID_IMAGE, _NO_BINARY_FOR_GPU, _UNSUPPORTED_PTX_VERSION, _FILE_NOT_FOUND, _NOT_FOUND = 200, 209, 222, 301, 500
 
@@ -39,6 +40,9 @@ def with_advice(error: CUDAError, label: str, image: bytes) -> CUDAError:
             f"It is PTX {ptx.version(image) or 'code'}, too new for this driver (CUDA {major}.{minor}). "
             'Compile to "cubin", or update the driver.'
         )
+    elif error.code == _NO_BINARY_FOR_GPU and images.is_fatbin(image):
+        has = ", ".join(images.architectures(image)) or "nothing"
+        advice = f"It has code for {has}, but this GPU is sm_{Device().arch}. Compile it again with that in arch."
     elif error.code == _NO_BINARY_FOR_GPU:
         advice = "It was compiled for another architecture: leave out arch to compile for the current device."
     elif "unresolved" in str(error).lower() or "undefined" in str(error).lower():

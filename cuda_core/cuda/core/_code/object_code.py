@@ -146,7 +146,7 @@ class ObjectCode:
 
     @property
     def kernel_names(self) -> list[str]:
-        """A name for each kernel that `get_kernel` accepts, sorted. A cubin or PTX needs no GPU for this."""
+        """A name for each kernel that `get_kernel` accepts, sorted. Only compressed code needs a GPU for this."""
         from cuda.core._code import kernel_names
 
         return kernel_names.readable(self._kernel_symbols(), self._lowered())
@@ -207,6 +207,15 @@ class ObjectCode:
             )
         return buffer
 
+    def disassemble(self) -> str:
+        """Return the machine code (SASS) of a cubin, or of each cubin in a fatbin. It needs nvdisasm, but no GPU.
+
+        With `lineinfo` among the options, the listing names the lines of the source.
+        """
+        from cuda.core._code.disassembly import disassemble
+
+        return disassemble(self._image(), self._label())
+
     def __repr__(self) -> str:
         handle = 0 if self._library is None else self._library.address
         return f"<ObjectCode handle={handle:#x} code_type={self._code_type!r}>"
@@ -250,6 +259,10 @@ class ObjectCode:
     def _kernel_at(self, address: int) -> Kernel | None:
         """Return the kernel with that handle, if `get_kernel` has given it out."""
         return self._library.known_kernel(address, self) if self._library else None
+
+    def _holds(self, symbol: str) -> bool:
+        """Whether the kernel with that symbol could be from this code, or from another copy of it."""
+        return self._code_type in LOADABLE_TYPES and symbol in self._kernel_symbols()
 
     def _find_kernel(self, symbol: str, alias: str) -> Kernel | None:
         library = self._load()

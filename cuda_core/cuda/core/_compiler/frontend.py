@@ -9,7 +9,7 @@ from cuda.core._cache.stores import ProgramCacheResource
 from cuda.core._code import source_text
 from cuda.core._code.object_code import ObjectCode
 from cuda.core._compiler import toolkit
-from cuda.core._compiler.backends.backend import Backend
+from cuda.core._compiler.backends.backend import Backend, Result
 from cuda.core._compiler.backends.languages import SUFFIXES, create_backend
 from cuda.core._compiler.flags import DeviceArch, as_list, given
 from cuda.core._compiler.program_options import DEFAULT_NAME, ProgramOptions, as_program_options
@@ -46,6 +46,9 @@ def compile_program(
     logs: Any,
     cache: ProgramCacheResource | None,
 ) -> ObjectCode:
+    is_fatbin = isinstance(backend.options.arch, list | tuple) if target_type is None else target_type == "fatbin"
+    if is_fatbin and backend.code_type == "c++":
+        return _fatbin(backend, name_expressions, logs, cache)
     if target_type is None and backend.code_type == "nvvm":
         return _assemble(compile_program(backend, "ptx", (), logs, cache), backend.options, logs)
     target = backend.check_target("cubin" if target_type is None else target_type)
@@ -61,6 +64,21 @@ def compile_program(
 
         result = compile_through(cache, backend, *request)
 
+    # For a GPU that is newer than the compiler, the driver has to finish the work.
+    is_ptx = target == "cubin" and result.code.startswith(b"//")
+    return _wrap(backend, result, "ptx" if is_ptx else target, names, logs)
+
+
+def _fatbin(backend: Backend, name_expressions: Any, logs: Any, cache: ProgramCacheResource | None) -> ObjectCode:
+    from cuda.core._compiler import fatbins
+
+    if cache is not None:
+        raise ValueError("cache= does not hold fatbins. Leave it out: the default cache keeps each of their parts.")
+    names = backend.check_names(name_expressions)
+    return _wrap(backend, fatbins.build(backend, sorted(set(names.values()))), "fatbin", names, logs)
+
+
+def _wrap(backend: Backend, result: Result, target: str, names: dict[str | bytes, str], logs: Any) -> ObjectCode:
     if logs is not None and result.log.strip():
         logs.write(result.log)
     mapping = {given: source_text.encode(result.lowered[text]) for given, text in names.items()}
@@ -75,7 +93,7 @@ def code_or_error(request: Request) -> ObjectCode | Exception:
 
 
 def is_cached(request: Request) -> bool:
-    return request[0].cached("cubin", request[1]) is not None
+    return isinstance(request[0].options.arch, str) and request[0].cached("cubin", request[1]) is not None
 
 
 def portable(backend: Backend) -> tuple[Any, str, dict[str, Any]]:

@@ -23,7 +23,7 @@ class Instances:
     def __init__(self) -> None:
         self.table = KernelTable()
         # By architecture and name expression. The kernels that are no templates share the code under "".
-        self._codes: dict[tuple[str | None, str], ObjectCode] = {}
+        self._codes: dict[tuple[str, str], ObjectCode] = {}
 
     def make(self, backend: Backend, name: str, variants: Iterable[Any]) -> list[Kernel | Exception]:
         """Return the kernel for each variant, or else the error of its compile."""
@@ -39,7 +39,7 @@ class Instances:
         if backend.code_type != "c++" and any(arguments for _, arguments in wanted):
             raise TypeError(f"Only C++ has templates, and this program is {backend.code_type}.")
         backend = backend.for_current_device()
-        keys = [(backend.options.arch, text if _is_instance(text) else "") for text in texts]
+        keys = [(str(backend.options.arch), text if _is_instance(text) else "") for text in texts]
         missing = [key for key in dict.fromkeys(keys) if key not in self._codes]
         made = dict(zip(missing, _compile([_request(backend, text) for _, text in missing]), strict=True))
         results: list[Kernel | Exception] = []
@@ -97,7 +97,7 @@ def compile_together(calls: Sequence[Callable[[], _Result]]) -> list[_Result | E
 def _compile(requests: Sequence[frontend.Request]) -> list[ObjectCode | Exception]:
     if (codes := _gathered.get()) is None:
         return _compile_now(requests)
-    texts = [repr(backend.describe("cubin", names, None)) for backend, names in requests]
+    texts = [repr((frontend.portable(backend), backend.options.arch, names)) for backend, names in requests]
     if missing := {text: request for text, request in zip(texts, requests, strict=True) if text not in codes}:
         raise _NotYetCompiled(missing)
     return [codes[text] for text in texts]

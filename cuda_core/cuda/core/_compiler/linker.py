@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from cuda.core._code import images, kernel_facts
 from cuda.core._code.object_code import LOADABLE_TYPES, ObjectCode
 from cuda.core._code.type_record import Facts, for_linking
+from cuda.core._compiler import toolkit
 from cuda.core._compiler.backends import link_backends
 from cuda.core._compiler.linker_options import LinkerOptions
 from cuda.core._support.enums import CompilerBackendType, ObjectCodeFormatType
@@ -16,7 +17,8 @@ class Linker:
     """Links one or more `ObjectCode`s with nvJitLink, or with the driver where nvJitLink is missing.
 
     Args:
-        object_codes: The inputs. Those that call one another must be relocatable or LTO code.
+        object_codes: The inputs. Those that call one another must be relocatable or LTO code. The device runtime is
+            added for kernels that launch kernels.
         options: A `LinkerOptions`, or a dict of its fields. With `arch` among them nvJitLink needs no GPU.
 
     Raises:
@@ -45,6 +47,7 @@ class Linker:
         link = link_backends.start(self._options)
         self._link: link_backends.NvJitLink | link_backends.DriverLink | None = link
         self._facts: list[Facts] = []
+        needs_runtime = False
         for index, code in enumerate(object_codes):
             try:
                 image = images.prepare(code._read(), code.code_type)
@@ -57,6 +60,10 @@ class Linker:
             except (OSError, ValueError) as error:
                 raise link.refusal(f"Cannot link {code._label()}: {error}") from None
             link.add(for_linking(image), code.code_type, code.name or f"input {index}")
+            needs_runtime |= b"__cudaCDP2" in image
+        if needs_runtime and not any(code.code_type == "library" for code in object_codes):
+            with open(toolkit.device_runtime(), "rb") as file:
+                link.add(file.read(), "library", "libcudadevrt.a")
 
     def link(self, target_type: ObjectCodeFormatType | str) -> ObjectCode:
         """Link the inputs.
@@ -104,8 +111,8 @@ class Linker:
         link = self._link
         return link.handle.value if link else 0
 
-    @staticmethod
-    def which_backend() -> CompilerBackendType:
+    @classmethod
+    def which_backend(cls) -> CompilerBackendType:
         """Return NVJITLINK if nvJitLink 12.3 or newer is installed, and otherwise DRIVER."""
         return CompilerBackendType.NVJITLINK if link_backends.has_nvjitlink() else CompilerBackendType.DRIVER
 

@@ -150,7 +150,7 @@ class Program:
         """Compile the program, or take the result from the default cache.
 
         Args:
-            target_type: "cubin" (the default), "ptx" or "ltoir".
+            target_type: "cubin" (the default), "ptx", "ltoir", or "fatbin" for each architecture in a list.
             name_expressions: The template instances to compile, such as "scale<float>".
             logs: Any object with a `write` method. It receives the warnings, if there are any.
             cache: A cache of your own to look in first, under the key of `make_program_cache_key`. It holds bare

@@ -27,7 +27,9 @@ class ProgramOptions:
     __module__ = "cuda.core"  # Pickles name the class by this, so they survive a move of this file.
 
     name: str | None = option(None, "File name in diagnostics, and the result's name.", default=DEFAULT_NAME, nvvm=None)
-    arch: str | None = option(None, '"sm_90", or "compute_90" for PTX alone. Default: the current device.', nvvm=None)
+    arch: Text | None = option(
+        None, '"sm_90", "compute_90" for PTX alone, or a list for a fatbin. Default: the current device.', nvvm=None
+    )
     relocatable_device_code: bool | None = option("--relocatable-device-code={bool}", "Make code that can be linked.")
     extensible_whole_program: bool | None = option("--extensible-whole-program", "Allow calls into the device runtime.")
     debug: bool | None = option("--device-debug", "Add debug information and stop optimizing.", nvvm="-g")
@@ -96,6 +98,7 @@ class ProgramOptions:
     check_bounds: bool | None = option(
         "--define-macro=CUDA_CORE_CHECK_BOUNDS={bit}", "Check each index of a cuda_core::Array (default on).", nvvm=None
     )
+    compiler: str | None = option(None, '"nvrtc" or "nvcc". Default: NVRTC, and nvcc for a source with host code.')
 
     def __post_init__(self) -> None:
         given(self)  # This raises if an option that takes one value has several.
@@ -103,6 +106,8 @@ class ProgramOptions:
             self.name = DEFAULT_NAME
         if self.arch is None:
             self.arch = current_arch()
+        if self.compiler not in (None, "nvrtc", "nvcc"):
+            raise ValueError(f'compiler must be "nvrtc", "nvcc" or None, not {self.compiler!r}.')
         _check_extra_sources(self.extra_sources)
         if self.headers is not None and not (
             isinstance(self.headers, Mapping) and all(isinstance(x, str) for item in self.headers.items() for x in item)
@@ -146,9 +151,17 @@ def as_program_options(options: Any) -> ProgramOptions:
         return ProgramOptions(**{**(options or {}), "arch": DeviceArch()})
 
 
+def one_arch(options: ProgramOptions) -> str:
+    if not isinstance(arch := options.arch, str):
+        if isinstance(arch, bytes):
+            return os.fsdecode(arch)
+        raise TypeError(f'Option arch takes one value here, not {arch!r}. A list is for compile("fatbin").')
+    return arch
+
+
 def nvrtc_flags(options: ProgramOptions) -> list[str]:
     chosen = given(options)
-    flags = render("arch", "-arch={value}", options.arch)
+    flags = render("arch", "-arch={value}", one_arch(options))
     for field, value in chosen:
         if field.name == "define_macro":
             value = _macros(value)
@@ -162,7 +175,7 @@ def nvvm_flags(options: ProgramOptions, target_type: str | None) -> list[str]:
     refused = [field.name for field, _ in given(options) if "nvvm" not in field.metadata]
     if refused:
         raise CUDAError(f"NVVM has no equivalent of {', '.join(refused)}. Leave that out of the options.")
-    flags = render("arch", "-arch={value}", str(options.arch).replace("sm_", "compute_"))
+    flags = render("arch", "-arch={value}", one_arch(options).replace("sm_", "compute_"))
     for field in table(ProgramOptions):
         flags += render(field.name, field.metadata.get("nvvm"), getattr(options, field.name))
     return [*flags, "-gen-lto"] if target_type and target_type.lower() == "ltoir" else flags

@@ -62,10 +62,7 @@ def _load(library: str) -> Compiler:
         api = importlib.import_module(f"cuda.bindings.{library.lower()}")
         version = tuple(api.nvrtcVersion()[1:] if library == "nvrtc" else api.version())
     except (ImportError, RuntimeError) as error:
-        raise RuntimeError(
-            f"lib{library} is not available: install this package's cu13 extra (cu12 for a CUDA 12 driver), "
-            "or a CUDA toolkit with CUDA_HOME pointing to it."
-        ) from error
+        raise _not_available(library) from error
     include_dirs = toolkit_headers.find(path, version, api) if library == "nvrtc" else ()
     compiler = _known[library] = Compiler(path, _stamp(path), version, include_dirs)
     if default_cache.is_enabled():
@@ -73,12 +70,38 @@ def _load(library: str) -> Compiler:
     return compiler
 
 
+def open_library(library: str) -> Any:
+    """Return a library through ctypes, for one that not every version of cuda-bindings covers."""
+    import ctypes
+
+    try:
+        return ctypes.CDLL(_open(library))
+    except (OSError, RuntimeError) as error:
+        raise _not_available(library) from error
+
+
+def device_runtime() -> str:
+    """Return the path of the static library that kernels need in order to launch kernels."""
+    roots = [os.path.dirname(folder) for folder in identify("nvrtc").include_dirs]
+    paths = (f"{root}/{folder}/libcudadevrt.a" for root in roots for folder in ("lib", "lib64", "lib/x86_64-linux-gnu"))
+    if (path := next(filter(os.path.isfile, paths), None)) is None:
+        raise _not_available("cudadevrt")
+    return path
+
+
+def _not_available(library: str) -> RuntimeError:
+    return RuntimeError(
+        f"lib{library} is not available: install this package's cu13 extra (cu12 for a CUDA 12 driver), "
+        "or a CUDA toolkit with CUDA_HOME pointing to it."
+    )
+
+
 def _open(library: str) -> str:
     import ctypes
 
     from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
-    from cuda.core._compiler.headers.toolkit_headers import SYSTEM_TOOLKIT
+    from cuda.core._support.tools import SYSTEM_TOOLKIT
 
     try:
         return str(load_nvidia_dynamic_lib(library).abs_path)

@@ -58,8 +58,8 @@ def make_program_cache_key(
 
 def compile_through(cache: ProgramCacheResource, backend: Backend, target: str, names: Sequence[str]) -> Result:
     """Do the work of `compile(cache=...)`. A source that includes files that cannot be tracked is not stored."""
-    if not hasattr(cache, "get"):
-        raise TypeError(f"cache must be a ProgramCacheResource, not {cache!r}. To bypass the default one set no_cache.")
+    if not isinstance(cache, ProgramCacheResource):
+        raise TypeError(f"cache must be a ProgramCacheResource, not {type(cache).__name__}. For none, set no_cache.")
     if names:
         raise ValueError(
             "cache= stores bare code and would lose the symbols of name_expressions. "

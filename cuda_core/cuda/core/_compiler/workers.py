@@ -7,6 +7,7 @@ call. The caller takes requests from the same queue, so quick compiles are over 
 import contextlib
 import ctypes
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -17,6 +18,7 @@ from multiprocessing.connection import Connection, Pipe
 
 from cuda.core._code.object_code import ObjectCode
 from cuda.core._compiler import frontend, toolkit
+from cuda.core._compiler.flags import DeviceArch
 from cuda.core._compiler.frontend import Request
 from cuda.core._support.cpus import usable_cpus
 
@@ -77,7 +79,7 @@ class _Worker:
             self._has_started = True
             while (index := _take(self._waiting)) is not None:
                 backend, names = self._requests[index]
-                self._channel.send((type(backend), backend.code, backend.options, names))
+                self._channel.send((frontend.portable(backend), backend.options.arch, names))
                 self._results[index] = self._channel.recv()
 
     def finish(self) -> None:
@@ -86,6 +88,9 @@ class _Worker:
             self._thread.join()
 
     def close(self) -> None:
+        self._process.terminate()  # If it is waiting for nvcc, it then ends that too.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.5)
         self._process.kill()
         self._process.wait()
         self._thread.join()
@@ -98,6 +103,8 @@ def serve(descriptor: str, parent: str, compiler: str) -> None:
     def end_with_parent() -> None:
         while os.getppid() == int(parent):
             time.sleep(0.05)
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        time.sleep(0.5)
         os._exit(1)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
@@ -106,5 +113,10 @@ def serve(descriptor: str, parent: str, compiler: str) -> None:
     channel = Connection(int(descriptor))
     channel.send(None)
     while True:
-        cls, code, options, names = channel.recv()
-        channel.send(frontend.code_or_error((cls(code, options), names)))
+        portable, arch, names = channel.recv()
+        backend = frontend.from_portable(*portable)
+        backend.options.arch = backend.options.arch or DeviceArch(arch)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+        result = frontend.code_or_error((backend, names))
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        channel.send(result)

@@ -31,6 +31,7 @@ cdef extern from "_driver/driver.hpp":
 
 cdef atomic[int] waits_under_way  # While one is, `device_has_work` says too little.
 
+_limits = LazyModule("cuda.core._execution.limits")
 _properties = LazyModule("cuda.core._execution.properties")
 cdef object this_thread = _local()
 cdef dict modules = sys.modules
@@ -262,6 +263,28 @@ class Device:
             raise
         finally:
             waits_under_way.fetch_sub(1)
+
+    @property
+    def limits(self) -> DeviceLimits:
+        """The sizes of the stack, the heap and the buffer of `printf`, and their kin. They can be set.
+
+        Example:
+            >>> device.limits.stack_size >= 1024
+            True
+        """
+        return _limits.limits_of(self._id)
+
+    def pin(self, array: Any) -> AbstractContextManager[Any]:
+        """Pin a host array where it is, for a `with` block. Its copies then run at full speed, and kernels can use it.
+
+        The end of the block waits for the GPU before it unpins the array. A graph that has it must not run after that.
+
+        Example:
+            >>> values = np.ones(1 << 20, "f4")
+            >>> with device.pin(values):
+            ...     x = device.to_device(values, stream=stream)
+        """
+        return upward.pinning.pinned(self._id, array)
 
     @property
     def default_stream(self) -> Stream:

@@ -4,6 +4,7 @@ from cuda.core._lifetime.handles cimport ContextRef, EventBox, EventRef, Slot
 
 cdef class Event(Handle):
     cdef Slot[EventBox] slot
+    cdef bint is_imported
     cdef bint is_captured  # It was last recorded in a capture.
     cdef object descriptor
 

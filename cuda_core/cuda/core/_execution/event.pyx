@@ -88,7 +88,8 @@ cdef class Event(Handle):
         cdef cu.CUresult status = driver.cuEventElapsedTime(&milliseconds, start.get().handle, end.get().handle)
         if status == cu.CUDA_ERROR_NOT_READY:
             raise RuntimeError("An event has not finished yet: call sync() on both before subtracting them.")
-        if status == cu.CUDA_ERROR_INVALID_HANDLE and start.get().context.get().device != self.device.device_id:
+        is_on_one_device = start.get().context.get().device == end.get().context.get().device
+        if status == cu.CUDA_ERROR_INVALID_HANDLE and not is_on_one_device:
             raise RuntimeError("The events are on different devices, whose clocks cannot be compared.")
         if status == cu.CUDA_ERROR_INVALID_HANDLE:
             raise RuntimeError("An event has never been recorded: pass both to Stream.record() before subtracting.")
@@ -104,14 +105,16 @@ cdef class Event(Handle):
         return binding("CUevent", 0 if self.closed else self.address)
 
     @property
-    def context(self) -> Context:
-        """The context in which the event was created."""
-        return wrap_context(self.pin().get().context)
+    def context(self) -> Context | None:
+        """The context in which the event was created, or None if that is another process's."""
+        cdef EventRef event = self.pin()
+        return None if self.is_imported else wrap_context(event.get().context)
 
     @property
-    def device(self) -> Device:
-        """The device on which the event was created."""
-        return upward.device.Device(self.pin().get().context.get().device)
+    def device(self) -> Device | None:
+        """The device on which the event was created, or None if another process created it."""
+        cdef EventRef event = self.pin()
+        return None if self.is_imported else upward.device.Device(event.get().context.get().device)
 
     @property
     def is_timing_enabled(self) -> bool:
@@ -160,7 +163,9 @@ cdef class Event(Handle):
         check(driver.cuIpcOpenEventHandle(&handle, descriptor.name), "Event.from_ipc_descriptor")
         if descriptor.is_blocking_sync:
             flags |= cu.CU_EVENT_BLOCKING_SYNC
-        return wrap_event(new EventBox(handle, context, flags))
+        cdef Event event = wrap_event(new EventBox(handle, context, flags))
+        event.is_imported = True
+        return event
 
     @classmethod
     def _describe(cls, bytes name not None, bint is_blocking_sync) -> IPCEventDescriptor:

@@ -9,7 +9,7 @@ from cuda.core._driver.runtime cimport check
 from cuda.core._launch.packer cimport Argument, check_alignment, pack_address, role_of
 from cuda.core._launch.scalars cimport pack_float, pack_int
 from cuda.core._launch.values cimport value_packer
-from cuda.core._lifetime.handles cimport MemoryRef
+from cuda.core._lifetime.handles cimport MemoryRef, Placement, locate
 from cuda.core._memory.buffer cimport Buffer, why_unreachable
 
 from cuda.core._support import upward
@@ -44,6 +44,7 @@ cdef Packer find_packer(object value):
 cdef inline int pack_buffer(Buffer buffer, Argument* argument) except -1:
     cdef MemoryRef memory = buffer.slot.pin()
     cdef int device = argument.work.context.device
+    cdef Placement placement
     if memory.get() == NULL:
         raise RuntimeError(f"{role_of(argument)} is a Buffer that has been closed.")
     pack_address(argument, buffer.address, "a Buffer")
@@ -53,6 +54,9 @@ cdef inline int pack_buffer(Buffer buffer, Argument* argument) except -1:
         check(argument.work.enter(), "launch")
         if (reason := why_unreachable(buffer, memory.get(), device, argument.work.is_capturing)) is not None:
             raise ValueError(f"{role_of(argument)} is {reason}")
+        if memory.get().reachable_from.load() != device:
+            check(locate(buffer.address, placement), "launch")
+            pack_address(argument, placement.on_device, "a Buffer")
     argument.work.use(move(memory))
     return 0
 

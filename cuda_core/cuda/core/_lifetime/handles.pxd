@@ -60,6 +60,7 @@ cdef extern from "_lifetime/context.hpp" namespace "cuda_core" nogil:
         cu.CUresult enter(ContextRef&)
 
     cu.CUresult primary_context(int device, ContextRef&)
+    vector[ContextRef] started_primary_contexts()
     cu.CUresult current_context(ContextRef&)
     cu.CUresult device_context(int device, ContextRef&)
     void choose_context(ContextRef&)
@@ -177,6 +178,7 @@ cdef extern from "_lifetime/memory.hpp" namespace "cuda_core" nogil:
         bool is_host
         bool is_managed
         int device
+        cu.CUdeviceptr on_device
 
     cu.CUresult locate(cu.CUdeviceptr, Placement&)
     bool is_reachable(cu.CUdeviceptr, Placement&, int device)

@@ -7,12 +7,14 @@ namespace cuda_core {
 CUresult locate(CUdeviceptr address, Placement& placement) {
     unsigned type = 0, is_managed = 0;
     int device = -1;
+    CUdeviceptr on_device = 0;
     CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
-                                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
-    void* values[] = {&type, &is_managed, &device};
-    CUDA_CORE_TRY(driver.cuPointerGetAttributes(3, names, values, address));
+                                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_DEVICE_POINTER};
+    void* values[] = {&type, &is_managed, &device, &on_device};
+    CUDA_CORE_TRY(driver.cuPointerGetAttributes(4, names, values, address));
     bool is_host = !is_managed && (!type || type == CU_MEMORYTYPE_HOST);
     placement = {type || is_managed, is_host, is_managed != 0, type || is_managed ? std::max(device, -1) : -1};
+    placement.on_device = is_host && on_device ? on_device : address;
     return CUDA_SUCCESS;
 }
 

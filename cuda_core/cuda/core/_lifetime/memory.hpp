@@ -12,6 +12,8 @@ struct Placement {
     bool is_host = false;
     bool is_managed = false;
     int device = -1;
+    // The address for kernels. It differs for host memory that was pinned in place, on systems such as WSL.
+    CUdeviceptr on_device = 0;
 };
 CUresult locate(CUdeviceptr address, Placement& placement);
 

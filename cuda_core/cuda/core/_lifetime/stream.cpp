@@ -217,7 +217,12 @@ CUresult borrow_stream(CUstream handle, PyObject* owner, StreamRef& stream) {
     if ((stream = find_own(handle))) return CUDA_SUCCESS;
     CUcontext context_handle;
     ContextRef context;
-    CUDA_CORE_TRY(driver.cuStreamGetCtx(handle, &context_handle));
+    if (CUresult refusal = driver.cuStreamGetCtx(handle, &context_handle)) {
+        // From CUDA 12.5 to 12.9, this form of the call refuses a green context's stream.
+        CUgreenCtx green = nullptr;
+        if (refusal != CUDA_ERROR_NOT_SUPPORTED || driver.cuStreamGetGreenCtx(handle, &green) || !green) return refusal;
+        CUDA_CORE_TRY(driver.cuCtxFromGreenCtx(&context_handle, green));
+    }
     CUDA_CORE_TRY(find_context(context_handle, context));
     if (!context) return CUDA_ERROR_INVALID_HANDLE;
     any_shared_stream.store(true, std::memory_order_relaxed);

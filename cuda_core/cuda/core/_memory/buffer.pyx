@@ -371,7 +371,8 @@ cdef str why_unreachable(Buffer buffer, MemoryBox* box, int device, bint is_capt
     if not placement.is_known and (is_capturing if buffer.resource is None else buffer.is_device_accessible):
         return None  # A graph's own allocations have no memory behind them until it runs.
     if is_reachable(buffer.address, placement, device):
-        if placement.is_known and (placement.is_host or placement.is_managed or placement.device == device):
+        is_same = not placement.is_host or placement.on_device == buffer.address
+        if placement.is_known and is_same and (placement.is_host or placement.is_managed or placement.device == device):
             box.reachable_from.store(device)  # Peer access is not remembered, as it can be revoked.
         return None
     if not placement.is_known:

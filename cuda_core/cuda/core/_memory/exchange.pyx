@@ -26,6 +26,8 @@ cdef DLDevice device_of(Buffer buffer) except *:
     if buffer.plain_device:
         return DLDevice(DEVICE_CUDA, buffer.plain_device - 1)
     if not buffer.is_device_accessible:
+        if not buffer.is_host_accessible:
+            raise BufferError("Neither the host nor a device can access this buffer, so DLPack cannot describe it.")
         return DLDevice(DEVICE_CPU, 0)
     if buffer.is_managed:
         return DLDevice(DEVICE_CUDA_MANAGED, 0)

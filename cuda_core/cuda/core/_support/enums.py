@@ -46,6 +46,7 @@ class CompilerBackendType(StrEnum):
     """The library that compiles or links."""
 
     NVRTC = "NVRTC"
+    NVCC = "nvcc"
     NVVM = "NVVM"
     NVJITLINK = "nvJitLink"
     DRIVER = "driver"

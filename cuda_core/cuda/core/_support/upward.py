@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from cuda.core._views import arguments as arguments
     from cuda.core._views import creation as creation
     from cuda.core._views import filling as filling
+    from cuda.core._views import pinning as pinning
     from cuda.core._views import tensor_map as tensor_map
     from cuda.core._views import transfer as transfer
     from cuda.core.graph import _builder as _builder
@@ -44,6 +45,7 @@ _PACKAGES = {
     "limits": "_launch",
     "old_pickles": "_compiler.probing",
     "pictures": "_display",
+    "pinning": "_views",
     "pool": "_memory.resources",
     "registry": "_memory.ipc",
     "tables": "_display",

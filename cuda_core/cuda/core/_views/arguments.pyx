@@ -3,6 +3,7 @@
 cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport uint32_t
+from libc.string cimport memcpy
 
 from cuda.core._arrays.adapter cimport Adapter, Glance
 from cuda.core._arrays.array cimport Bytes
@@ -16,7 +17,7 @@ from cuda.core._arrays.readers cimport is_array
 from cuda.core._code.kernel cimport Kernel
 from cuda.core._code.plan cimport ARRAY, POINTER, RECORD, UNKNOWN, UNKNOWN_RECORD, WORD, Parameter
 from cuda.core._driver.runtime cimport check
-from cuda.core._launch.packer cimport Argument, Packer, check_alignment, mismatch, pack_address, role_of
+from cuda.core._launch.packer cimport Argument, Packer, check_alignment, mismatch, role_of
 from cuda.core._launch.scalars cimport pack_parts
 from cuda.core._launch.values cimport record_difference, value_packer
 from cuda.core._lifetime.handles cimport Placement, Submission, is_reachable, locate
@@ -129,6 +130,7 @@ cdef int pack_by_value(array, Argument* argument) except -1:
 
 cdef int pack_array(TrackedArray array, str noun, Argument* argument) except -1:
     cdef Parameter* parameter = argument.parameter
+    cdef size_t address = array.address
     cdef bint is_shaped = parameter.kind == ARRAY
     if not is_shaped and not takes_address(parameter):
         advice = "Check the order of the arguments. To pass its value, read that on the host first."
@@ -150,8 +152,9 @@ cdef int pack_array(TrackedArray array, str noun, Argument* argument) except -1:
     if array.layout.volume:
         check_alignment(argument, array.address)
         if array.device.kind != DEVICE_CUDA or array.device.id != argument.work.context.device:
-            check_reach(array, noun, argument)
-    return 0 if is_shaped else pack_address(argument, array.address, "an array")
+            address = address_in_reach(array, noun, argument)
+    memcpy(argument.destination, &address, sizeof(address))  # It comes first in a parameter with a shape too.
+    return 0
 
 
 cdef int check_elements(TrackedArray array, str noun, Argument* argument) except -1:
@@ -200,13 +203,18 @@ cdef bint can_hold_structs(TrackedArray array, Argument* argument) except -1:
     return row % argument.parameter.pointee_size == 0
 
 
-cdef int check_reach(TrackedArray array, str noun, Argument* argument) except -1:
-    cdef Placement placement
+cdef size_t address_in_reach(TrackedArray array, str noun, Argument* argument) except? 0:
+    cdef Placement placement, end
+    cdef Bytes covered = array.covered()
     cdef int device = argument.work.context.device
     check(argument.work.enter(), "launch")
     check(locate(array.address, placement), "launch")
     if (placement.is_known or array.device.kind == DEVICE_CPU) and is_reachable(array.address, placement, device):
-        return 0
+        for byte in (covered.address, covered.address + covered.size - 1) if placement.is_host else ():
+            check(locate(byte, end), "launch")
+            if not is_reachable(byte, end, device):
+                raise ValueError(f"{role_of(argument)} is {array.phrase(noun)} of which only a part is pinned.")
+        return placement.on_device
     where = "in pageable host memory" if array.device.kind == DEVICE_CPU else f"on device {array.device.id}"
     raise ValueError(
         f"{role_of(argument)} is {array.phrase(noun)} {where}, which device {device} cannot reach. "

@@ -1,5 +1,6 @@
 """Our side of DLPack's C exchange API, through which other libraries take and make views without Python calls."""
 
+from cpython.exc cimport PyErr_SetObject
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_New
 from cpython.ref cimport Py_INCREF
@@ -27,23 +28,33 @@ def set_view_type(cls: type) -> None:
     view_type = cls
 
 
+cdef int need(const void* pointer) except -1:
+    if pointer == NULL:
+        raise RuntimeError("A function of DLPack's exchange API was given a null pointer.")
+    return 0
+
+
 cdef int current_stream(int32_t device_kind, int32_t device_id, void** out) except -1:
     """We have no current stream, so we name the legacy one, and make pending work visible there on export."""
+    need(out)
     out[0] = NULL
     return 0
 
 
 cdef int describe(PyObject* array, DLTensor* out) except -1:
+    need(array), need(out)
     (<TrackedArray?><object>array).describe(out)
     return export_for_good(<TrackedArray>array)
 
 
 cdef int to_managed(PyObject* array, DLManagedTensorVersioned** out) except -1:
+    need(array), need(out)
     out[0] = export_managed(<TrackedArray?><object>array, ANY_STREAM)
     return 0
 
 
 cdef int from_managed(DLManagedTensorVersioned* managed, PyObject** out) except -1:
+    need(managed), need(out)
     view = view_type.__new__(view_type)
     read_managed(managed, view)
     Py_INCREF(view)
@@ -53,6 +64,7 @@ cdef int from_managed(DLManagedTensorVersioned* managed, PyObject** out) except 
 
 cdef int allocate(DLTensor* like, DLManagedTensorVersioned** out, void* context, DLSetError fail) noexcept with gil:
     try:
+        need(like), need(out)
         dtype = dtype_of(pack_element(like.dtype))
         shape = layout_from_c(like.ndim, like.shape, NULL, dtype.itemsize).shape
         if like.device.kind == DEVICE_CPU:
@@ -65,10 +77,14 @@ cdef int allocate(DLTensor* like, DLManagedTensorVersioned** out, void* context,
         return to_managed(<PyObject*>view, out)
     except Exception as error:
         kind, message = type(error).__name__.encode(), str(error).encode()
-        out[0] = NULL
+        if out:
+            out[0] = NULL
         if fail:
             fail(context, kind, message)
-        return -1
+            return -1
+        failure = error
+    PyErr_SetObject(type(failure), failure)
+    return -1
 
 
 cdef DLPackExchangeAPI table

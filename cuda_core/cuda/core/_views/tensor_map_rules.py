@@ -30,7 +30,8 @@ class TensorMapDescriptorOptions:
     Args:
         box_dim: The elements that one copy spans on each axis, from 1 to 256.
         element_strides: Copy only every n-th of those, with n from 1 to 8.
-        data_type: A dtype or `TensorMapDataType` of the array's item size, to use instead of its own.
+        data_type: A dtype or `TensorMapDataType` of the array's item size, to use instead of its own. An array
+            of bytes takes any.
         interleave: The channel grouping of layouts such as NC/8HWC8.
         swizzle: How rows are permuted in shared memory, to avoid bank conflicts.
         l2_promotion: The size of the reads that fill the L2 cache.
@@ -57,16 +58,18 @@ class Tensor:
     """What every kind of tensor map says of its array. Making one checks the rules that they share."""
 
     def __init__(self, view: Any, element: str, options: TensorMapDescriptorOptions, least_rank: int) -> None:
-        self.options, self.shape, self.itemsize = options, view.shape, view._layout.itemsize
-        self.rank = len(self.shape)
-        self.data_type = _data_type(options.data_type, element, self.itemsize)
+        layout = view._layout
+        self.data_type, self.itemsize = _data_type(options.data_type, element, layout.itemsize)
+        if self.itemsize != layout.itemsize:  # Bytes, whose last axis is taken in groups.
+            layout = layout.repacked(self.itemsize, view.ptr)
+        self.options, self.shape, self.rank = options, layout.shape, len(layout.shape)
         self.alignment = 32 if options.interleave == TensorMapInterleave.INTERLEAVE_32B else 16
         least_rank = 3 if options.interleave else least_rank
         if not least_rank <= self.rank <= 5:
             raise ValueError(f"This kind of tensor map needs rank {least_rank} to 5, but the shape is {self.shape}.")
         as_integers("shape", self.shape, 1, 2**32)
         self.check_address(view.ptr)
-        self.byte_strides = self._byte_strides(view.strides)
+        self.byte_strides = self._byte_strides(layout.strides)
         steps = zip(self.shape, (*self.byte_strides, self.itemsize), strict=True)
         self.size_bytes = self.itemsize + sum((extent - 1) * stride for extent, stride in steps)
         self.element_strides = self.per_axis("element_strides", options.element_strides or (1,) * self.rank)
@@ -135,7 +138,7 @@ class Tensor:
         return channels, as_integer("pixels_per_column", pixels, least_pixels, 1024)
 
 
-def _data_type(given: object, element: str, itemsize: int) -> TensorMapDataType:
+def _data_type(given: object, element: str, itemsize: int) -> tuple[TensorMapDataType, int]:
     if not isinstance(given, TensorMapDataType):
         name = given if isinstance(given, str) and given.upper() in TensorMapDataType.__members__ else None
         name = (name or (element if given is None else str(as_dtype(given)))).upper()
@@ -146,9 +149,9 @@ def _data_type(given: object, element: str, itemsize: int) -> TensorMapDataType:
             )
         given = TensorMapDataType[name]
     size = int("".join(filter(str.isdigit, given.name))) // 8
-    if size != itemsize:
+    if itemsize not in (1, size):
         raise ValueError(f"data_type {given.name} has {size} bytes, but the array's elements have {itemsize}.")
-    return given
+    return given, size
 
 
 publish(TensorMapDescriptorOptions)

@@ -1,6 +1,6 @@
 """Monitor and manage the machine's GPUs through NVML, which is loaded by the first call that needs it."""
 
-from cuda.core.system import exceptions
+from cuda.core.system import _requirement, exceptions  # noqa: F401
 from cuda.core.system import typing as typing
 from cuda.core.system._device import Device
 from cuda.core.system._links import NvlinkInfo
@@ -18,7 +18,7 @@ from cuda.core.system._machine import (
 from cuda.core.system.exceptions import *  # noqa: F403
 
 CUDA_BINDINGS_NVML_IS_COMPATIBLE = True
-"""Always true: every cuda-bindings release that this package accepts has the NVML calls that it needs."""
+"""Always true: with a cuda-bindings that lacks NVML, importing this package says what to install."""
 
 __all__ = [
     "CUDA_BINDINGS_NVML_IS_COMPATIBLE",

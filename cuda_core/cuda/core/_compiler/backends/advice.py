@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Container, Iterator, Sequence
+from glob import glob
 
 from cuda.core._code import source_text
 
@@ -36,11 +37,27 @@ _TOOLKIT_HEADER = re.compile(
     r"(?:cuda|cub|thrust|nv|crt|cooperative_groups)/.*"
     r"|(?:cuda_(?:fp\d+|bf16|runtime\w*|pipeline\w*|awbarrier\w*)|cooperative_groups|mma|cuComplex|vector_\w+)\.h"
 )
+_HOST_CODE = re.compile(
+    r"not allowed in JIT mode|not supported when compiling with NVRTC|NVRTC does not support"
+    r'|/(?:thrust|cub)/\S+\(\d+\): (?:catastrophic )?error: (?:namespace "std"|identifier|cannot open)'
+)
 # This finds the names that may lack a header. If the type of a kernel's first parameter is unknown, NVRTC reads the
 # kernel as a variable, and the type's name is then only in the line of source that the log quotes.
 _SUSPECTS = re.compile(
     r'"(\w+)" is undefined|(?:does not apply here|incomplete type|or namespace name|"std" has no member).*\n(.*)'
 )
+
+
+def needs_host_compiler(log: str) -> bool:
+    """Whether NVRTC refused a source for its host code or its host headers, and not for a mistake."""
+    if found := _MISSING.search(log):
+        name = found[1]
+        is_system_header = any(
+            os.path.isfile(f"{folder}/{name}") for folder in ("/usr/include", *glob("/usr/include/c++/*"))
+        )
+        if is_system_header or _HOST_HEADER.fullmatch(name) or _HOST_LIBRARY.fullmatch(name):
+            return True
+    return bool(_HOST_CODE.search(log))
 
 
 def hints(log: str, source: str, included: Container[str], folders: Sequence[str], major: int) -> Iterator[str]:
@@ -66,7 +83,7 @@ def hints(log: str, source: str, included: Container[str], folders: Sequence[str
 
 
 def _missing_header(name: str, folders: Sequence[str], major: int) -> Iterator[str]:
-    host_only = "is for host code. Give only the kernels here, and launch them from Python."
+    host_only = "is for host code, which only nvcc compiles."
     if name.startswith("curand_"):
         yield f'<{name}> comes with cuRAND: pip install "cuda-toolkit[curand]=={major}.*", and start Python again.'
     elif library := _HOST_LIBRARY.fullmatch(name):

@@ -11,7 +11,7 @@ from cuda.core._compiler.backends.backend import Backend, OwnedHandle, Result
 from cuda.core._compiler.flags import given, table
 from cuda.core._compiler.linker import Linker
 from cuda.core._compiler.linker_options import LinkerOptions
-from cuda.core._compiler.program_options import ProgramOptions
+from cuda.core._compiler.program_options import ProgramOptions, one_arch
 from cuda.core._support.enums import CompilerBackendType
 
 _SHARED_OPTIONS = {field.name for field in table(LinkerOptions)} - {"numba_debug"}
@@ -23,6 +23,7 @@ class PtxBackend(Backend):
 
     def __init__(self, code: str, options: ProgramOptions) -> None:
         super().__init__(code, options)
+        one_arch(options)
         self.kind = Linker.which_backend()
         self.library = "nvJitLink" if self.kind is CompilerBackendType.NVJITLINK else None
         self._users_linker: Linker | None = None  # The linker whose handle the user has read.

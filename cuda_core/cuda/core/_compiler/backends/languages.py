@@ -15,9 +15,9 @@ def backend_class(code_type: str) -> type[Backend] | None:
     """Return the backend for a `code_type`. Each is imported on first use, so a program pays only for its own."""
     match code_type:
         case "c++":
-            from cuda.core._compiler.backends.nvrtc import NvrtcBackend
+            from cuda.core._compiler.backends.cpp import CppBackend
 
-            return NvrtcBackend
+            return CppBackend
         case "ptx":
             from cuda.core._compiler.backends.assembler import PtxBackend
 

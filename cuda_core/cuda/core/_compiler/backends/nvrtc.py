@@ -1,4 +1,4 @@
-"""Compile CUDA C++. The modules that run NVRTC are imported inside methods, because a hit in the cache needs none."""
+"""Compile with NVRTC. The modules that run it are imported inside methods, because a hit in the cache needs none."""
 
 import functools
 import os

@@ -1,5 +1,6 @@
 """Run NVRTC on a job, with the headers that the job needs."""
 
+import re
 from collections.abc import Sequence
 
 from cuda.core._compiler import toolkit
@@ -9,11 +10,15 @@ from cuda.core._compiler.backends.nvrtc_job import (
     BUNDLED_HEADERS,
     INCLUDE_PATH,
     MAKES_PCH,
+    OLD_DIALECT,
     PRE_INCLUDE,
     UNCACHEABLE,
+    USES_FILES,
     Job,
 )
 from cuda.core._compiler.headers import header_copies, includes, pch, pch_prefix, std_headers
+
+_REAL_ARCH = re.compile(r"^((?:-arch=|--gpu-architecture=)?)(?:sm|lto)_(?=\d+[a-z]?$)")
 
 
 def scan_headers(job: Job, toolkit_dirs: Sequence[str]) -> includes.Scan:
@@ -25,6 +30,11 @@ def scan_headers(job: Job, toolkit_dirs: Sequence[str]) -> includes.Scan:
     source = "\n".join([*job.flags, job.source])
     scan.follow(job.name, source, job.values(PRE_INCLUDE), beside_includer=beside)
     return scan
+
+
+def as_cpp14(flags: Sequence[str]) -> list[str]:
+    """The probe of types is C++14, which reads an older declaration the same way."""
+    return [flag[:-2] + "14" if OLD_DIALECT.match(flag) else flag for flag in flags]
 
 
 class Session:
@@ -75,6 +85,18 @@ class Session:
             # The user's own precompiled header may not have fitted into NVRTC's heap at the first attempt.
             return attempt(self.job.source, ()) if self.job.has(MAKES_PCH) and run.grow_pch_heap() else run
         return pch.compile_with(pch_prefix.Environment(self.job.name, flags, self.scan), self.job.source, attempt)
+
+    def quiet_flags(self) -> list[str]:
+        """The flags, changed so that no file is written and the assembler does not run."""
+        flags = [*std_headers.flags_for(self.supplied_names), *self.flags]
+        return [_REAL_ARCH.sub(r"\1compute_", flag) for flag in flags if not USES_FILES.match(flag)]
+
+    def parse(self, appendix: str, expressions: Sequence[str]) -> nvrtc_api.Run:
+        """Run only the front end, on the source followed by `appendix`."""
+        flags = [*as_cpp14(self.quiet_flags()), "--disable-warnings"]
+        if self.compiler.version >= (12, 9):
+            flags += ["--fdevice-syntax-only"]
+        return nvrtc_api.Run(self.create(self.job.source + appendix), flags, expressions)
 
     def result(self, run: nvrtc_api.Run, code: bytes, lowered: dict[str, str], types: str) -> Result:
         headers = self.scan.dependencies(toolkit=False) if self.scan.is_trackable else None

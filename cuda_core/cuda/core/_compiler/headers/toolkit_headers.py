@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from cuda.core._cache import default_cache
-
-SYSTEM_TOOLKIT = "/usr/local/cuda"
+from cuda.core._support.tools import SYSTEM_TOOLKIT
 
 # One header from each package: the runtime, CCCL, the compiler's own, and the part of the runtime that NVRTC lacks.
 _SAMPLES = ("cuda_fp16.h", "cuda/std/version", "crt/mma.h", "cuda_runtime.h")

@@ -7,6 +7,7 @@ run, which only parses.
 
 import re
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Protocol
 
 from cuda.core._cache import dependencies
 from cuda.core._code import kernel_facts
@@ -14,19 +15,33 @@ from cuda.core._code.elements import element_of
 from cuda.core._code.mangling import demangle, stable
 from cuda.core._code.type_record import Answer, Facts, KernelFacts
 from cuda.core._compiler.backends.nvrtc_api import Run
-from cuda.core._compiler.backends.nvrtc_job import USES_FILES
+from cuda.core._compiler.backends.nvrtc_job import OLD_DIALECT, USES_FILES
 from cuda.core._compiler.backends.nvrtc_session import Session
-from cuda.core._compiler.headers import std_headers
+from cuda.core._compiler.headers.includes import Scan
 from cuda.core._compiler.probing import kernel_scan, type_probe
 from cuda.core._compiler.probing.type_probe import Probe, Question
 
 MAX_ROUNDS = 12
 
-_OLD_DIALECT = re.compile(r"(--?std=)?c\+\+(03|11)$")
 _DEBUG = re.compile(r"-G$|--device-debug$")
 _LINKAGE = re.compile(r"--?(dlto|dlink-time-opt|gen-opt-lto|rdc|relocatable-device-code|dc|device-c)(=|$)")
-_REAL_ARCH = re.compile(r"^((?:-arch=|--gpu-architecture=)?)(?:sm|lto)_(?=\d+[a-z]?$)")
 _IDENTIFIER = re.compile(r"(?!_Z)[\w$]+")
+
+
+class Parsed(Protocol):
+    status: int
+    log: str
+
+    def lowered(self, expression: str) -> str: ...
+
+
+class Parser(Protocol):
+    """A compiler that can be asked for types: NVRTC's session, or nvcc's."""
+
+    scan: Scan
+
+    def parse(self, appendix: str, expressions: Sequence[str]) -> Parsed:
+        """Read the source followed by `appendix`, and find the symbol of each expression."""
 
 
 def run_with_probe(session: Session, names: Sequence[str]) -> tuple[Run, dict[str, Answer] | None]:
@@ -37,7 +52,7 @@ def run_with_probe(session: Session, names: Sequence[str]) -> tuple[Run, dict[st
     guesses = kernel_scan.guess_kernels(session.job.source).kernels
     if not names and not guesses:
         return session.run(names), {}
-    if not session.job.has(USES_FILES) and not session.job.has(_OLD_DIALECT):
+    if not session.job.has(USES_FILES) and not session.job.has(OLD_DIALECT):
         probe = Probe(map(Question, names), guesses)
         run = session.run(probe.expressions, probe.text)
         # The user must see the log that the source alone gives.
@@ -67,12 +82,12 @@ def complete(session: Session, run: Run, lowered: Mapping[str, str], answers: di
 
 def list_kernels(session: Session, names: Iterable[str]) -> Facts:
     """Find the kernels of LTO code, which only a compile to PTX shows."""
-    flags = [flag for flag in _quiet_flags(session) if not _LINKAGE.match(flag)]
+    flags = [flag for flag in session.quiet_flags() if not _LINKAGE.match(flag)]
     run = Run(session.create(session.job.source), [*flags, "-rdc=true"], list(names))
     return {} if run.status else kernel_facts.of_ptx(run.output("PTX"))
 
 
-def ask(session: Session, symbols: Iterable[str], lowered: Mapping[str, str]) -> dict[str, Answer]:
+def ask(session: Parser, symbols: Iterable[str], lowered: Mapping[str, str]) -> dict[str, Answer]:
     """Parse the source again, to learn the types that the kernels' symbols do not give. One run is usually enough."""
     symbols = [symbol for symbol in symbols if not _symbol_gives_types(symbol)]
     if not symbols:
@@ -85,7 +100,7 @@ def ask(session: Session, symbols: Iterable[str], lowered: Mapping[str, str]) ->
     return answers if dependencies.unchanged(session.scan.dependencies(toolkit=False)) else {}
 
 
-def _ask_about_hidden(session: Session, symbols: Sequence[str]) -> dict[str, Answer]:
+def _ask_about_hidden(session: Parser, symbols: Sequence[str]) -> dict[str, Answer]:
     """Ask about `extern "C"` kernels whose symbol does not name them, for a namespace, a macro or an overload."""
     unhide = _undefine(symbols)
     names = type_probe.names_from_clashes(_parse(session, unhide + type_probe.clashes(symbols), ()).log)
@@ -117,7 +132,7 @@ def _subjects(symbol: str, expression: str | None) -> list[str]:
     return [f"static_cast<void (*)({', '.join(each.spelling for each in function.parameters)})>({address})", address]
 
 
-def _ask(session: Session, subjects: Mapping[str, Sequence[str]], preface: str = "") -> dict[str, Answer]:
+def _ask(session: Parser, subjects: Mapping[str, Sequence[str]], preface: str = "") -> dict[str, Answer]:
     """Ask about each symbol through its `subjects`, in rounds, until each has an answer or nothing is left to try."""
     answers: dict[str, Answer] = {}
     nameless: set[str] = set()
@@ -168,20 +183,8 @@ def _may_instantiate(answer: Answer) -> int:
     return sum({1 << min(n, 63) for n in pointers})
 
 
-def _quiet_flags(session: Session) -> list[str]:
-    """The session's flags, changed so that no file is written and the assembler does not run."""
-    flags = [*std_headers.flags_for(session.supplied_names), *session.flags]
-    return [_REAL_ARCH.sub(r"\1compute_", flag) for flag in flags if not USES_FILES.match(flag)]
-
-
-def _parse(session: Session, appendix: str, expressions: Sequence[str]) -> Run:
-    """Run only the front end, on the source followed by `appendix`."""
-    # The probe is C++14, which reads an older declaration the same way.
-    flags = [flag[:-2] + "14" if _OLD_DIALECT.match(flag) else flag for flag in _quiet_flags(session)]
-    flags += ["--disable-warnings"]
-    if session.compiler.version >= (12, 9):
-        flags += ["--fdevice-syntax-only"]
-    return Run(session.create(session.job.source + _undefine(type_probe.KEYWORDS) + appendix), flags, expressions)
+def _parse(parser: Parser, appendix: str, expressions: Sequence[str]) -> Parsed:
+    return parser.parse(_undefine(type_probe.KEYWORDS) + appendix, expressions)
 
 
 def _has_only_plain_kernels(session: Session) -> bool:

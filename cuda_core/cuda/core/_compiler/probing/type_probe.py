@@ -215,6 +215,7 @@ def _prelude() -> str:
 
 
 _PRELUDE = _prelude()
+ANSWER_BODY = _prefixed("\nnamespace $ { template <class> __global__ void $answer() {} }\n")
 
 
 class Question(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from uuid import UUID, uuid4
 from weakref import WeakValueDictionary
 
+from cuda.core._driver.errors import CUDAError
 from cuda.core._execution.device import Device
 from cuda.core._memory.buffer import Buffer
 from cuda.core._memory.ipc import sharing
@@ -26,6 +27,10 @@ Pool = TypeVar("Pool", bound=ShareablePool)
 
 _registry: WeakValueDictionary[UUID, Any] = WeakValueDictionary()
 _registry_lock = threading.RLock()
+
+
+class WrongPoolError(CUDAError, ValueError):
+    """A buffer's descriptor was given to another pool than its own."""
 
 
 def require_shared(resource: Any) -> None:
@@ -132,7 +137,7 @@ def import_buffer(resource: Any, descriptor: IPCBufferDescriptor, stream: Any) -
     name, offset, size, wanted = descriptor._fields()
     given = resource.allocation_handle.uuid
     if wanted and given and wanted != given:
-        raise ValueError(f"The buffer belongs to the pool {wanted}, but mr is the pool {given}.")
+        raise WrongPoolError(f"The buffer belongs to the pool {wanted}, but mr is the pool {given}.")
     return sharing.import_buffer(resource, name, offset, size, stream)
 
 

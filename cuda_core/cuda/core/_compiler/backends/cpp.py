@@ -1,0 +1,112 @@
+"""CUDA C++ as people really write it. NVRTC goes first, and a refusal with a known remedy leads to another attempt."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from cuda.core._compiler import toolkit
+from cuda.core._compiler.backends.backend import OwnedHandle, Result
+from cuda.core._compiler.backends.nvrtc import NvrtcBackend
+from cuda.core._compiler.flags import DeviceArch
+from cuda.core._compiler.program_options import ProgramOptions
+from cuda.core._driver.errors import NVRTCError
+from cuda.core._support.enums import CompilerBackendType
+from cuda.core._support.lazy import LazyModule
+
+_advice = LazyModule("cuda.core._compiler.backends.advice")
+_build = LazyModule("cuda.core._compiler.nvcc.build")
+_installation = LazyModule("cuda.core._compiler.nvcc.installation")
+
+_LAUNCHES_KERNELS = re.compile(
+    r"device-side kernel launch could not be processed|requires separate compilation mode"
+    r"|Unresolved extern function '(__cudaCDP2|cuda[A-Z])"
+)
+_NEEDS_OWN_INSTRUCTIONS = re.compile(
+    r"not supported on \.target|is_not_supported_before_SM_\d+[af]|_is_only_supported_on_SM"
+)
+# Code that tests these macros compiles without them too, but to something slower, or to nothing.
+_ASKS_FOR_OWN_INSTRUCTIONS = re.compile(r"__CUDA_ARCH_(FEAT_|SPECIFIC__|FAMILY_SPECIFIC__)")
+_FIRST_WITH_OWN_INSTRUCTIONS = 90
+
+
+class CppBackend(NvrtcBackend):
+    def __init__(self, code: Any, options: ProgramOptions) -> None:
+        super().__init__(code, options)
+        if options.compiler == "nvcc":
+            self.kind = CompilerBackendType.NVCC
+
+    def describe(self, target: str, names: Sequence[str], compiler: toolkit.Compiler | None) -> Any:
+        request = super().describe(target, names, compiler)
+        if request is None or (compiler is None and self.options.compiler is None):
+            return request
+        if compiler is None:
+            return request, self.options.compiler
+        is_nvcc = self.options.compiler == "nvcc"
+        return request, _installation.identity() if is_nvcc else self.options.compiler, self._may_choose_arch()
+
+    def _may_choose_arch(self) -> bool:
+        return isinstance(self.options.arch, DeviceArch) and self.options.arch[-1:].isdigit()
+
+    def _build(self, target: str, names: Sequence[str], handle: OwnedHandle | None) -> Result:
+        if handle is None and _ASKS_FOR_OWN_INSTRUCTIONS.search(self.code) and (arch := self._own_arch()):
+            return self._with(arch=arch)._build(target, names, None)
+        try:
+            if self.options.compiler == "nvcc":
+                return _build.build(self._job(target), target, names)  # type: ignore[no-any-return]
+            return super()._build(target, names, handle)
+        except NVRTCError as error:
+            if handle is not None:
+                raise
+            refusal = error
+        return self._remedy(refusal, target, names)
+
+    def _remedy(self, error: NVRTCError, target: str, names: Sequence[str]) -> Result:
+        log = str(error)
+        if self.options.compiler != "nvcc" and _advice.needs_host_compiler(log):
+            if self.options.compiler is None:
+                return self._with_nvcc(error, target, names)
+        elif _LAUNCHES_KERNELS.search(log) and self.options.relocatable_device_code is None:
+            result = self._with(relocatable_device_code=True)._build(target, names, None)
+            return self._linked(result) if target == "cubin" else result
+        elif _NEEDS_OWN_INSTRUCTIONS.search(log) and (arch := self._own_arch()):
+            return self._with(arch=arch)._build(target, names, None)
+        elif "invalid value for --gpu-architecture" in log and (arch := self._older_arch()):
+            return self._with(arch=arch)._build(
+                "ptx" if "compute" in arch and target == "cubin" else target, names, None
+            )
+        raise error
+
+    def _with_nvcc(self, error: NVRTCError, target: str, names: Sequence[str]) -> Result:
+        try:
+            _installation.identity()
+        except RuntimeError as lack:
+            raise NVRTCError(f"{error}\nHost code and host headers need nvcc. {lack}", error.code) from None
+        return self._with(compiler="nvcc")._build(target, names, None)
+
+    def _with(self, **changes: Any) -> "CppBackend":
+        return CppBackend(self.code, dataclasses.replace(self.options, **changes))
+
+    def _own_arch(self) -> str | None:
+        """The architecture with the instructions that only this GPU has, unless the user has chosen one."""
+        arch = str(self.options.arch)
+        return f"{arch}a" if self._may_choose_arch() and int(arch[3:]) >= _FIRST_WITH_OWN_INSTRUCTIONS else None
+
+    def _older_arch(self) -> str | None:
+        """For a GPU newer than NVRTC. A cubin runs on later GPUs of its major version, and PTX on any."""
+        if not self._may_choose_arch():
+            return None
+        wanted = int(str(self.options.arch)[3:])
+        newest = max((n for n in toolkit.bindings("nvrtc").nvrtcGetSupportedArchs()[1] if n < wanted), default=None)
+        return newest and f"{'sm' if newest // 10 == wanted // 10 else 'compute'}_{newest}"
+
+    def _linked(self, result: Result) -> Result:
+        """The `Linker` adds the device runtime."""
+        from cuda.core._code import images
+        from cuda.core._code.object_code import ObjectCode
+        from cuda.core._compiler.linker import Linker
+
+        code = ObjectCode.from_cubin(result.code, name=str(self.options.name))
+        options = {"debug": self.options.debug, "lineinfo": self.options.lineinfo}
+        arch = (self._own_arch() if images.has_own_instructions(result.code) else None) or self.options.arch
+        return result._replace(code=Linker(code, options=options | {"arch": arch}).link("cubin")._read())

@@ -1,0 +1,1 @@
+"""nvcc, for C++ that has host code in it."""

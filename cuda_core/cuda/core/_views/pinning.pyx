@@ -1,0 +1,80 @@
+"""Pinning a host array where it is."""
+
+from libcpp.vector cimport vector
+
+cimport cuda_h as cu
+from cuda_h cimport driver
+
+from cuda.core._arrays.array cimport UNORDERED, Bytes
+from cuda.core._arrays.dlpack cimport DEVICE_CPU
+from cuda.core._arrays.readers cimport is_array
+from cuda.core._driver.runtime cimport check
+from cuda.core._execution.context cimport context_on
+from cuda.core._lifetime.handles cimport ContextRef, RelaxedScope, any_capture, started_primary_contexts
+from cuda.core._views.view cimport StridedMemoryView
+
+import contextlib
+from _thread import RLock
+
+from cuda.core._execution.device import Device
+from cuda.core._support.lazy import numpy
+
+cdef dict users = {}  # How many blocks have pinned each range, by its address and size.
+cdef list stranded = []  # Arrays that could not be unpinned, whose memory must then not be reused.
+cdef object lock = RLock()
+
+
+@contextlib.contextmanager
+def pinned(int device, array: Any) -> Iterator[Any]:
+    """The body of `Device.pin`."""
+    # The view keeps the array, and keeps NumPy from resizing it.
+    cdef StridedMemoryView view = StridedMemoryView.from_any_interface(
+        array if is_array(array) else numpy.asarray(memoryview(array)), UNORDERED)
+    if view.device.kind != DEVICE_CPU:
+        raise ValueError("Only an array in ordinary host memory can be pinned, and this one is the GPU's already.")
+    cdef Bytes covered = view.covered()
+    if not view.layout.volume:
+        yield array
+        return
+    begin(device, covered.address, covered.size, view.read_only)
+    try:
+        yield array
+    finally:
+        end(device, covered.address, covered.size, view)
+
+
+cdef int begin(int device, size_t address, size_t size, bint is_read_only) except -1:
+    cdef RelaxedScope scope
+    cdef unsigned flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
+    cdef cu.CUresult status
+    with lock:
+        if (address, size) not in users:
+            check(scope.enter(context_on(device, "Device.pin")), "Device.pin")
+            status = driver.cuMemHostRegister(<void*>address, size, flags)
+            if status != cu.CUDA_SUCCESS and is_read_only:  # Such as a file that is mapped for reading.
+                status = driver.cuMemHostRegister(<void*>address, size, flags | cu.CU_MEMHOSTREGISTER_READ_ONLY)
+            if status == cu.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED:
+                raise ValueError("Some of this array's memory is pinned already. Pin the whole once, and slice it.")
+            check(status, "Device.pin")
+        users[address, size] = users.get((address, size), 0) + 1
+    return 0
+
+
+cdef int end(int device, size_t address, size_t size, StridedMemoryView view) except -1:
+    cdef RelaxedScope scope
+    cdef vector[ContextRef] contexts = started_primary_contexts()
+    if any_capture():  # Nothing may wait for a device now, and the graph may have the array.
+        stranded.append(view)
+        raise RuntimeError("A stream is capturing a graph, so the array stays pinned. End the capture in the block.")
+    try:
+        for each in dict.fromkeys([device, *[context.get().device for context in contexts]]):
+            Device(each).sync()
+    finally:
+        with lock:
+            users[address, size] -= 1
+            if not users[address, size]:
+                del users[address, size]
+                check(scope.enter(context_on(device, "Device.pin")), "Device.pin")
+                driver.cuCtxSynchronize()  # The wait above may have been interrupted.
+                check(driver.cuMemHostUnregister(<void*>address), "Unpinning an array")
+    return 0
