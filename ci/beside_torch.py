@@ -28,11 +28,9 @@ def main() -> int:
                 *(each for name in extras for each in PROJECT["optional-dependencies"][name]),
             ]
             result = resolve([f"torch==2.{minor}.*", *ours])
-            chosen = [f"{name} {pins(result).get(name)}" for name in ("torch", "cuda-bindings", "cuda-toolkit")]
-            print(
-                f"2.{minor} [{','.join(extras)}]:",
-                result.stderr.strip()[-400:] if result.returncode else ", ".join(chosen),
-            )
+            chosen = [f"{name} {pins(result).get(name)}" for name in ("torch", "cuda-bindings")]
+            outcome = result.stderr.strip()[-400:] if result.returncode else ", ".join(chosen)
+            print(f"2.{minor} [{','.join(extras)}]: {outcome}")
             failures += bool(result.returncode)
     return bool(failures)
 

@@ -28,6 +28,7 @@ from cuda.core import (
     Stream,
     host_launch,
     launch,
+    ops,
 )
 
 MIB = 1 << 20
@@ -35,6 +36,11 @@ SOURCE = """
 __global__ void add(unsigned* total, const unsigned* amounts, int n) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i < n) total[i] += amounts[i] * %du;
+}"""
+SHAPED = """
+#include <cuda_core/array>
+template <class T> __global__ void copy(cuda_core::Array<const T, 1> x, cuda_core::Array<T, 1> y, int n) {
+    if (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n) y(i) = x(i);
 }"""
 LENGTHS = (1, 100, 4096, 16384, 100_000)  # On both sides of the largest block that is cached.
 CACHED_FACTORS = 8
@@ -56,11 +62,37 @@ class Soak:
         self.kernels_run = kernels_run
         self.pools = [self.device.memory_resource, DeviceMemoryResource(self.device, {})]
         self.shared = self.compile(1, no_cache=False)
+        self.shaped = Program(SHAPED)
+        self.copy = ops.operator(self.copy_of)
         self.tallies: list[Counter[str]] = []
         self.failures: list[str] = []
 
     def compile(self, factor: int, no_cache: bool) -> tuple[Kernel, int]:
         return Program(SOURCE % factor, options={"no_cache": no_cache}).compile().get_kernel("add"), factor
+
+    def copy_of(self, op: ops.Op, x: ops.Operand, beyond: int) -> ops.Operand:
+        y = op.zeros(x.shape, x.dtype)
+        op.launch(self.shaped.kernel("copy", x.dtype), x, y, x.size + beyond, grid=x.size // 256 + 1, block=256)
+        return y
+
+    def shaped_round(self, rng: random.Random, stream: Stream) -> None:
+        """An operator, a batch, and now and then a bounds error, which must come to this thread."""
+        values = np.arange(rng.choice(LENGTHS), dtype="u4")
+        x, beyond = self.device.to_device(values, stream=stream), int(self.kernels_run and rng.random() < 0.1)
+        try:
+            y = self.copy(x[::-1], beyond)
+            stream.sync()
+        except IndexError:
+            if beyond:
+                return
+            raise
+        if beyond:
+            raise AssertionError("A bounds error was not raised.")
+        config, kernel = LaunchConfig.for_elements(x.size), self.shaped.kernel("copy", x.dtype)
+        with stream.batch() as batch:
+            x.fill(0, stream=batch)
+            launch(batch, config, kernel, y[::-1], x, x.size)
+        np.testing.assert_array_equal(x.to_numpy(), values * self.kernels_run)
 
     def work(self, seed: int, deadline: float) -> None:
         rng, tally = random.Random(seed), Counter[str]()
@@ -73,6 +105,7 @@ class Soak:
                         own = self.compile(rng.randrange(1, 2**31 if is_new else CACHED_FACTORS), no_cache=is_new)
                         tally["compiles" if is_new else "cached compiles"] += 1
                     self.one_round(rng, stream, *rng.choice([own, self.shared]))
+                    self.shaped_round(rng, stream)
                     self.shared = own  # Another thread is then the last to drop it.
                     tally["rounds"] += 1
         except Exception:

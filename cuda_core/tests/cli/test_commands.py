@@ -108,7 +108,7 @@ def test_compiled_ptx_compiles_on_to_a_cubin(command):
         ("k.cu -Dtile=", r"k\.cu\(\d\): error"),
         ("k.cu --arch 90", 'written like "sm_90"'),
         ("k.cu -k absent<int>", "absent"),
-        ("k.cu -o k.exe", r"\.cubin, \.ptx or \.ltoir"),
+        ("k.cu -o k.exe", r"\.cubin, \.fatbin, \.ptx or \.ltoir"),
         ("k.cu -o absent/k.cubin", "absent/k.cubin: No such file"),
         ("k.cu --arch compute_90 -o k.cubin", "compute_90 gives no cubin"),
         ("binary.cu", "NUL"),

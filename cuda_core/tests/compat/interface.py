@@ -27,7 +27,7 @@ def shortfalls(list_name: str) -> list[str]:
 def unexported_classes() -> dict[str, type]:
     classes = {}
     for module in pkgutil.walk_packages(cuda.core.__path__, "cuda.core."):
-        if not re.search(r"experimental|notebook|__main__", module.name):
+        if not re.search(r"experimental|notebook|__main__|\.ops\.", module.name):
             prefix = "system." if ".system." in module.name else ""
             for name, value in vars(importlib.import_module(module.name)).items():
                 if isinstance(value, type) and value.__module__.startswith("cuda.core"):

@@ -125,8 +125,8 @@ def test_memory_pinned_in_place_is_passed_by_the_devices_address(device, stream,
 @pytest.mark.extension
 def test_system_says_what_to_install():
     script = """
-        import importlib.metadata
-        importlib.metadata.version = lambda name: "13.0.3"
+        import cuda.bindings
+        cuda.bindings.__version__ = "13.0.3"
         import cuda.core.system
     """
     assert 'pip install "cuda-bindings>=13.3.1,<14"' in run_script(script, check=False).stderr

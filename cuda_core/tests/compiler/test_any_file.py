@@ -133,6 +133,20 @@ def test_options_headers_and_names_reach_nvcc_as_text(nvcc, tmp_path):
         Program(source, options=options | {"extra_flags": "--std=$(id)"}).compile()
 
 
+def test_a_hit_needs_the_same_nvcc_and_its_settings(nvcc, monkeypatch):
+    for value in (1111, 2222):
+        monkeypatch.setenv("NVCC_APPEND_FLAGS", f"-DVALUE={value}")
+        code = Program(HOST + "__global__ void k(int* x) { *x = VALUE; }", options=ARCH).compile("ptx").code
+        assert b"%d" % value in code
+
+
+@pytest.mark.parametrize("head", ["", HOST])
+def test_a_64_bit_dtype_is_the_compilers_own_int64_t(nvcc, device, head):
+    source = "#include <cstdint>\n#include <type_traits>\ntemplate <class S, class U> __global__ void k() {"
+    source += "static_assert(std::is_same<S, int64_t>::value && std::is_same<U, uint64_t>::value); }"
+    assert Program(head + source).kernel("k", np.int64, np.uint64).num_arguments == 0
+
+
 def test_lto_code_from_nvcc_links(nvcc):
     options = ARCH | {"link_time_optimization": True}
     code = Program(HOST + PLAIN, options=options).compile("ltoir")

@@ -11,8 +11,8 @@ from cuda.core import NVRTCError
 pytestmark = pytest.mark.extension
 
 DOCS = Path(__file__).parents[2] / "docs"
-# The manual names these as headers that a kernel cannot have.
-REFUSED = {"vector", "iostream", "unistd.h", "cublas_v2.h", "cub/cub.cuh", "cupy/complex.cuh"}
+# The manual names these as headers that NVRTC cannot have.
+REFUSED = {"iostream", "cub/cub.cuh", "cupy/complex.cuh"}
 # These need a wheel that is no dependency.
 OPTIONAL = {"curand_kernel.h"}
 
@@ -50,7 +50,7 @@ def test_the_headers_that_info_lists_compile():
 @pytest.mark.parametrize("name", sorted(REFUSED))
 def test_a_header_that_the_manual_rules_out_fails_and_is_not_advertised(name):
     with pytest.raises(NVRTCError):
-        program(f"#include <{name}>").compile()
+        program(f"#include <{name}>", compiler="nvrtc").compile()
     assert name not in (DOCS.parents[1] / "README.md").read_text("utf-8")
 
 

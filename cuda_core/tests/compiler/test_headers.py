@@ -88,13 +88,13 @@ def test_a_missing_header_says_where_it_was_looked_for(tmp_path):
         ("__global__ void k(const __grid_constant__ CUtensorMap m) {}", "CUtensorMap needs #include <cuda.h>."),
         ("#include <cfloat>\n__global__ void k(float* x, int half) { *x = FLT_MAX + half, absent; }", '"k.cu".'),
         ("__device__ float a = std::numeric_limits<float>::max();", "numeric_limits needs #include <limits>."),
-        ("#include <unistd.h>", "Give only the kernels here, and launch them from Python."),
-        ("#include <sys/time.h>", "Give only the kernels here, and launch them from Python."),
+        ("#include <unistd.h>", "is for host code, which only nvcc compiles."),
+        ("#include <sys/time.h>", "is for host code, which only nvcc compiles."),
         ("#include <complex>", "Kernels have <cuda/std/complex>, whose names are in cuda::std."),
         ('#include "mine.h"', "Add yours with include_path or headers."),
         ("int a\udcd7b;", "Line 1 has the byte b'\\xd7' outside a literal. Save it as UTF-8."),
-        ("#include <torch/extension.h>", "Give only the kernels here, and launch them from Python."),
-        ("#include <iostream>", "Give only the kernels here, and launch them from Python."),
+        ("#include <torch/extension.h>", "is for host code, which only nvcc compiles."),
+        ("#include <iostream>", "is for host code, which only nvcc compiles."),
         ("kernels/softmax.cu", "use Program.from_file."),
         ('/* é\n */ auto a = "é";\nint\xa0b;', "Line 3 has '\\xa0': no-break space."),
         ("__device__ int a = \\ \n 1;", "Line 1 has '\\\\ ': a space after its final backslash."),
@@ -104,7 +104,7 @@ def test_an_error_ends_with_its_cause_where_the_log_hides_that(source, hint):
     from cuda.core import NVRTCError
 
     with pytest.raises(NVRTCError) as error:
-        program(source, name="k.cu").compile()
+        program(source, name="k.cu", compiler="nvrtc" if source.startswith("#include") else None).compile()
     assert str(error.value).endswith(hint)
 
 
@@ -164,7 +164,7 @@ def test_a_missing_header_of_cudas_is_traced_to_its_wheel(name, advice, monkeypa
     bare = toolkit.load("nvrtc")._replace(include_dirs=())
     monkeypatch.setattr(toolkit, "load", lambda _: bare)
     with pytest.raises(NVRTCError) as error:
-        program(f"#include <{name}>", no_cache=True).compile()
+        program(f"#include <{name}>", no_cache=True, compiler="nvrtc").compile()
     assert advice in str(error.value)
     assert ("extra" in str(error.value)) == (name == "cuda_fp16.h")
 

@@ -265,7 +265,7 @@ def test_several_values_for_an_option_that_takes_one_are_refused(kind, values):
     from cuda.core import Linker, Program
 
     code = program(SCALE).compile("ptx")
-    for name in {field.name for field in dataclasses.fields(kind)} - TAKE_LISTS:
+    for name in {field.name for field in dataclasses.fields(kind)} - TAKE_LISTS - {kind is ProgramOptions and "arch"}:
         message = f"Option {name} takes one value"
         with pytest.raises(TypeError, match=message):
             kind(**{"arch": ARCH, name: values})

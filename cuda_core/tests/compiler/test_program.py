@@ -76,8 +76,8 @@ def test_a_debugger_can_find_the_source():
 
 
 def test_bad_targets_are_refused():
-    with pytest.raises(ValueError, match="fatbin"):
-        program(SCALE).compile("fatbin")
+    with pytest.raises(ValueError, match="object"):
+        program(SCALE).compile("object")
 
 
 def test_a_closed_program_refuses_to_compile():

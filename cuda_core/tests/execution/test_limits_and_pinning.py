@@ -74,6 +74,15 @@ def test_an_array_is_pinned_inside_its_blocks(device, stream):
         device.pin(device.empty(1, "f4", stream=stream)).__enter__()
 
 
+def test_a_capture_only_puts_off_the_unpinning(device, stream):
+    values = np.ones(1 << 18, "f4")
+    with stream.create_graph_builder().begin_building(), device.pin(values):
+        pass
+    for _ in range(2):
+        device.sync()
+    assert not is_pinned(values)
+
+
 @pytest.mark.gpu
 def test_the_block_ends_after_the_work(device, stream):
     values, add = np.zeros(4, "f4"), Program(ADD).kernel("add")

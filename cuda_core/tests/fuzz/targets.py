@@ -18,11 +18,12 @@ from arrays.producers import Producer
 from compiler.samples import SCALE, TEMPLATE, fatbin, program
 from cuda.core import Buffer, CUDAError, Device, DeviceMemoryResource, ObjectCode
 from cuda.core._cache import default_cache
-from cuda.core._code import images, kernel_facts, mangling, ptx, signature, source_text, type_record
+from cuda.core._code import images, kernel_facts, mangling, ptx, shapes, signature, source_text, type_record
 from cuda.core._compiler.headers import includes
 from cuda.core._compiler.probing import kernel_scan
 from cuda.core._execution import event
 from cuda.core._memory.ipc.descriptors import VirtualMemoryFabricBufferDescriptor
+from cuda.core.ops import _results
 from cuda.core.utils import StridedMemoryView
 from fuzz.mutations import EDGES, altered, overwritten, spliced
 
@@ -276,6 +277,34 @@ def dlpack_tensors(rng):
     del view
     assert producer.loans == []
     return is_accepted
+
+
+@target
+def shaped_types(rng):
+    """A damaged name yields a shape only if the launch path can write it within the parameter."""
+    symbol = (
+        "_Z1kN4cuda3std3__46mdspanIKfNS1_7extentsIiJLm3ELm18446744073709551615EEEENS1_13layout_strideE"
+        "NS1_16default_accessorIS3_EEEENS1_4spanIdLm4EEEN9cuda_core5ArrayIfLi2EEE"
+    )
+    words = ["Lm0E", "Lin1E", "Li99E", "Lm18446744073709551615E", "12layout_right", "S3_", *"JEInhfi"]
+    found = []
+    for cpp in mangling.demangle(spliced(rng, symbol, words)).parameters or []:
+        found += [(size, shaped.shape) for size in range(8, 72, 8) if (shaped := shapes.read(cpp, size))]
+    assert all(
+        shape.size() == size and len(shape.extents) <= 64 and min(shape.extents, default=0) >= -1
+        for size, shape in found
+    )
+    return bool(found)
+
+
+@target
+def tuning_files(rng):
+    row = {"status": "ok", "digest": "0f", "milliseconds": 1.5, "note": ""}
+    text = json.dumps({"format": "cuda.core tuning", "version": 1, "entries": {"name": {"[('N', 1)]": row}}})
+    entries = _results.read_file(spliced(rng, text, [*'{}[]",:-1e', "null", "NaN", "true", " "]).encode())
+    timed = [row for entry in (entries or {}).values() for row in entry.values() if row["status"] == "ok"]
+    assert all(0 <= row["milliseconds"] < math.inf for row in timed)
+    return entries is not None
 
 
 @target

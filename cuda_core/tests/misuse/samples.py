@@ -14,7 +14,7 @@ import numpy as np
 
 from arrays.producers import CudaInterface
 from cuda import core
-from cuda.core import checkpoint, graph, system, texture, utils
+from cuda.core import checkpoint, graph, ops, system, texture, utils
 from support import call, driver
 
 SOURCE = "__device__ int table[4]; __global__ void fill(void* out, int n, unsigned long long handle) { table[0] = n; }"
@@ -93,6 +93,16 @@ def unowned(w, resource):
     return int(call(driver.cuMemAllocAsync, 4, stream.handle))
 
 
+def filled_like(op, x, *, N):
+    return op.zeros(x.shape, x.dtype)
+
+
+def inside_an_operator(array):
+    seen = []
+    ops.operator(lambda op, x: seen.append(op))(array)
+    return seen
+
+
 def executable(node):
     return lambda w: (w[node], w.executable)[1][w[node]]
 
@@ -137,6 +147,13 @@ SAMPLES = {
     "cache": lambda w: filled(utils.InMemoryProgramCache()),
     "file_cache": lambda w: filled(utils.FileStreamProgramCache("cache")),
     "timing": lambda w: utils.Timing((1.0, 2.0)),
+    "operator": lambda w: ops.operator(ops.tune(N=[1])(filled_like)),
+    "tuned": lambda w: ops.tune(N=[1])(lambda stream, *, N: None),
+    "results": lambda w: (w.tuned(w.stream), w.tuned.results)[1],
+    "measurement": lambda w: w.results[0],
+    "inside": lambda w: inside_an_operator(w.device_array),
+    "op": lambda w: w.inside[0],
+    "operand": lambda w: w.op.empty(4, "f4"),
     # Arrays
     "layout": lambda w: utils.StridedLayout.dense((2, 8, 16), 4),
     "view": lambda w: utils.StridedMemoryView.from_buffer(w.buffer, (2, 8, 16), dtype=np.dtype("f4")),
@@ -298,6 +315,16 @@ ARGUMENTS = {
     "object_codes": lambda w, _: [w.code],
     "get_kernel:name Program:name": "fill",
     "variants": [()],
+    "template_arguments": [],
+    "pin:array": Sample("numpy"),
+    "function gradient:function": lambda w, _: filled_like,
+    "space": {"N": [1]},
+    "Operator:args": lambda w, _: [w.device_array],
+    "Tuned:args": [],
+    "first": Sample("stream"),
+    "Op.launch:args": lambda w, _: [w.operand, 1, 2],
+    "Op:grid Op:block": 1,
+    "Results:path": lambda w, _: written("results.json", "{}"),
     "get_global:name": "table",
     "Kernel:handle": lambda w, _: int(w.kernel.handle),
     "kernel_args args KernelNode.update:args": lambda w, _: [w.buffer, 1, 2],

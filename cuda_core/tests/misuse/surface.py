@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cuda import core
 from misuse.samples import HIDDEN, SAMPLES, World
 
-MODULES = [core, core.checkpoint, core.graph, core.system, core.texture, core.utils]
+MODULES = [core, core.checkpoint, core.graph, core.ops, core.system, core.texture, core.utils]
 # Python's own machinery. `__init__` goes with the constructor, and pickles are the fuzzers' business.
 INTERNAL = re.compile(
     "__(annotate|class_getitem|del|delattr|dict|getattribute|init|init_subclass|new|post_init|release_buffer|set_name"

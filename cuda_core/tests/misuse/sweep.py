@@ -28,7 +28,7 @@ UNCHECKED = r"((handle|ptr|dptr|dst|src|stream_ptr|stream)|deallocate of \w+ siz
 REFUSALS = "not constructed directly|comes from|does not implement|abstract|immutable|NumPy cannot read"
 # Where a fraction does no harm. Elsewhere Cython's conversion to a C integer would drop it without a word.
 FRACTIONS = (
-    r"\b(timeout_ms|max_size_bytes|backfill|others|array|mipmap_level_bias|m.._mipmap_level_clamp"
+    r"\b(timeout_ms|search|max_size_bytes|backfill|others|array|mipmap_level_bias|m.._mipmap_level_clamp"
     r"|DeviceArray\.fill value)="
 )
 TYPES_FOR_A_MEMBER = 3  # Of those that inherit it. The others get only the right arguments, in every state.
@@ -127,7 +127,7 @@ class Sweep:
                 ):
                     self.case = f"{member} {text}"
                     self.report("is taken for an integer")
-        if not reached:
+        if not reached and str(member) != "Operator.torch_op":  # ops/test_torch.py has the tensors that it needs.
             self.case = str(member)
             self.report(f"is not reached: {failure}")
 

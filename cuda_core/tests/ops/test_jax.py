@@ -1,13 +1,14 @@
 """Operators in JAX."""
 
 import ctypes
+import re
 import struct
 import sys
 
 import numpy as np
 import pytest
 
-from cuda.core import LaunchConfig, launch, ops
+from cuda.core import LaunchConfig, Program, launch, ops
 from ops import kit
 from support import gpu_library, import_library, run_script
 
@@ -128,6 +129,15 @@ def test_a_call_is_named_by_its_content_in_any_process(jax):
     """
     first, second = (run_script(script.replace("ORDER", order)).stdout.splitlines() for order in ("1, 2", "2, 1"))
     assert first == second[::-1] and len({line.split()[1] for line in first}) == 2
+
+
+def test_two_copies_of_one_code_are_two_calls(jax):
+    def traced():
+        kernel = Program("__constant__ float c; __global__ void k(float* y) { *y = c; }").kernel("k")
+        copy = ops.operator(lambda op, x: (y := op.empty(1, "f4"), op.launch(kernel, y, grid=1, block=1))[0])
+        return re.findall(r"[0-9a-f]{64}-\d+", str(jax.make_jaxpr(copy)(W)))
+
+    assert traced() != traced()
 
 
 def test_what_jax_cannot_do_says_what_to_do(jax, stream):

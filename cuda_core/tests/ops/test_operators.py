@@ -6,7 +6,7 @@ import struct
 import numpy as np
 import pytest
 
-from cuda.core import LaunchConfig, launch, ops
+from cuda.core import LaunchConfig, Program, launch, ops
 from ops import kit
 from support import gpu_library, run_script, spin
 
@@ -111,6 +111,16 @@ def test_the_launch_that_reaches_the_driver(fake, stream, make):
     fake.clear_calls()
     assert kit.scale_rows(x[:0], w, 2).shape == (0, 70)
     assert "cuLaunchKernelEx" not in fake.calls()
+
+
+@pytest.mark.fake
+def test_an_input_that_is_copied_is_the_same_memory_for_each_parameter(fake, make):
+    source = "#include <cuda_core/array>\n__global__ void k(cuda_core::Array<const float, 1>, const float*) {}"
+    kernel = Program(source).kernel("k")
+    twice = ops.operator(lambda op, x: op.launch(kernel, x, x, grid=1, block=1))
+    twice(x := make(4, 1)[::2, 0])
+    first, second = (struct.unpack_from("Q", each)[0] for each in fake.last_launch.arguments)
+    assert first == second != x.ptr
 
 
 def test_zeros_and_a_capture_on_the_arrays_own_stream(stream, make):

@@ -144,6 +144,8 @@ def test_the_function_is_the_fake_implementation(torch):
     found = (y, *torch.autograd.grad(y.sum(), (x, w)))
     assert [(each.shape, each.dtype) for each in found] == [(shape, x.dtype) for shape in ((3,), (3, 6), (6,))]
     assert kit.tuned_scale_rows()(x, w, 1).shape == (3, 6)
+    picky = ops.operator(ops.tune(BLOCK=["nothing", 32])(lambda op, x, w, *, BLOCK: kit.scaled(op, x, w, 1.0, BLOCK)))
+    assert picky(x, w).shape == (3, 6)
 
 
 def test_a_first_call_under_torch_compile_is_one_graph_for_every_shape(torch):

@@ -150,6 +150,18 @@ def test_only_what_is_new_is_measured(tuned, program, x, measured):
     assert len(measured) == 7
 
 
+def test_a_constant_that_a_helper_names_is_part_of_the_code(stream, x, measured):
+    def tuned_with(size):
+        def helper(n):
+            return n * size
+
+        return ops.tune(N=[1])(lambda stream, x, *, N: helper(N))
+
+    for size in (-7, -7, -8):
+        tuned_with(size)(stream, x)
+    assert len(measured) == 2
+
+
 def test_candidates_compile_side_by_side(tuned, x, monkeypatch):
     from cuda.core._compiler import workers
 

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 from cuda.core._support.lazy import numpy
 
+INT64 = "long long /* int64_t */"  # It must be the compiler's own int64_t, so for nvcc this text becomes "long".
 _FP8 = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float8_e8m0fnu": "e8m0"}
 # The C++ type for each dtype, and the header that declares it.
 CPP_TYPES: dict[str, tuple[str, str | None]] = {
     "bool": ("bool", None),
     "int8": ("signed char", None),
     "uint8": ("unsigned char", None),
-    **{f"int{bits}": (name, None) for bits, name in {16: "short", 32: "int", 64: "long long"}.items()},
-    **{f"uint{bits}": (f"unsigned {name}", None) for bits, name in {16: "short", 32: "int", 64: "long long"}.items()},
+    **{f"int{bits}": (name, None) for bits, name in {16: "short", 32: "int", 64: INT64}.items()},
+    **{f"uint{bits}": (f"unsigned {name}", None) for bits, name in {16: "short", 32: "int", 64: INT64}.items()},
     "float16": ("__half", "cuda_fp16.h"),
     "bfloat16": ("__nv_bfloat16", "cuda_bf16.h"),
     "float32": ("float", None),

@@ -10,17 +10,19 @@ from cuda.core._arrays.dlpack cimport DEVICE_CPU
 from cuda.core._arrays.readers cimport is_array
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport context_on
-from cuda.core._lifetime.handles cimport ContextRef, RelaxedScope, any_capture, started_primary_contexts
+from cuda.core._lifetime.handles cimport (
+    AFTER_WORK, ContextRef, MemoryBox, MemoryRef, PythonBox, RelaxedScope, any_capture, started_primary_contexts,
+)
 from cuda.core._views.view cimport StridedMemoryView
 
 import contextlib
 from _thread import RLock
 
+from cuda.core._driver.errors import CUDAError
 from cuda.core._execution.device import Device
 from cuda.core._support.lazy import numpy
 
 cdef dict users = {}  # How many blocks have pinned each range, by its address and size.
-cdef list stranded = []  # Arrays that could not be unpinned, whose memory must then not be reused.
 cdef object lock = RLock()
 
 
@@ -61,20 +63,46 @@ cdef int begin(int device, size_t address, size_t size, bint is_read_only) excep
 
 
 cdef int end(int device, size_t address, size_t size, StridedMemoryView view) except -1:
-    cdef RelaxedScope scope
     cdef vector[ContextRef] contexts = started_primary_contexts()
-    if any_capture():  # Nothing may wait for a device now, and the graph may have the array.
-        stranded.append(view)
-        raise RuntimeError("A stream is capturing a graph, so the array stays pinned. End the capture in the block.")
+    cdef MemoryRef later
+    if any_capture():  # Nothing may wait for a device now, so the unpinning follows the work instead.
+        later.reset(new MemoryBox(address, size, AFTER_WORK))
+        later.get().owner.reset(new PythonBox(Unpinner(device, address, size, view)))
+        for context in contexts:
+            later.get().keep_for(context)
+        return 0
     try:
         for each in dict.fromkeys([device, *[context.get().device for context in contexts]]):
             Device(each).sync()
     finally:
-        with lock:
-            users[address, size] -= 1
-            if not users[address, size]:
-                del users[address, size]
-                check(scope.enter(context_on(device, "Device.pin")), "Device.pin")
-                driver.cuCtxSynchronize()  # The wait above may have been interrupted.
-                check(driver.cuMemHostUnregister(<void*>address), "Unpinning an array")
+        unpin(device, address, size)
     return 0
+
+
+cdef int unpin(int device, size_t address, size_t size) except -1:
+    with lock:
+        users[address, size] -= 1
+        if not users[address, size]:
+            del users[address, size]
+            try:
+                unregister(device, address)
+            except CUDAError:  # The program cannot repeat this, and the memory is about to be reused.
+                unregister(device, address)
+                raise
+    return 0
+
+
+cdef int unregister(int device, size_t address) except -1:
+    cdef RelaxedScope scope
+    check(scope.enter(context_on(device, "Device.pin")), "Device.pin")
+    if not any_capture():  # The wait before this may have been interrupted.
+        check(driver.cuCtxSynchronize(), "Unpinning an array")
+    return check(driver.cuMemHostUnregister(<void*>address), "Unpinning an array")
+
+
+class Unpinner:
+    def __init__(self, device: int, address: int, size: int, view: StridedMemoryView) -> None:
+        self.pinned, self.view = (device, address, size), view
+
+    def __del__(self) -> None:
+        unpin(self.pinned[0], self.pinned[1], self.pinned[2])

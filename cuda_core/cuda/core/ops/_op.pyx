@@ -1,4 +1,3 @@
-# cython: binding=True
 """What an operator's function sees: `op`, and arrays that have only a shape and a dtype."""
 
 cimport cython

@@ -91,11 +91,9 @@ class Operator:
 
     def torch_op(self, *args: Any, **kwargs: Any) -> Any:
         """Return the entry of `torch.ops` that stands for a call with these arguments, as `opcheck` needs."""
-        from cuda.core.ops import _torch
-
         values = self._bind(args, kwargs)
         library, positions = self._function.sort(values, _find_library)
-        if not isinstance(library, _torch.Torch):
+        if library is None or library.name != "torch":
             raise TypeError("torch_op needs arguments with torch tensors among them.")
         return library.overload(self, values, positions).op
 

@@ -50,6 +50,7 @@ cdef extern from "ops/xla_handler.hpp" namespace "cuda_core":
     void* handle_recordable_xla_call(void* frame)
 
 
+cdef dict copies_by_digest = {}
 cdef size_t STAND_IN_ADDRESS = 1ULL << 40
 
 
@@ -110,6 +111,9 @@ def register(str name, list steps not None, dict buffers not None, size_t buffer
             else:
                 content.append(packed.bytes[parameter.offset:parameter.offset + parameter.size])
     digest = hashlib.sha256(repr(content).encode()).hexdigest()
+    # Two copies of one code have variables of their own, so each gets a number.
+    copies = copies_by_digest.setdefault(digest, {})
+    digest += f"-{copies.setdefault(tuple([<size_t>known.kernel for known in recipe.steps]), len(copies))}"
     if not has_recipe(digest.encode()):
         recipe.name, recipe.buffer_count = name.encode(), buffer_count
         recipe.uses.reset(work.take().get())

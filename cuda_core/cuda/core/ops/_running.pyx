@@ -195,7 +195,8 @@ cdef class RunningOp(Op):
         return self.library.allocate(first._value, array.shape, array.dtype, is_zeroed, self.stream)
 
     cdef int queue(self, LaunchConfig config, Kernel kernel, tuple arguments) except -1:
-        cdef list values = list(arguments), copied = None
+        cdef list values = list(arguments)
+        cdef set copied = None
         cdef Operand array
         cdef Py_ssize_t index
         for index in range(len(arguments)):
@@ -206,21 +207,24 @@ cdef class RunningOp(Op):
             if array._name is None or index >= <Py_ssize_t>kernel.plan.parameters.size():
                 continue
             if self.needs_copy(array, &kernel.plan.parameters[index]):
+                copied = {*(copied or ()), array}
+        for index, value in enumerate(arguments if copied else ()):
+            if type(value) is Operand and value in copied:  # Each of its parameters must see the same memory.
+                array = <Operand>value
                 if array.dense is None:
                     array.dense = self.library.allocate(array._value, array.shape, array.dtype, False, self.stream)
                     self.library.copy(array.dense, array._value, self.stream)
                 values[index] = array.dense
-                if array._is_writable:
-                    copied = [*(copied or ()), (array, kernel.plan.parameters[index].is_const)]
         try:
             pools = self.library.has_graph_pools
             submit(self.stream, config, kernel, PySequence_Fast_ITEMS(values), len(values), pools)
-            for array, is_const in copied or ():
-                if not is_const:
+            for array in copied or ():
+                if array._is_writable:
                     self.library.copy(array._value, array.dense, self.stream)
         finally:
-            for array, _ in copied or ():
-                array.dense = None
+            for array in copied or ():
+                if array._is_writable:
+                    array.dense = None
         return 0
 
     cdef bint needs_copy(self, Operand array, const Parameter* parameter) except -1:

@@ -96,16 +96,17 @@ class OperatorTrials(Trials):
                 self.stream.wait(caller)
                 self._inputs[operand] = self._copy(self.device, operand._value)
             else:
-                self._inputs[operand] = self.device.to_device(_made_up(operand), stream=self.stream)
+                self._inputs[operand] = self.device.to_device(_made_up(operand, self._op), stream=self.stream)
         return self._inputs[operand]
 
 
-def _made_up(operand: Operand) -> Any:
-    """Values for an array that is traced or captured. Integers may be indices, so they are zero."""
-    if not is_inexact(operand.dtype):
+def _made_up(operand: Operand, op: Op) -> Any:
+    """Values for an array that is traced or captured. Beside floats, integers are likely to be indices."""
+    some = numpy.random.default_rng(operand._index).uniform(0.5, 1.5, 65_537)
+    is_index = not is_inexact(operand.dtype) and any(is_inexact(each.dtype) for each in op._inputs)
+    if is_index or operand.dtype.names:
         return numpy.zeros(operand.shape, operand.dtype)
-    some = numpy.random.default_rng(operand._index).uniform(0.5, 1.5, 65_537).astype(operand.dtype)
-    return numpy.resize(some, operand.shape)
+    return numpy.resize((some if is_inexact(operand.dtype) else some > 1).astype(operand.dtype), operand.shape)
 
 
 def is_inexact(dtype: Any) -> bool:

@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+from cuda.core._driver.errors import NVRTCError
 from cuda.core._support.lazy import LazyModule
 from cuda.core.ops import _running
 from cuda.core.ops._op import Op
@@ -72,7 +73,7 @@ class Tuned:
 
     def __call__(self, first: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(first, Op) and _running.only_follows_shapes(first):
-            return self._function(first, *args, **kwargs, **self._allowed(self._candidates, args, kwargs)[0])
+            return self._follow_shapes(first, args, kwargs)
         if self._key is None:
             key = _running.default_key((*args, *map(kwargs.get, sorted(kwargs))) if kwargs else args)
         else:
@@ -82,6 +83,20 @@ class Tuned:
             ranking = [*itertools.islice(self._passing(ranking, args, kwargs), 1)]
         choice = ranking[0] if ranking else self._choose(key, first, args, kwargs)
         return self._function(first, *args, **kwargs, **choice)
+
+    def _follow_shapes(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Any candidate that compiles gives the shapes of the results."""
+        errors = []
+        for choice in self._allowed(self._candidates, args, kwargs):
+            try:
+                return self._function(op, *args, **kwargs, **choice)
+            except NVRTCError as error:
+                errors.append(error)
+        raise errors[0]
+
+    @functools.cached_property
+    def _code(self) -> list[str]:
+        return _code_of(self._function, set())
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         bound = self.__signature__.bind(None, *args, **kwargs)
@@ -115,7 +130,7 @@ class Tuned:
             return dict(ranking[0])
 
     def _tune(self, label: str, candidates: list[Choice], trials: Any) -> list[Choice]:
-        text = repr((trials.device.name, self.__name__, _body(self._function), label))
+        text = repr((trials.device.name, self.__name__, self._code, label))
         name = hashlib.sha256(text.encode()).hexdigest()[:32]
         search = _search.Search(self.__name__, trials, candidates, self._results._read(name), self._budget)
         search.run()
@@ -183,6 +198,22 @@ def _by_name(function: Callable[..., Any], names: list[str], role: str) -> Calla
     if unknown := [name for name in wanted if name not in names]:
         raise TypeError(f"{role} has a parameter {unknown[0]}, but can only name {', '.join(names)}.")
     return lambda values: function(**{name: values[name] for name in wanted})
+
+
+def _code_of(function: Any, seen: set[Any]) -> list[str]:
+    """A function's code, with that of the helpers in its module that it names, and the constants that they name."""
+    seen.add(function)
+    found = [_body(function)]
+    try:
+        named = inspect.getclosurevars(function)
+    except ValueError:  # It names a variable that has no value yet.
+        return found
+    for name, value in sorted({**named.globals, **named.nonlocals}.items()):
+        if inspect.isfunction(value) and value.__module__ == function.__module__ and value not in seen:
+            found += _code_of(value, seen)
+        elif isinstance(value, int | float):
+            found.append(f"{name} = {value}")
+    return found
 
 
 def _body(function: Any) -> str:

@@ -1,10 +1,9 @@
 """Importing this checks for the NVML bindings, which only `cuda.core.system` needs."""
 
-from importlib.metadata import version
+from cuda.bindings import __version__ as _installed
 
 _NEEDED = {12: (12, 9, 8), 13: (13, 3, 1)}
 
-_installed = version("cuda-bindings")
 _numbers = tuple(int(part) for part in _installed.split(".")[:3] if part.isdecimal())
 if _numbers < (_needed := _NEEDED.get(_numbers[0], ())):
     raise ImportError(

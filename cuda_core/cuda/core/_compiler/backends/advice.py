@@ -38,9 +38,10 @@ _TOOLKIT_HEADER = re.compile(
     r"|(?:cuda_(?:fp\d+|bf16|runtime\w*|pipeline\w*|awbarrier\w*)|cooperative_groups|mma|cuComplex|vector_\w+)\.h"
 )
 _HOST_CODE = re.compile(
-    r"not allowed in JIT mode|not supported when compiling with NVRTC|NVRTC does not support"
+    r"(?:functions are|function is) not allowed in JIT mode|not supported when compiling with NVRTC|NVRTC does not support"
     r'|/(?:thrust|cub)/\S+\(\d+\): (?:catastrophic )?error: (?:namespace "std"|identifier|cannot open)'
 )
+_FIRST_COMPLAINT = re.compile(r"\): error.*|does not apply here")
 # This finds the names that may lack a header. If the type of a kernel's first parameter is unknown, NVRTC reads the
 # kernel as a variable, and the type's name is then only in the line of source that the log quotes.
 _SUSPECTS = re.compile(
@@ -57,7 +58,16 @@ def needs_host_compiler(log: str) -> bool:
         )
         if is_system_header or _HOST_HEADER.fullmatch(name) or _HOST_LIBRARY.fullmatch(name):
             return True
-    return bool(_HOST_CODE.search(log))
+    # After a mistake, NVRTC often reads the rest as the declaration of a host variable.
+    first = _FIRST_COMPLAINT.search(log)
+    return bool(_HOST_CODE.search(log) or (first and "host variables are not allowed" in first[0]))
+
+
+def nvcc_hints(log: str) -> Iterator[str]:
+    if found := re.search(r"fatal error: (.*?): No such file", log):
+        library = _HOST_LIBRARY.fullmatch(found[1])
+        wheel = f'It comes with pip install "cuda-toolkit[{library[1]}]". ' if library else ""
+        yield f"{wheel}Add a header's folder with include_path, or remove the #include if only host code needs it."
 
 
 def hints(log: str, source: str, included: Container[str], folders: Sequence[str], major: int) -> Iterator[str]:

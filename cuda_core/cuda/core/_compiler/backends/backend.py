@@ -24,6 +24,7 @@ class Result(NamedTuple):
     lowered: dict[str, str] = {}  # The symbol of each name expression.  # noqa: RUF012
     headers: Sequence[dependencies.Dependency] | None = ()  # None if they cannot be tracked.
     toolkit_headers: Sequence[dependencies.Dependency] = ()
+    made_by: str = ""  # The identity of a compiler that the key does not name.
 
 
 class OwnedHandle:

@@ -1,5 +1,6 @@
 """CUDA C++ as people really write it. NVRTC goes first, and a refusal with a known remedy leads to another attempt."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Sequence
@@ -42,8 +43,14 @@ class CppBackend(NvrtcBackend):
             return request
         if compiler is None:
             return request, self.options.compiler
-        is_nvcc = self.options.compiler == "nvcc"
-        return request, _installation.identity() if is_nvcc else self.options.compiler, self._may_choose_arch()
+        return request, self.options.compiler, self._may_choose_arch()
+
+    def cached(self, target: str, names: Sequence[str]) -> Result | None:
+        result = super().cached(target, names)
+        with contextlib.suppress(RuntimeError):  # With no nvcc any more, what it has made is still right.
+            if result and result.made_by and result.made_by != _installation.identity():
+                return None
+        return result
 
     def _may_choose_arch(self) -> bool:
         return isinstance(self.options.arch, DeviceArch) and self.options.arch[-1:].isdigit()

@@ -1,6 +1,7 @@
 """The calls into NVRTC."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from cuda.core._compiler.backends.backend import OwnedHandle
 from cuda.core._driver.errors import NVRTCError
 from cuda.core._support.enums import PCHStatusType
 
+# Some releases of NVRTC remark on each call of a __noinline__ function, of which <cuda_core/array> has one.
+_OUR_REMARK = re.compile(r"^remark: .*cuda_core6detail4fail.*\n+", re.MULTILINE)
 _PCH_STATUS = {"NVRTC_SUCCESS": "created", "NVRTC_ERROR_NO_PCH_CREATE_ATTEMPTED": "not_attempted"}
 
 
@@ -28,7 +31,7 @@ class Run:
         for expression in expressions:
             _check(self._api.nvrtcAddNameExpression(program.value, source_text.encode(expression)))
         (self.status,) = self._api.nvrtcCompileProgram(program.value, len(flags), list(map(os.fsencode, flags)))
-        self.log = source_text.from_c_string(self.output("ProgramLog"))
+        self.log = _OUR_REMARK.sub("", source_text.from_c_string(self.output("ProgramLog")))
 
     def output(self, kind: str) -> bytes:
         """Fetch "PTX", "CUBIN", "LTOIR" or "ProgramLog"."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from cuda.core._cache import dependencies
 from cuda.core._code import kernel_facts
 from cuda.core._code.mangling import stable
+from cuda.core._compiler.backends.advice import nvcc_hints
 from cuda.core._compiler.backends.backend import Result
 from cuda.core._compiler.backends.nvrtc_job import Job
 from cuda.core._compiler.backends.nvrtc_session import as_cpp14, scan_headers
@@ -16,6 +17,7 @@ from cuda.core._compiler.headers import std_headers
 from cuda.core._compiler.nvcc import installation
 from cuda.core._compiler.nvcc.workspace import SOURCE, Workspace
 from cuda.core._compiler.probing import type_learning, type_probe
+from cuda.core._compiler.template_arguments import INT64
 from cuda.core._driver.errors import NVRTCError
 from cuda.core._support import tools
 
@@ -36,7 +38,7 @@ class Parse:
     def __init__(self, status: int, log: str, ptx: bytes, expressions: Sequence[str]) -> None:
         self.status, self.log, self.ptx = status, log, ptx
         symbols = re.findall(rf"{_NAME}(\d+) = (?:generic\()?([\w$]+)", ptx.decode("latin-1"))
-        self._symbols = {expressions[int(number)]: symbol for number, symbol in symbols}
+        self._symbols: dict[str, str] = {expressions[int(number)]: symbol for number, symbol in symbols}
 
     def lowered(self, expression: str) -> str:
         return self._symbols.get(expression, "")
@@ -72,7 +74,7 @@ class Session:
         answers = type_learning.ask(self, facts, lowered)
         facts = {symbol: known._replace(answer=answers.get(symbol)) for symbol, known in facts.items()}
         code, record = kernel_facts.attach(code + b"\0" * (target == "ptx"), target, facts)
-        return Result(code, log, record, lowered, headers, toolkit_headers)
+        return Result(code, log, record, lowered, headers, toolkit_headers, installation.identity())
 
     def parse(self, appendix: str, expressions: Sequence[str]) -> Parse:
         variables = [
@@ -93,7 +95,8 @@ class Session:
     def _error(self, log: str) -> Exception:
         if problem := installation.problem(log):
             return RuntimeError(problem)
-        return NVRTCError(f"{self.job.name} did not compile with nvcc:\n\n{log}".rstrip(), _COMPILATION_FAILED)
+        lines = [f"{self.job.name} did not compile with nvcc:\n", log, *nvcc_hints(log)]
+        return NVRTCError("\n".join(lines).rstrip(), _COMPILATION_FAILED)
 
     def _headers(self) -> tuple[list[dependencies.Dependency] | None, list[dependencies.Dependency]]:
         """Return the user's files, or None if they cannot be tracked, and those of the toolkit and the system.
@@ -112,7 +115,7 @@ class Session:
             seen.add(real)
             if not (found := dependencies.read(path)) or os.stat(path).st_ctime_ns > self._started:
                 users = None
-            elif real.startswith(systems) or "/targets/" in real or real.startswith(std_headers.FOLDER):
+            elif real.startswith(systems) or real.startswith(std_headers.FOLDER):
                 others.append(found[0])
             elif users is not None:
                 users.append(found[0])
@@ -120,4 +123,4 @@ class Session:
 
 
 def _address(expression: str) -> str:
-    return f"(const volatile void*)({' '.join(expression.splitlines())})"
+    return f"(const volatile void*)({' '.join(expression.replace(INT64, 'long').splitlines())})"

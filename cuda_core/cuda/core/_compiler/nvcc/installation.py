@@ -27,11 +27,11 @@ def host_compiler() -> str:
     return path
 
 
-def identity() -> list[object]:
+def identity() -> str:
     """All about the two compilers that a result depends on. It is quick, as every hit in the cache needs it."""
     paths = [os.path.realpath(path) for path in (find(), host_compiler())]
     stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)]
-    return [paths, stamps, [os.environ.get(name) for name in _VARIABLES]]
+    return repr([paths, stamps, [os.environ.get(name) for name in _VARIABLES]])
 
 
 @functools.cache
