@@ -112,7 +112,8 @@ def table(head: list[str], alignment: str, rows: list[list[str]]) -> str:
 
 
 def headlines(run: Run, shared: Shared) -> str:
-    rows = [[label, *(run.cell(ROWS[name], who) for who in [*COLUMNS, "cupy"])] for name, label in HEADLINES.items()]
+    measured = {name: label for name, label in HEADLINES.items() if ROWS[name] in run.rows}
+    rows = [[label, *(run.cell(ROWS[name], who) for who in [*COLUMNS, "cupy"])] for name, label in measured.items()]
     return f"""
 {table(["Time", *COLUMNS.values(), "CuPy"], "lrrrr", rows)}
 Measured on {run.machine}.

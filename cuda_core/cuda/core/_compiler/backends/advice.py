@@ -38,7 +38,7 @@ _TOOLKIT_HEADER = re.compile(
     r"|(?:cuda_(?:fp\d+|bf16|runtime\w*|pipeline\w*|awbarrier\w*)|cooperative_groups|mma|cuComplex|vector_\w+)\.h"
 )
 _HOST_CODE = re.compile(
-    r"(?:functions are|function is) not allowed in JIT mode|not supported when compiling with NVRTC|NVRTC does not support"
+    r"(?:functions are|function is) not allowed in JIT mode|not supported when compiling with NVRTC"
     r'|/(?:thrust|cub)/\S+\(\d+\): (?:catastrophic )?error: (?:namespace "std"|identifier|cannot open)'
 )
 _FIRST_COMPLAINT = re.compile(r"\): error.*|does not apply here")
@@ -51,6 +51,8 @@ _SUSPECTS = re.compile(
 
 def needs_host_compiler(log: str) -> bool:
     """Whether NVRTC refused a source for its host code or its host headers, and not for a mistake."""
+    if "unrecognized token" in log:
+        return False
     if found := _MISSING.search(log):
         name = found[1]
         is_system_header = any(
