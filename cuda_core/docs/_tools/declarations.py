@@ -27,10 +27,13 @@ class Declaration:
         return dict(declared_in(self.module, self.node.body)) if isinstance(self.node, ast.ClassDef) else {}
 
 
+NOT_THE_DEFINITION = (".setter", ".deleter", "overload")
+
+
 def declared_in(module: str, body: list[ast.stmt]) -> Iterator[tuple[str, Declaration]]:
     for node, following in zip(body, [*body[1:], None], strict=False):
         if isinstance(node, ast.ClassDef | ast.FunctionDef):
-            if not any(ast.unparse(mark).endswith((".setter", ".deleter")) for mark in node.decorator_list):
+            if not any(ast.unparse(mark).endswith(NOT_THE_DEFINITION) for mark in node.decorator_list):
                 yield node.name, Declaration(module, node.name, node, ast.get_docstring(node) or "")
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             name = ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)

@@ -22,6 +22,7 @@ class Shape(NamedTuple):
     extents: tuple[int, ...]
 
     def is_valid(self) -> bool:
+        """Whether the layout, the index type and the extents are ones that a launch can fill in."""
         is_index = self.index_type.removeprefix("u") in ("int8", "int16", "int32", "int64")
         fits = len(self.extents) <= MAX_RANK and all(DYNAMIC <= extent < 1 << 63 for extent in self.extents)
         return self.layout in LAYOUTS and is_index and fits

@@ -252,7 +252,7 @@ class AdjacencySet(MutableSet[GraphNode]):
         self._assign(())
 
     def _checked(self, *groups: Iterable[GraphNode] | GraphNode) -> dict[NodeRecord, None]:
-        """All the nodes are checked before any edge changes."""
+        # All the nodes are checked before any edge changes.
         unique = {record_of(n): None for group in groups for n in ([group] if isinstance(group, GraphNode) else group)}
         for record in unique:
             self._state.require(record)
