@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from cuda import core
+from cuda.core import texture
+from cuda.core.graph import GraphDefinition
 from cuda.core.utils import StridedMemoryView
 
 SOURCE = 'extern "C" __global__ void k(float*) {}'
@@ -62,10 +64,42 @@ def main() -> None:
     queue.put(shared)
     child.join(30)
 
-    graph = device.create_graph_builder().begin_building().end_building()
-    closing = {"graph": graph.complete(), "builder": graph, "buffer": buffer, "event": event}
-    closing |= {"program": core.Program(SOURCE, "c++"), "stream": device.create_stream()}
-    closing["pool"] = core.DeviceMemoryResource(device, core.DeviceMemoryResourceOptions())
+    builder, definition = device.create_graph_builder().begin_building().end_building(), GraphDefinition()
+    show("empty definition", definition)
+    for name, node in {
+        "kernel node": definition.launch(core.LaunchConfig(grid=1, block=1), kernel, buffer),
+        "memset node": definition.memset(buffer, 0, 4),
+        "event node": definition.record(event),
+        "child node": definition.embed(GraphDefinition()),
+    }.items():
+        node.destroy()
+        show(f"destroyed {name}", node)
+
+    array = device.create_opaque_array(texture.OpaqueArrayOptions((32, 32), "float32", 1, True))
+    described = texture.ResourceDescriptor.from_opaque_array(array)
+    (sms,), _ = device.resources.sm.split(core.SMResourceOptions(count=16))
+    virtual = core.VirtualMemoryResource(device, core.VirtualMemoryResourceOptions())
+    linkable = core.Program(SOURCE, "c++", core.ProgramOptions(relocatable_device_code=True)).compile("ptx")
+    closing = {
+        "graph": builder.complete(),
+        "builder": builder,
+        "buffer": buffer,
+        "pinned buffer": core.LegacyPinnedMemoryResource().allocate(64),
+        "managed buffer": core.ManagedMemoryResource().allocate(64, stream=stream),
+        "virtual buffer": virtual.allocate(2 << 20),
+        "event": event,
+        "program": core.Program(SOURCE, "c++"),
+        "linker": core.Linker(linkable),
+        "stream": device.create_stream(),
+        "green context": device.create_context(core.ContextOptions([sms])),
+        "pool": core.DeviceMemoryResource(device, core.DeviceMemoryResourceOptions()),
+        "pinned pool": core.PinnedMemoryResource(core.PinnedMemoryResourceOptions()),
+        "managed pool": core.ManagedMemoryResource(core.ManagedMemoryResourceOptions()),
+        "texture": device.create_texture_object(resource=described, options=texture.TextureObjectOptions()),
+        "surface": device.create_surface_object(resource=described),
+        "array": array,
+        "mipmap": device.create_mipmapped_array(texture.MipmappedArrayOptions((32, 32), "float32", 1, 2)),
+    }
     for name, thing in closing.items():
         thing.close()
         show(f"closed {name}", thing)

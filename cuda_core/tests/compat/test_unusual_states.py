@@ -86,11 +86,12 @@ def test_a_dict_is_no_cache_and_which_backend_is_a_class_method(device):
 
 @pytest.mark.fake
 @pytest.mark.extension
-def test_an_imported_event_has_no_device_or_context():
+def test_an_imported_event_has_its_descriptor_but_no_device_or_context():
     script = """
         from cuda.core import Device, Event
         own = Device().create_event({"ipc_enabled": True})
         imported = Event.from_ipc_descriptor(own.ipc_descriptor)
+        assert imported.ipc_descriptor is own.ipc_descriptor
         print(imported.device, imported.context)
     """
     assert run_script(script).stdout.split() == ["None", "None"]

@@ -164,7 +164,7 @@ cdef class Event(Handle):
         if descriptor.is_blocking_sync:
             flags |= cu.CU_EVENT_BLOCKING_SYNC
         cdef Event event = wrap_event(new EventBox(handle, context, flags))
-        event.is_imported = True
+        event.is_imported, event.descriptor = True, descriptor  # The driver names only events of this process.
         return event
 
     @classmethod
