@@ -43,4 +43,5 @@ def scattered(rng, shape, dtype, *, broadcast=False):
 
 def same_place(view, memory, other_memory):
     """The view of `other_memory` that lies where `view` lies in `memory`."""
-    return np.ndarray(view.shape, view.dtype, other_memory, view.ctypes.data - memory.ctypes.data, view.strides)
+    offset = view.ctypes.data - memory.ctypes.data if view.size else 0
+    return np.ndarray(view.shape, view.dtype, other_memory, offset, view.strides)

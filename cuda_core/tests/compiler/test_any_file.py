@@ -291,10 +291,17 @@ def test_the_device_runtime_is_linked(request, head):
 @pytest.mark.gpu
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("head", ["", HOST])
-def test_a_kernel_launches_kernels(device, stream, head):
-    x = device.zeros(4, "f4", stream=stream)
-    launch(stream, LaunchConfig(grid=1, block=2), Program(head + FAMILY).kernel("parent"), x)
-    assert x.to_numpy().tolist() == [1, 1, 2, 2]
+def test_a_kernel_launches_kernels(head):
+    # In a process of its own, since such a kernel gives every later green context two more multiprocessors.
+    script = """
+        import sys
+        from cuda.core import Device, LaunchConfig, Program, launch
+        stream = Device().create_stream()
+        x = Device().zeros(4, "f4", stream=stream)
+        launch(stream, LaunchConfig(grid=1, block=2), Program(sys.argv[1]).kernel("parent"), x)
+        print(x.to_numpy().tolist())
+    """
+    assert run_script(script, head + FAMILY).stdout.strip() == "[1.0, 1.0, 2.0, 2.0]"
 
 
 def test_disassemble(monkeypatch):
