@@ -1,9 +1,12 @@
 """`Device.limits` and `Device.pin`."""
 
+import threading
+import time
+
 import numpy as np
 import pytest
 
-from cuda.core import CUDAError, LaunchConfig, Program, launch
+from cuda.core import CUDAError, LaunchConfig, Program, host_launch, launch
 from support import call, driver, run_script, spin
 
 pytestmark = pytest.mark.extension
@@ -74,10 +77,23 @@ def test_an_array_is_pinned_inside_its_blocks(device, stream):
         device.pin(device.empty(1, "f4", stream=stream)).__enter__()
 
 
-def test_a_capture_only_puts_off_the_unpinning(device, stream):
+def test_the_block_waits_even_if_another_thread_is_capturing(device, stream):
+    builder, done = device.create_graph_builder(), []
+    with device.pin(np.ones(1 << 18, "f4")):
+        host_launch(stream, lambda: (time.sleep(0.3), done.append(True)))
+        builder.begin_building("relaxed")
+        (ender := threading.Timer(0.05, builder.end_building)).start()
+    assert done
+    ender.join()
+
+
+def test_a_capture_that_goes_on_is_an_error_and_puts_off_the_unpinning(device, stream, monkeypatch):
+    monkeypatch.setattr("cuda.core._views.pinning.PATIENCE_SECONDS", 0.01)
     values = np.ones(1 << 18, "f4")
-    with stream.create_graph_builder().begin_building(), device.pin(values):
-        pass
+    with stream.create_graph_builder().begin_building():
+        with pytest.raises(CUDAError, match="End the capture first"), device.pin(values):
+            pass
+        assert is_pinned(values)
     for _ in range(2):
         device.sync()
     assert not is_pinned(values)

@@ -16,12 +16,14 @@ from cuda.core._lifetime.handles cimport (
 from cuda.core._views.view cimport StridedMemoryView
 
 import contextlib
+import time
 from _thread import RLock
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._execution.device import Device
 from cuda.core._support.lazy import numpy
 
+PATIENCE_SECONDS = 5  # For another thread's capture to end.
 cdef dict users = {}  # How many blocks have pinned each range, by its address and size.
 cdef object lock = RLock()
 
@@ -65,17 +67,31 @@ cdef int begin(int device, size_t address, size_t size, bint is_read_only) excep
 cdef int end(int device, size_t address, size_t size, StridedMemoryView view) except -1:
     cdef vector[ContextRef] contexts = started_primary_contexts()
     cdef MemoryRef later
-    if any_capture():  # Nothing may wait for a device now, so the unpinning follows the work instead.
-        later.reset(new MemoryBox(address, size, AFTER_WORK))
-        later.get().owner.reset(new PythonBox(Unpinner(device, address, size, view)))
-        for context in contexts:
-            later.get().keep_for(context)
-        return 0
     try:
+        wait_for_captures()
         for each in dict.fromkeys([device, *[context.get().device for context in contexts]]):
             Device(each).sync()
     finally:
-        unpin(device, address, size)
+        if any_capture():  # Nothing may wait for a device now, so the unpinning follows the work instead.
+            later.reset(new MemoryBox(address, size, AFTER_WORK))
+            later.get().owner.reset(new PythonBox(Unpinner(device, address, size, view)))
+            for context in contexts:
+                later.get().keep_for(context)
+        else:
+            unpin(device, address, size)
+    return 0
+
+
+cdef int wait_for_captures() except -1:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while any_capture():
+        if time.monotonic() > deadline:
+            raise CUDAError(
+                "The end of a Device.pin block cannot wait for the GPU while a graph is being captured "
+                "(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED). End the capture first.",
+                <int>cu.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+            )
+        time.sleep(0.001)
     return 0
 
 
