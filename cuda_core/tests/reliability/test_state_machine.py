@@ -6,6 +6,7 @@ buffer that reads otherwise shares its memory with one that was freed too early.
 
 import gc
 import itertools
+import mmap
 import random
 import sys
 import sysconfig
@@ -15,20 +16,25 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from cuda import core
-from cuda.core import Buffer, LaunchConfig, host_launch, launch
+from cuda.core import Buffer, LaunchConfig, Program, host_launch, launch, ops
 from cuda.core.graph import GraphDefinition
+from cuda.core.utils import StridedMemoryView
 from support import compile_kernel, current_context
 
 pytestmark = [pytest.mark.extension, pytest.mark.filterwarnings("error")]
 
 SOURCE = 'extern "C" __global__ void paint(unsigned char* bytes, int value) { bytes[threadIdx.x] = value; }'
+SHAPED = """#include <cuda_core/array>
+template <class T> __global__ void paint(cuda_core::Array<T, 1> bytes, int value) { bytes(threadIdx.x) = value; }"""
 PAINTED = 64
+STAGED = 8 << 20  # The smallest copy that goes through the pinned ring.
 CONFIG = LaunchConfig(grid=1, block=PAINTED)
 SIZES = (PAINTED, 4096, 80_000)  # On both sides of the largest block that is cached.
 KEPT = 4  # Of each kind. With few to choose from, threads often meet on one.
@@ -69,6 +75,7 @@ class World:
     def __init__(self, device):
         self.device, self.lock, self.values = device, threading.Lock(), itertools.cycle(range(1, 256))
         self.entries = {kind: [] for kind in ("stream", "event", "resource", "buffer", "kernel", "graph")}
+        self.shaped = Program(SHAPED)
         self.closed = deque(maxlen=KEPT)  # `is_closed` is true a moment before close() has taken effect.
 
 
@@ -198,6 +205,50 @@ def paint(turn):
 
 
 @action
+def paint_in_batch(turn):
+    """Objects are given up while their launches are still pending."""
+    buffer, kernel = turn.use("buffer"), turn.use("kernel").thing
+    with turn.device.create_stream(turn.stream_for(buffer)).batch() as batch:
+        for _ in range(3):
+            launch(batch, CONFIG, kernel, buffer.thing, buffer.value)
+        turn.choose([close, drop])(turn)
+
+
+@action
+def paint_shaped(turn):
+    buffer = turn.use("buffer")
+    view = StridedMemoryView.from_buffer(buffer.thing, (buffer.size,), dtype=np.dtype("u1"))
+    launch(turn.stream_for(buffer), CONFIG, turn.world.shaped.kernel("paint", np.uint8), view, buffer.value)
+
+
+@action
+def paint_by_operator(turn):
+    @ops.operator(mutates=["x"])
+    def paint_all(op, x, value: int):
+        for array in (op.zeros(PAINTED, "u1"), x):
+            op.launch(turn.world.shaped.kernel("paint", x.dtype), array, value, grid=1, block=PAINTED)
+
+    x = turn.device.to_device(np.full(PAINTED, 7, "u1"), stream=turn.stream_for())
+    paint_all(x, 7)
+    assert set(x.to_numpy()) == {7}
+
+
+@action
+def move_large(turn):
+    values = np.full(STAGED, turn.choose(range(1, 256)), "u1")
+    assert np.array_equal(turn.device.to_device(values, stream=turn.stream_for()).to_numpy(), values)
+
+
+@action
+def copy_to_pinned(turn):
+    buffer = turn.use("buffer")
+    found = np.frombuffer(mmap.mmap(-1, buffer.size), "u1")  # With pages of its own, which no other thread pins.
+    with turn.device.pin(found):
+        buffer.thing[: buffer.size].copy_to(found, stream=turn.stream_for(buffer))
+    assert set(found) == {buffer.value}
+
+
+@action
 def duplicate(turn):
     source = turn.use("buffer")
     stream = turn.stream_for(source)
@@ -310,7 +361,8 @@ class OneThread(RuleBasedStateMachine):
 class SeveralThreads(OneThread):
     @rule(plans=st.lists(STEPS, min_size=2, max_size=4))
     def act_together(self, plans):
-        play_together(self.world, plans)
+        # Unpinning waits for the whole device, which is an error if a capture begins at that moment.
+        play_together(self.world, [[step for step in steps if "pinned" not in step[0]] for steps in plans])
 
 
 class SeveralThreadsWithoutGraphs(OneThread):
@@ -347,7 +399,8 @@ def test_objects_can_be_used_and_given_up_in_any_order(device, auditor, machine)
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs a free-threaded Python")
 def test_sixteen_threads_share_objects_with_the_gil_off(device, auditor):
     machine, rng = OneThread(device, auditor), random.Random(0)
-    plans = [[(rng.choice(MENU), rng.getrandbits(16)) for _ in range(300)] for _ in range(16)]
+    menu = [name for name in MENU if "pinned" not in name]
+    plans = [[(rng.choice(menu), rng.getrandbits(16)) for _ in range(300)] for _ in range(16)]
     play_together(machine.world, plans)
     machine.teardown()
     assert not sys._is_gil_enabled()
