@@ -90,3 +90,12 @@ def test_a_source_read_during_the_call_can_change_after_it(device, stream, ends,
     target.copy_from(source, stream=stream, options={"src_access_order": "during_api_call"})
     memoryview(source)[:] = bytes(300)
     assert read(target, stream) == CONTENTS[1]
+
+
+@pytest.mark.fake
+@pytest.mark.extension
+def test_a_copy_does_not_ask_where_our_own_pinned_memory_is(device, stream, fake):
+    source, target = LegacyPinnedMemoryResource().allocate(64), device.allocate(64, stream=stream)
+    fake.clear_calls()
+    target.copy_from(source, stream=stream)
+    assert "cuMemcpyAsync" in fake.calls() and "cuPointerGetAttributes" not in fake.calls()

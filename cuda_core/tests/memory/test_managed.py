@@ -110,3 +110,20 @@ def test_a_bad_batch_loses_nothing(device, stream, buffers):
         with pytest.raises(error):
             discard_prefetch_batch(stream, items, locations)
     assert read(buffers[0], stream)[:256] == DATA
+
+
+@pytest.mark.fake
+@pytest.mark.extension
+def test_a_buffer_is_found_to_be_managed_only_once(buffers, fake):
+    fake.clear_calls()
+    assert [buffers[0].read_mostly for _ in range(3)] == [False] * 3
+    assert fake.calls().count("cuPointerGetAttributes") == 1
+
+
+@pytest.mark.extension
+def test_memory_that_is_not_managed_is_refused_each_time(device, stream):
+    plain = device.allocate(SIZE, stream=stream)
+    buffer = ManagedBuffer.from_handle(plain.handle, SIZE, owner=plain)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="not managed memory"):
+            buffer.prefetch(device, stream=stream)

@@ -169,3 +169,16 @@ def test_a_file_that_is_no_pool_is_refused_and_left_open(device):
         with pytest.raises((CUDAError, ValueError), match="file descriptor"):
             DeviceMemoryResource.from_allocation_handle(device, file.fileno())
         assert file.read() == ""
+
+
+@pytest.mark.extension
+def test_file_descriptors_are_not_inherited_and_close_with_their_handles(device):
+    first = VirtualMemoryResource(device).allocate(1).ipc_descriptor
+    second = type(first).from_fds(first.fds, first.sizes)
+    fds = first.fds + second.fds
+    assert [os.get_inheritable(fd) for fd in fds] == [False, False]
+    before = open_files()
+    first.handles[0].close()
+    first.handles[0].close()
+    del first, second
+    assert open_files() == before - 2

@@ -56,7 +56,7 @@ def copy_batch(
 
 
 def batch_of(items: Sequence[Any], what: str) -> list[Any]:
-    if not isinstance(items, Sequence):
+    if not isinstance(items, (list, tuple)) and not isinstance(items, Sequence):
         raise TypeError(f"{what} must be a sequence of buffers, such as a list, not {type(items).__name__}")
     if not items:
         raise ValueError(f"{what} is empty, but a batch needs at least one buffer.")

@@ -22,12 +22,6 @@ def driver_location(location: object, what: str = "location") -> DriverLocation:
     return HOST_NUMA_CURRENT if location.is_numa_current else HOST, 0
 
 
-def location_at(kind: int, number: int) -> Device | Host | None:
-    if kind == NOWHERE:
-        return None
-    return Device(number) if kind == DEVICE else Host(number if kind == HOST_NUMA else None)
-
-
 def numa_location(numa_id: int | None, device: Device) -> DriverLocation:
     """That NUMA node, or the one nearest to `device`. A machine without NUMA has node 0."""
     if numa_id is None:

@@ -18,12 +18,17 @@ from cuda.core._driver.runtime import driver_version
 from cuda.core._execution.device import Device
 from cuda.core._execution.host import Host
 from cuda.core._memory.batches import batch_of, one_for_each
-from cuda.core._memory.locations import DEVICE, HOST, driver_location, location_at
+from cuda.core._memory.locations import DEVICE, HOST, driver_location
 from cuda.core._memory.resources.pool_settings import LiveSet
+
+cdef object ANY_HOST = Host()
+cdef const char* READING = "Reading managed memory's advice"
 
 
 cdef class ManagedBuffer(Buffer):
     """A buffer whose pages migrate between the host and devices. Advice applies to whole pages."""
+
+    cdef bint is_checked  # Its memory has been found to be managed.
 
     def prefetch(self, location: Device | Host, *, stream: IsStreamType) -> None:
         """Move the pages to `location`, in stream order."""
@@ -40,11 +45,13 @@ cdef class ManagedBuffer(Buffer):
     @property
     def read_mostly(self) -> bool:
         """Whether each reader keeps its own copy, which makes writing slow."""
-        return query(self, cu.CU_MEM_RANGE_ATTRIBUTE_READ_MOSTLY, 1)[0] != 0
+        cdef RelaxedScope scope
+        cdef MemoryRef _pinned = begin_reading(self, scope)
+        return query(self, cu.CU_MEM_RANGE_ATTRIBUTE_READ_MOSTLY) != 0
 
     @read_mostly.setter
     def read_mostly(self, value: bool) -> None:
-        advise(self, cu.CU_MEM_ADVISE_SET_READ_MOSTLY if value else cu.CU_MEM_ADVISE_UNSET_READ_MOSTLY, Host())
+        advise(self, cu.CU_MEM_ADVISE_SET_READ_MOSTLY if value else cu.CU_MEM_ADVISE_UNSET_READ_MOSTLY, ANY_HOST)
 
     @property
     def preferred_location(self) -> Device | Host | None:
@@ -56,7 +63,7 @@ cdef class ManagedBuffer(Buffer):
     @preferred_location.setter
     def preferred_location(self, value: Device | Host | None) -> None:
         if value is None:
-            advise(self, cu.CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION, Host())
+            advise(self, cu.CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION, ANY_HOST)
         else:
             advise(self, cu.CU_MEM_ADVISE_SET_PREFERRED_LOCATION, value)
 
@@ -77,9 +84,14 @@ cdef class ManagedBuffer(Buffer):
 
     @accessed_by.setter
     def accessed_by(self, locations: Iterable[Device | Host]) -> None:
-        members, wanted = self.accessed_by, {accessor(location) for location in locations}
-        members |= wanted
-        members &= wanted
+        self.pin()
+        wanted, present = {number_of(accessor(location)) for location in locations}, accessors_of(self)
+        for number in wanted:
+            if number not in present:
+                advise(self, cu.CU_MEM_ADVISE_SET_ACCESSED_BY, location_of(number))
+        for number in present:
+            if number not in wanted:
+                advise(self, cu.CU_MEM_ADVISE_UNSET_ACCESSED_BY, location_of(number))
 
 
 @cython.embedsignature(False)
@@ -90,14 +102,13 @@ class AccessedBySet(LiveSet[Device | Host]):
         self._buffer = buffer
 
     def __iter__(self) -> Iterator[Device | Host]:
-        return iter([Host() if number == -1 else Device(number) for number in accessors_of(self._buffer)])
+        return iter([location_of(number) for number in accessors_of(self._buffer)])
 
     def __len__(self) -> int:
         return len(accessors_of(self._buffer))
 
     def __contains__(self, location: object) -> bool:
-        number = location.device_id if isinstance(location, Device) else -1 if location is Host() else None
-        return number in accessors_of(self._buffer)
+        return number_of(location) in accessors_of(self._buffer)
 
     def add(self, location: Device | Host) -> None:
         """Keep the pages mapped for `location`."""
@@ -133,8 +144,22 @@ def discard_prefetch_batch(
 cdef list accessors_of(Buffer buffer):
     """Ordinals of devices, and -1 for the host."""
     cdef int count
+    cdef vector[int] numbers
+    cdef RelaxedScope scope
+    cdef MemoryRef _pinned = begin_reading(buffer, scope)
     check(driver.cuDeviceGetCount(&count), "Counting devices")
-    return [number for number in query(buffer, cu.CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY, count + 1) if number >= -1]
+    numbers.assign(count + 1, -2)
+    query_into(buffer, cu.CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY, numbers.data(), numbers.size())
+    return [number for number in numbers if number >= -1]
+
+
+cdef object number_of(object location):
+    """As `accessors_of` gives it, or None for what cannot be among them."""
+    return location.device_id if isinstance(location, Device) else -1 if location is ANY_HOST else None
+
+
+cdef object location_of(int number):
+    return ANY_HOST if number == -1 else Device(number)
 
 
 cdef list destinations_for(object locations, list batch):
@@ -152,12 +177,16 @@ cdef MemoryRef pin_managed(object buffer) except *:
     if not isinstance(buffer, Buffer):
         raise TypeError(f"Expected a Buffer, not {type(buffer).__name__}")
     cdef MemoryRef box = (<Buffer>buffer).pin()
+    if isinstance(buffer, ManagedBuffer) and (<ManagedBuffer>buffer).is_checked:
+        return box
     resource = (<Buffer>buffer).memory_resource
     if isinstance(resource, PoolResource) and (<PoolResource>resource)._buffer_type is ManagedBuffer:
         return box
     check(locate((<Buffer>buffer).address, placement), "Locating a buffer")
     if (<Buffer>buffer).nbytes and not placement.is_managed:
         raise ValueError(f"{buffer} is not managed memory: allocate it from a ManagedMemoryResource.")
+    if isinstance(buffer, ManagedBuffer):
+        (<ManagedBuffer>buffer).is_checked = True
     return box
 
 
@@ -171,24 +200,35 @@ cdef int advise(Buffer buffer, cu.CUmem_advise advice, object location) except -
     return 0
 
 
-cdef list query(Buffer buffer, cu.CUmem_range_attribute attribute, size_t count):
-    cdef MemoryRef _pinned = pin_managed(buffer)
-    cdef size_t size = buffer.nbytes
-    cdef vector[int] values
-    cdef RelaxedScope scope
-    cdef const char* operation = "Reading managed memory's advice"
-    # This needs a variable: given the expression, Cython would pass `assign` a reference to a dead temporary.
-    cdef int none = -2 if attribute == cu.CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY else 0
-    values.assign(count, none)
-    check(scope.enter(any_context(operation)), operation)
-    if size:
-        check(driver.cuMemRangeGetAttribute(values.data(), 4 * count, attribute, buffer.address, size), operation)
-    return values
+cdef MemoryRef begin_reading(Buffer buffer, RelaxedScope& scope) except *:
+    """`query` needs both the scope and the reference that this returns."""
+    cdef MemoryRef box = pin_managed(buffer)
+    check(scope.enter(any_context(READING)), READING)
+    return box
+
+
+cdef int query_into(Buffer buffer, cu.CUmem_range_attribute attribute, int* values, size_t count) except -1:
+    """For an empty buffer, `values` stay as they are."""
+    if buffer.nbytes:
+        check(driver.cuMemRangeGetAttribute(values, 4 * count, attribute, buffer.address, buffer.nbytes), READING)
+    return 0
+
+
+cdef int query(Buffer buffer, cu.CUmem_range_attribute attribute) except? -1:
+    cdef int value = 0
+    query_into(buffer, attribute, &value, 1)
+    return value
 
 
 cdef object query_location(Buffer buffer, cu.CUmem_range_attribute kind, cu.CUmem_range_attribute number):
-    where = query(buffer, kind, 1)[0]
-    return location_at(where, query(buffer, number, 1)[0]) if where else None
+    cdef RelaxedScope scope
+    cdef MemoryRef _pinned = begin_reading(buffer, scope)
+    cdef int where = query(buffer, kind)
+    if where == cu.CU_MEM_LOCATION_TYPE_DEVICE:
+        return Device(query(buffer, number))
+    if where == cu.CU_MEM_LOCATION_TYPE_HOST_NUMA:
+        return Host(query(buffer, number))
+    return ANY_HOST if where else None
 
 
 cdef int migrate(object stream, list buffers, list destinations, bint discards, const char* operation) except -1:
@@ -199,7 +239,8 @@ cdef int migrate(object stream, list buffers, list destinations, bint discards, 
     cdef Submission work
     cdef size_t i
     cdef cu.CUresult status = cu.CUDA_SUCCESS
-    if discards:
+    cdef bint has_batches = driver_version() >= 13000
+    if discards and not has_batches:
         require_driver(13000, operation.decode())
     begin_outside_capture(work, stream, operation)
     for i, buffer in enumerate(buffers):
@@ -213,7 +254,7 @@ cdef int migrate(object stream, list buffers, list destinations, bint discards, 
     cdef size_t count = sizes.size()
     # The driver's batched calls refuse the legacy stream, so there we prefetch one by one. A discard only allows the
     # driver to lose the data, so it is correct to skip it.
-    if not count or <size_t>work.handle == 1 or driver_version() < 13000 or (count == 1 and not discards):
+    if not count or <size_t>work.handle == 1 or not has_batches or (count == 1 and not discards):
         for i in range(targets.size()):
             check(driver.cuMemPrefetchAsync(addresses[i], sizes[i], targets[i], 0, work.handle), operation)
     elif not destinations:

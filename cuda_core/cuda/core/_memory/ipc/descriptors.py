@@ -3,78 +3,21 @@
 from __future__ import annotations
 
 import operator
-import os
 import weakref
 import zlib
 from collections.abc import Iterable
 from multiprocessing import context, reduction
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 from uuid import UUID
 
 from cuda.core._memory.buffer import Buffer
+from cuda.core._memory.ipc.sharing import IPCAllocationHandle, adopt, duplicate
 from cuda.core._support.enums import VirtualMemoryHandleType
 
 HANDLE_SIZE = 64  # Of a pool allocation's export data, and of a fabric handle.
 
 # A process that is being spawned inherits its file descriptors only after its arguments have been pickled.
 _kept_for_spawning: weakref.WeakKeyDictionary[Any, list[IPCAllocationHandle]] = weakref.WeakKeyDictionary()
-
-
-class IPCAllocationHandle:
-    """An open file descriptor for a pool or for virtual memory. `multiprocessing` can send it; `pickle` cannot."""
-
-    _fd: int
-    _uuid: UUID | None
-    _closer: weakref.finalize[[int], IPCAllocationHandle]
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        raise RuntimeError("IPCAllocationHandle objects are not constructed directly: use a pool's allocation_handle.")
-
-    def close(self) -> None:
-        """Close the file descriptor."""
-        self._fd = -1
-        self._closer()
-
-    @property
-    def handle(self) -> int:
-        """The file descriptor, or -1 once closed."""
-        return self._fd
-
-    @property
-    def is_closed(self) -> bool:
-        """Whether `close` has been called."""
-        return self._fd < 0
-
-    @property
-    def uuid(self) -> UUID | None:
-        """The name of the pool, if it is known."""
-        return self._uuid
-
-    def __int__(self) -> int:
-        if self._fd < 0:
-            raise ValueError("This IPCAllocationHandle has been closed, so it has no file descriptor.")
-        return self._fd
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("A file descriptor cannot be pickled: send it through multiprocessing.")
-
-
-def adopt(fd: int, uuid: UUID | None = None) -> IPCAllocationHandle:
-    """A handle that closes `fd`."""
-    handle = object.__new__(IPCAllocationHandle)
-    handle._fd, handle._uuid, handle._closer = fd, uuid, weakref.finalize(handle, os.close, fd)
-    handle._closer.atexit = False  # A queue may still be sending it.
-    os.set_inheritable(fd, False)
-    return handle
-
-
-def duplicate(fd: int | IPCAllocationHandle) -> IPCAllocationHandle:
-    if isinstance(fd, IPCAllocationHandle):
-        return adopt(os.dup(int(fd)), fd.uuid)
-    try:
-        return adopt(os.dup(operator.index(fd)))
-    except OSError as error:
-        raise OSError(error.errno, f"Cannot use {fd} as a file descriptor of this process: {error.strerror}") from None
 
 
 def _send(handle: IPCAllocationHandle) -> tuple[Any, ...]:
@@ -159,13 +102,14 @@ class VirtualMemoryDescriptor(IPCBufferDescriptor):
     @classmethod
     def _of(cls, handles: Iterable[Any], sizes: Iterable[int], size: int | None) -> Self:
         self = object.__new__(cls)
-        self._handles, self._sizes = tuple(handles), tuple(map(operator.index, sizes))
-        total = sum(self._sizes)
+        self._handles = handles = tuple(handles)
+        self._sizes = sizes = tuple([operator.index(each) for each in sizes])
+        total = sum(sizes)
         self._size = total if size is None else operator.index(size)
-        if len(self._handles) != len(self._sizes):
-            raise ValueError(f"There are {len(self._handles)} handles but {len(self._sizes)} sizes.")
-        if min(self._sizes, default=1) <= 0 or total >= 2**64:
-            raise ValueError(f"sizes must be positive, and less than 2**64 in all, not {self._sizes}.")
+        if len(handles) != len(sizes):
+            raise ValueError(f"There are {len(handles)} handles but {len(sizes)} sizes.")
+        if (sizes and min(sizes) <= 0) or total >= 2**64:
+            raise ValueError(f"sizes must be positive, and less than 2**64 in all, not {sizes}.")
         if not 0 <= self._size <= total:
             raise ValueError(f"size must be from 0 to the sum of sizes, which is {total}, not {size}.")
         return self
@@ -184,12 +128,12 @@ class VirtualMemoryFdBufferDescriptor(VirtualMemoryDescriptor):
         cls, fds: Iterable[int | IPCAllocationHandle], sizes: Iterable[int], *, size: int | None = None
     ) -> Self:
         """Rebuild a descriptor that was sent in parts. The `fds` are duplicated, and remain the caller's to close."""
-        return cls._of(map(duplicate, fds), sizes, size)
+        return cls._of([duplicate(fd) for fd in fds], sizes, size)
 
     @property
     def fds(self) -> tuple[int, ...]:
         """The file descriptor of each piece, valid while this object lives."""
-        return tuple(map(int, self._handles))
+        return tuple([int(handle) for handle in self._handles])
 
     @property
     def handles(self) -> tuple[IPCAllocationHandle, ...]:

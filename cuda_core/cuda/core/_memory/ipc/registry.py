@@ -13,19 +13,17 @@ from cuda.core._execution.device import Device
 from cuda.core._memory.buffer import Buffer
 from cuda.core._memory.ipc import sharing
 from cuda.core._memory.ipc.descriptors import (
-    IPCAllocationHandle,
     IPCBufferDescriptor,
     PoolBufferDescriptor,
     VirtualMemoryFabricBufferDescriptor,
-    adopt,
     describe,
-    duplicate,
 )
+from cuda.core._memory.ipc.sharing import IPCAllocationHandle, adopt, duplicate
 from cuda.core._memory.resources.pool import PoolResource, ShareablePool
 
 Pool = TypeVar("Pool", bound=ShareablePool)
 
-_registry: WeakValueDictionary[UUID, Any] = WeakValueDictionary()
+pools: WeakValueDictionary[int, Any] = WeakValueDictionary()  # By each UUID's int, which is quicker to hash.
 _registry_lock = threading.RLock()
 
 
@@ -52,7 +50,7 @@ def share(pool: ShareablePool) -> None:
 
 
 def _find(cls: type[Pool], uuid: UUID | None) -> Pool | None:
-    pool = _registry.get(uuid) if uuid else None
+    pool = pools.get(uuid.int) if isinstance(uuid, UUID) else None
     if pool is None or pool.is_closed:
         return None
     if not isinstance(pool, cls):
@@ -79,7 +77,7 @@ def register(pool: Pool, uuid: UUID) -> Pool:
             return first
         if pool.uuid not in (None, uuid):
             raise ValueError(f"This pool's UUID is {pool.uuid}, so it cannot be registered as {uuid}.")
-        pool._uuid, _registry[uuid] = uuid, pool
+        pool._uuid, pools[uuid.int] = uuid, pool
     return pool
 
 
@@ -91,7 +89,7 @@ def map_pool(cls: type[Pool], device: Device, fd: int | IPCAllocationHandle) -> 
         pool: Any = cls.__new__(cls)
         sharing.import_pool(pool, device.device_id, int(handle))
         pool._handle = handle
-        pool._attach(device)
+        pool._attach(device.device_id)
         ForkingPickler.register(cls, _send_pool)
         mapped: Pool = register(pool, handle.uuid) if handle.uuid else pool
     return mapped

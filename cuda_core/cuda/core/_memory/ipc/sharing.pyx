@@ -1,6 +1,8 @@
 """The driver's side of sharing pools and their buffers. `registry` checks what comes in."""
 
+cimport cython
 from libcpp.string cimport string
+from posix cimport unistd
 
 cimport cuda_h as cu
 from cuda_h cimport driver
@@ -13,6 +15,9 @@ from cuda.core._memory.buffer cimport Buffer, wrap_buffer
 from cuda.core._memory.resources.allocator cimport PoolBox, PoolRef
 from cuda.core._memory.resources.pool cimport PoolResource
 
+import operator
+import os
+
 
 cdef extern from "_memory/ipc/sharing.hpp" namespace "cuda_core" nogil:
     cu.CUresult export_memory(MemoryBox&, string& name)
@@ -21,6 +26,81 @@ cdef extern from "_memory/ipc/sharing.hpp" namespace "cuda_core" nogil:
 
 
 cdef cu.CUmemAllocationHandleType AS_FD = cu.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+
+cdef class IPCAllocationHandle:
+    """An open file descriptor for a pool or for virtual memory. `multiprocessing` can send it; `pickle` cannot."""
+
+    cdef int fd
+    cdef object pool_uuid
+    cdef object __weakref__
+
+    def __cinit__(self):
+        self.fd = -1
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise RuntimeError("IPCAllocationHandle objects are not constructed directly: use a pool's allocation_handle.")
+
+    def __dealloc__(self):
+        if self.fd >= 0:
+            with nogil:
+                unistd.close(self.fd)
+
+    def close(self) -> None:
+        """Close the file descriptor."""
+        cdef int fd
+        with cython.critical_section(self):
+            fd = self.fd
+            self.fd = -1
+        if fd >= 0:
+            os.close(fd)
+
+    @property
+    def handle(self) -> int:
+        """The file descriptor, or -1 once closed."""
+        return self.fd
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether `close` has been called."""
+        return self.fd < 0
+
+    @property
+    def uuid(self) -> UUID | None:
+        """The name of the pool, if it is known."""
+        return self.pool_uuid
+
+    def __int__(self) -> int:
+        cdef int fd = self.fd
+        if fd < 0:
+            raise ValueError("This IPCAllocationHandle has been closed, so it has no file descriptor.")
+        return fd
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A file descriptor cannot be pickled: send it through multiprocessing.")
+
+
+cdef IPCAllocationHandle owner_of(int fd, object uuid):
+    cdef IPCAllocationHandle handle = IPCAllocationHandle.__new__(IPCAllocationHandle)
+    handle.fd, handle.pool_uuid = fd, uuid
+    return handle
+
+
+def adopt(fd: int, uuid: UUID | None = None) -> IPCAllocationHandle:
+    """A handle that closes `fd`."""
+    handle = owner_of(fd, uuid)
+    os.set_inheritable(fd, False)
+    return handle
+
+
+def duplicate(fd: int | IPCAllocationHandle) -> IPCAllocationHandle:
+    """A handle for a copy of `fd`, which `os.dup` makes non-inheritable."""
+    if isinstance(fd, IPCAllocationHandle):
+        return owner_of(os.dup(int(fd)), fd.uuid)
+    try:
+        return owner_of(os.dup(operator.index(fd)), None)
+    except OSError as error:
+        raise OSError(error.errno, f"Cannot use {fd} as a file descriptor of this process: {error.strerror}") from None
 
 
 def export_pool(PoolResource resource not None) -> int:

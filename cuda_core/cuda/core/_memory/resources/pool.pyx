@@ -268,6 +268,9 @@ cdef class ShareablePool(PoolResource):
         Raises:
             RuntimeError: There is none.
         """
+        pool = upward.registry.pools.get(getattr(uuid, "int", None))
+        if type(pool) is cls and not (<ShareablePool>pool).slot.empty():
+            return pool
         return upward.registry.registered(cls, uuid)
 
     def register(self, uuid: UUID) -> Self:
@@ -300,8 +303,8 @@ cdef class DeviceMemoryResource(ShareablePool):
         """Map another process's pool for a device. An int is duplicated, and remains the caller's to close."""
         return upward.registry.map_pool(cls, Device(device_id), alloc_handle)
 
-    def _attach(self, device: Device) -> None:
-        self._device = device.device_id
+    def _attach(self, device_id: int) -> None:
+        self._device = device_id
         if not self._has_access(self._device):
             self._set_access({self._device: True})
 
@@ -309,7 +312,9 @@ cdef class DeviceMemoryResource(ShareablePool):
     def peer_accessible_by(self) -> PeerAccessibleBySet:
         """The other devices whose kernels may use every buffer of this pool, as a set that can be changed."""
         self.pin()
-        return _settings.PeerAccessibleBySet(self)
+        peers = _settings.PeerAccessibleBySet()
+        peers._pool = self
+        return peers
 
     @peer_accessible_by.setter
     def peer_accessible_by(self, devices: Iterable[Device | int]) -> None:

@@ -70,8 +70,8 @@ class LiveSet(MutableSet[T]):
 class PeerAccessibleBySet(LiveSet[Device]):
     """The other devices that may use a pool's memory. Members are given as `Device` objects or ordinals."""
 
-    def __init__(self, pool: DeviceMemoryResource) -> None:
-        self._pool = pool
+    __slots__ = ("_pool",)
+    _pool: DeviceMemoryResource  # The resource sets this, as an `__init__` would add half to the cost of its property.
 
     def __iter__(self) -> Iterator[Device]:
         return map(Device, self._pool._peers())

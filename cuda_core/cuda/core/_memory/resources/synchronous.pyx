@@ -5,6 +5,7 @@ cimport cuda_h as cu
 from cuda_h cimport driver
 
 from cuda.core._driver.runtime cimport as_address, check
+from cuda.core._execution.context cimport current_device
 from cuda.core._execution.stream cimport as_stream, sync_stream
 from cuda.core._lifetime.handles cimport (
     AFTER_WORK, ContextRef, MemoryBox, MemoryRef, RelaxedScope, primary_context, release_before_waiting,
@@ -27,31 +28,33 @@ cdef cu.CUresult free_device(unsigned long long address, size_t size) noexcept n
     return driver.cuMemFree(address)
 
 
-cdef ReleaseCall freer(object resource) except NULL:
-    return free_host if resource.is_host_accessible else free_device
+cdef ReleaseCall freer(bint on_host) noexcept:
+    return free_host if on_host else free_device
 
 
 cdef ContextRef context_for(object resource) except *:
     """The primary context to allocate in. Any other context could be destroyed, and would take the memory with it."""
     cdef ContextRef context
-    cdef int device = Device().device_id if resource.is_host_accessible else resource.device_id
+    cdef int device = current_device() if resource.is_host_accessible else resource.device_id
     check(primary_context(device, context), "allocate")
     return context
 
 
-cdef Buffer allocate_now(object resource, size_t size):
-    cdef ContextRef context = context_for(resource)
+cdef Buffer allocate_now(object resource, size_t size, int device, bint on_host):
+    cdef ContextRef context
     cdef RelaxedScope scope
     cdef cu.CUdeviceptr address = 0
     cdef MemoryRef box
+    check(primary_context(device, context), "allocate")
     check(scope.enter(context), "allocate")
-    if size and resource.is_host_accessible:
+    if size and on_host:
         check(driver.cuMemHostAlloc(<void**>&address, size, cu.CU_MEMHOSTALLOC_PORTABLE), "allocate")
     elif size:
         check(driver.cuMemAlloc(&address, size), "allocate")
     box.reset(new MemoryBox(address, size, AFTER_WORK))
     if size:
-        box.get().owner.reset(new Release(context, freer(resource), address, size, True))
+        box.get().owner.reset(new Release(context, freer(on_host), address, size, True))
+        box.get().reachable_from.store(device)
     return wrap_buffer(Buffer, box.get(), resource)
 
 
@@ -65,7 +68,8 @@ class SynchronousResource(MemoryResource):
             as_stream(stream)
         limit_backlog()
         release_before_waiting()
-        return with_retry(lambda: allocate_now(self, size), size, context_for(self).get().device, self.device_id < 0)
+        device, on_host = context_for(self).get().device, self.is_host_accessible
+        return with_retry(lambda: allocate_now(self, size, device, on_host), size, device, on_host)
 
     def deallocate(self, ptr: DevicePointerType, size: int, *, stream: IsStreamType | None = None) -> None:
         """Free memory that no `Buffer` owns, after waiting for `stream`."""
@@ -75,7 +79,7 @@ class SynchronousResource(MemoryResource):
             sync_stream(stream, "deallocate")
         if address:
             check(scope.enter(context_for(self)), "deallocate")
-            check(freer(self)(address, 0), "deallocate")
+            check(freer(self.is_host_accessible)(address, 0), "deallocate")
 
     @property
     def is_device_accessible(self) -> bool:
