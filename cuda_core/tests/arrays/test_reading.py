@@ -367,3 +367,9 @@ def test_a_torch_tensor_whose_values_are_not_in_its_memory_is_refused(dtype, fla
     setattr(tensor, f"is_{flag}", lambda: True)
     with pytest.raises(BufferError, match=f"resolve_{flag}"):
         view_of(tensor)
+
+
+@extension
+def test_an_arrays_own_dtype_is_kept_when_its_typestr_has_been_met():
+    for dtype in (np.dtype("f4"), np.dtype("f4"), np.dtype("f4", metadata={"unit": "m"}), np.dtype("f4")):
+        assert StridedMemoryView.from_array_interface(np.zeros(2, dtype)).dtype.metadata == dtype.metadata

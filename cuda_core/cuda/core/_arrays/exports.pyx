@@ -72,8 +72,10 @@ cdef DLManagedTensorVersioned* to_managed(TrackedArray array, intptr_t stream) e
 
 cdef bint wants_copy(TrackedArray array, dl_device, copy) except -1:
     """Whether these arguments of `__dlpack__` ask for a copy."""
+    if dl_device is None:
+        return bool(copy)
     here = array.device.kind, array.device.id
-    if dl_device is None or tuple(dl_device) == here:
+    if tuple(dl_device) == here:
         return bool(copy)
     if copy is not None and not copy:
         raise BufferError(f"The array is on DLPack device {here}, so only a copy can be on {dl_device}.")

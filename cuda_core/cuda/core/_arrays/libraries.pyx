@@ -20,6 +20,7 @@ cdef dict LIBRARIES = {
     "jax": ("Array", JaxAdapter, 0),
     "numpy": ("ndarray", NumPyAdapter, 0),
 }
+cdef list WITH_STREAMS = [(name, row[2]) for name, row in LIBRARIES.items() if row[2]]
 cdef dict by_library = {}  # A module's name, and the module with its adapter.
 cdef dict by_type = {}
 cdef dict modules = sys.modules
@@ -60,18 +61,20 @@ cdef bint is_torch(obj) except -1:
 cdef list stream_libraries(unsigned bits):
     """The adapters of those libraries in a set that the program has imported and started."""
     cdef list started = []
-    for name, row in LIBRARIES.items():
-        if <unsigned>(<tuple>row)[2] & bits and is_imported(name) and adapter_of_library(name).has_started():
-            started.append(adapter_of_library(name))
+    cdef Adapter adapter
+    for name, bit in WITH_STREAMS:
+        if <unsigned>bit & bits and (adapter := adapter_if_imported(name)) is not None and adapter.has_started():
+            started.append(adapter)
     return started
 
 
-cdef bint is_imported(str name) except -1:
-    module = modules.get(name)
-    if module is not None and name in by_library and by_library[name][0] is module:
-        return True
+cdef Adapter adapter_if_imported(str name):
+    if (module := modules.get(name)) is None:
+        return None
+    if (known := by_library.get(name)) is not None and known[0] is module:
+        return known[1]
     # A collection in the middle of a library's import must not find it half made.
-    return module is not None and not getattr(getattr(module, "__spec__", None), "_initializing", False)
+    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else adapter_of_library(name)
 
 
 cdef int order_with(Submission* work, unsigned bits, int device) except -1:

@@ -100,9 +100,13 @@ cdef int check_address(Array array) except -1:
     return 0
 
 
+cdef inline bint is_mapping(interface) except -1:
+    return type(interface) is dict or hasattr(interface, "get")
+
+
 cdef int read_interface(obj, interface, Array out) except -1:
     """What the two array interfaces have in common."""
-    if not hasattr(interface, "get"):
+    if not is_mapping(interface):
         raise BufferError(f"An array interface must be a dict, not {type(interface).__name__}.")
     if (interface.get("version") or 0) < 3:
         raise BufferError(f"The array interface must be of version 3 or later, not {interface.get('version')}.")
@@ -114,10 +118,13 @@ cdef int read_interface(obj, interface, Array out) except -1:
     # The typestr of an ml_dtypes type does not name it, so the object's own dtype is better where it agrees.
     dtype = getattr(obj, "dtype", None)
     typestr, strides = interface["typestr"], interface.get("strides")
-    if dtype is not None and isinstance(dtype, numpy.dtype) and dtype.str == typestr:
+    plain = plain_dtypes.get(typestr) if type(typestr) is str else None
+    if dtype is not None and dtype is not plain and isinstance(dtype, numpy.dtype) and dtype.str == typestr:
         out.set_dtype(checked_dtype(dtype))
-    elif type(typestr) is str and typestr in plain_dtypes:
-        out.set_dtype(plain_dtypes[typestr])
+        if plain is None and out.element and dtype.isbuiltin == 1:
+            plain_dtypes[dtype.str] = numpy.dtype(dtype.str)
+    elif plain is not None:
+        out.set_dtype(plain)
     else:
         out.set_dtype(dtypes.interface_dtype(interface))
         if out.element and out.numpy_dtype.kind != "V":
@@ -126,9 +133,9 @@ cdef int read_interface(obj, interface, Array out) except -1:
         out.layout = checked_layout(interface["shape"], None, out.numpy_dtype.itemsize)
     else:
         out.layout = StridedLayout(interface["shape"], strides, out.numpy_dtype.itemsize, True)
-    if not isinstance(interface["data"], (tuple, list)) or len(interface["data"]) != 2:
+    if not isinstance(data := interface["data"], (tuple, list)) or len(data) != 2:
         raise BufferError(f"The data in the array interface of {type(obj).__name__} must be (address, read_only).")
-    address, out.read_only = interface["data"]
+    address, out.read_only = data
     out.address = 0 if address is None else int(address)
     out.storage = obj, interface  # A NumPy scalar's memory belongs to the dictionary.
     return check_address(out)
@@ -159,7 +166,7 @@ cdef uintptr_t read_cuda_interface(obj, Array out) except? 0:
 cdef int read_host_interface(obj, Array out) except -1:
     interface = obj.__array_interface__
     out.device = DLDevice(DEVICE_CPU, 0)
-    if not hasattr(interface, "get") or isinstance(data := interface.get("data"), (tuple, list)):
+    if not is_mapping(interface) or isinstance(data := interface.get("data"), (tuple, list)):
         return read_interface(obj, interface, out)
     # The data is a buffer object, or else the array is one.
     memory, offset = numpy.frombuffer(obj if data is None else data, "u1"), index(interface.get("offset") or 0)

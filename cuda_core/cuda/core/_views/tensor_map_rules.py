@@ -14,12 +14,6 @@ from cuda.core._support.enums import (
 from cuda.core._support.lazy import publish
 from cuda.core._support.values import as_integer, as_integers, as_member
 
-_CHOICES: dict[str, Any] = {
-    "interleave": TensorMapInterleave,
-    "swizzle": TensorMapSwizzle,
-    "l2_promotion": TensorMapL2Promotion,
-    "oob_fill": TensorMapOOBFill,
-}
 CORNER_BITS = {3: 16, 4: 8, 5: 5}  # By rank: the spatial axes share 16 bits.
 
 
@@ -50,8 +44,10 @@ class TensorMapDescriptorOptions:
         self.box_dim = as_integers("box_dim", self.box_dim, 1, 256)
         if self.element_strides is not None:
             self.element_strides = as_integers("element_strides", self.element_strides, 1, 8)
-        for name, kind in _CHOICES.items():
-            setattr(self, name, as_member(name, kind, getattr(self, name), TypeError))
+        self.interleave = as_member("interleave", TensorMapInterleave, self.interleave, TypeError)
+        self.swizzle = as_member("swizzle", TensorMapSwizzle, self.swizzle, TypeError)
+        self.l2_promotion = as_member("l2_promotion", TensorMapL2Promotion, self.l2_promotion, TypeError)
+        self.oob_fill = as_member("oob_fill", TensorMapOOBFill, self.oob_fill, TypeError)
 
 
 class Tensor:

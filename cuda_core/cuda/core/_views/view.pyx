@@ -379,6 +379,40 @@ cdef StridedLayout EMPTY = StridedLayout((0,), None, 1)
 set_view_type(StridedMemoryView)
 
 
+cdef class ViewableArgument:
+    """Stands for the array `obj` until the function knows on which stream it will use it."""
+
+    cdef readonly object obj
+    cdef readonly bint has_dlpack
+
+    def __init__(self, obj: object) -> None:
+        self.obj = obj
+        self.has_dlpack = hasattr(obj, "__dlpack__") and hasattr(obj, "__dlpack_device__")
+        if not (self.has_dlpack or hasattr(obj, "__cuda_array_interface__") or hasattr(obj, "__array_interface__")):
+            raise BufferError(
+                f"{type(obj).__name__} is not an array: it supports neither DLPack nor an array interface."
+            )
+
+    def view(self, stream_ptr: int | None = None) -> StridedMemoryView:
+        """The array, as `StridedMemoryView.from_any_interface` gives it."""
+        cdef StridedMemoryView view = blank(StridedMemoryView)
+        view.read_any(self.obj, consumer_of(stream_ptr, self.obj), False)
+        return view
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.obj,)
+
+
+def with_stand_ins(tuple args not None, indices: Iterable[int]) -> tuple[Any, ...]:
+    """What `args_viewable_as_strided_memory` passes on for `args`."""
+    replaced = list(args)
+    for index in indices:
+        if not -len(args) <= index < len(args):
+            raise IndexError(f"Argument {index} must be passed by position, but only {len(args)} were.")
+        replaced[index] = ViewableArgument(args[index])
+    return tuple(replaced)
+
+
 cdef inline StridedMemoryView blank(cls):
     return StridedMemoryView.__new__(StridedMemoryView) if cls is StridedMemoryView else cls.__new__(cls)
 
