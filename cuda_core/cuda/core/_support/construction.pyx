@@ -1,6 +1,7 @@
 # cython: binding=True
 """A native constructor for the small options classes, which programs make anew for each call that takes one."""
 
+cimport cython
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 
@@ -23,6 +24,7 @@ cdef object REQUIRED = object()
 cdef dict fields_of = {}  # For each class, a list of Field.
 
 
+@cython.final
 cdef class Field:
     cdef str name
     cdef object default
@@ -53,16 +55,19 @@ def set_state(self: Any, state: dict[str, Any]) -> None:
         setattr(self, name, value)
 
 
+@cython.boundscheck(False)
+@cython.wraparound(False)
 cdef object construct(object cls, PyObject** values, size_t flags, PyObject* keywords):
-    cdef list fields = fields_of[cls]
+    cdef list fields = <list>fields_of[cls]
     cdef tuple names = () if keywords == NULL else <tuple>keywords
     cdef Py_ssize_t count = PyVectorcall_NARGS(flags), matched = 0, index, given
+    cdef Py_ssize_t named = len(names)
     cdef Field field
     made = (<Type*>cls).tp_alloc(<Type*>cls, 0)
     for index in range(len(fields)):
         field = <Field>fields[index]
         value = <object>values[index] if index < count else field.default
-        for given in range(len(names) if index >= count else 0):
+        for given in range(named if index >= count else 0):
             if names[given] is field.name:
                 value, matched = <object>values[count + given], matched + 1
         if value is REQUIRED:
@@ -70,7 +75,12 @@ cdef object construct(object cls, PyObject** values, size_t flags, PyObject* key
             break
         Py_INCREF(value)
         (<PyObject**>(<char*><PyObject*>made + field.offset))[0] = <PyObject*>value
-    if matched != len(names) or count > len(fields):  # The dataclass's own `__init__` names the mistake, if it is one.
-        by_name = {name: <object>values[count + given] for given, name in enumerate(names)}
-        made.__init__(*[<object>values[index] for index in range(count)], **by_name)
+    if matched != named or count > len(fields):  # The dataclass's own `__init__` names the mistake, if it is one.
+        initialize(made, values, count, names)
     return made
+
+
+cdef int initialize(object made, PyObject** values, Py_ssize_t count, tuple names) except -1:
+    by_name = {name: <object>values[count + given] for given, name in enumerate(names)}
+    made.__init__(*[<object>values[index] for index in range(count)], **by_name)
+    return 0
