@@ -1,3 +1,4 @@
+import contextlib
 import pickle
 import shutil
 import subprocess
@@ -70,9 +71,26 @@ def test_a_link_may_be_finished_or_closed_on_another_thread(target):
             assert other.submit(finished.link, "cubin").result().kernel_names == ["apply_c"]
             other.submit(closed.close).result()
     del finished
+    link(relocatable(SCALE, "ltoir"), link_time_optimization=True)  # This ends the spare thread, and leaves none.
     for thread in set(threading.enumerate()) - before:
         thread.join(10)
         assert not thread.is_alive()
+
+
+@pytest.mark.extension
+def test_only_a_clean_link_leaves_its_thread_to_the_next_of_its_kind():
+    def thread_of(code, **options):
+        linker = Linker(code, options={"arch": ARCH, **options})
+        with contextlib.suppress(nvjitlink.nvJitLinkError):
+            linker.link("cubin")
+        return linker._link._thread
+
+    whole, unresolved, lto = relocatable(SCALE, "ptx"), relocatable(CALLER, "ptx"), relocatable(SCALE, "ltoir")
+    first = thread_of(whole)
+    assert thread_of(whole) is thread_of(unresolved) is first
+    assert (second := thread_of(whole)) is not first
+    assert thread_of(whole, lineinfo=True) is not second
+    assert thread_of(lto, link_time_optimization=True) is not thread_of(lto, link_time_optimization=True)
 
 
 def test_logs_of_a_finished_link_outlive_close():

@@ -49,18 +49,27 @@ class NvJitLink:
 
     Each link runs on a thread of its own, because nvJitLink leaves dangling pointers in thread-local state. On a shared
     thread it would crash after an earlier link was finished elsewhere, or on a duplicate symbol after LTO.
+
+    That state includes 10 MB of working memory, and a new thread spends a third of a small link on faulting it in. So a
+    link without LTO and without errors leaves its thread to the next one that has the same flags.
     """
 
     def __init__(self, options: LinkerOptions) -> None:
         flags = nvjitlink_flags(options)
         self._api = api = toolkit.bindings("nvJitLink")
-        self._thread = thread = OwnThread("nvJitLink")
+        self._thread = thread = OwnThread.take("nvJitLink", flags)
         self._names: list[bytes] = []
         self._is_complete = False
+        self._failures: list[int] = []  # Statuses, shared with `destroy`, which must not refer to `self`.
+        failures, uses_lto = self._failures, "-lto" in flags
 
         def destroy(handle: Any) -> None:
+            is_clean = not (uses_lto or failures or api.get_error_log_size(handle) > 1)
             thread.call(api.destroy, handle)
-            thread.stop()
+            if is_clean:
+                thread.keep_as_spare()
+            else:
+                thread.stop()
 
         try:
             handle = thread.call(api.create, len(flags), flags)
@@ -78,6 +87,7 @@ class NvJitLink:
         add_data = _add_data_function(toolkit.load("nvJitLink").path)
         handle, kind = ctypes.c_void_p(self.handle.value), int(getattr(self._api.InputType, code_type.upper()))
         if status := self._thread.call(add_data, handle, kind, image, ctypes.c_size_t(len(image)), self._names[-1]):
+            self._failures.append(status)
             raise with_log(self._api.nvJitLinkError(status), self.log("error"))
 
     def refusal(self, reason: str) -> Exception:
@@ -93,6 +103,7 @@ class NvJitLink:
             try:
                 self._thread.call(self._api.complete, self.handle.value)
             except self._api.nvJitLinkError as error:
+                self._failures.append(error.status)
                 raise with_log(error, self.log("error")) from None
             self._is_complete = True
         try:

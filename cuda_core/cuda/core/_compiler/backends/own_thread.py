@@ -3,37 +3,67 @@
 import contextlib
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
+
+Outcome = SimpleQueue[tuple[Any, Exception | None]]  # Takes one call's result, or its error.
 
 
 class OwnThread:
     """Runs calls in turn. Unlike an executor, it also works in finalizers, after a fork and at exit."""
 
-    def __init__(self, name: str) -> None:
-        self._jobs: SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None] = SimpleQueue()
+    def __init__(self, name: str, purpose: object) -> None:
+        self._purpose = purpose
+        self._jobs: SimpleQueue[tuple[Outcome, Callable[..., Any], tuple[Any, ...]] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         with contextlib.suppress(RuntimeError):  # The interpreter is shutting down, so calls stay on their own thread.
             self._thread.start()
 
+    @staticmethod
+    def take(name: str, purpose: object) -> "OwnThread":
+        """Return the spare thread if it has served an equal `purpose`, and otherwise a new one."""
+        if spare := _take_spare():
+            if spare._purpose == purpose and spare._thread.is_alive():
+                return spare
+            spare.stop()
+        return OwnThread(name, purpose)
+
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if not self._thread.is_alive() or self._thread is threading.current_thread():
             return function(*arguments)
-        outcome: Future[Any] = Future()
+        outcome: Outcome = SimpleQueue()
         self._jobs.put((outcome, function, arguments))
+        result, error = outcome.get()
+        if error is None:
+            return result
         try:
-            return outcome.result()
+            raise error
         finally:
-            del outcome  # An error's traceback holds this frame, and the cycle would keep the caller alive.
+            del error  # Its traceback holds this frame, and the cycle would keep the caller alive.
 
     def stop(self) -> None:
         self._jobs.put(None)
 
+    def keep_as_spare(self) -> None:
+        """Leave the thread for the next `take`, in place of the one that was left before."""
+        if older := _take_spare():
+            older.stop()
+        _spares.append(self)
+
     def _serve(self) -> None:
         for outcome, function, arguments in iter(self._jobs.get, None):
             try:
-                outcome.set_result(function(*arguments))
+                outcome.put((function(*arguments), None))
             except Exception as error:
-                outcome.set_exception(error)
+                outcome.put((None, error))
             del outcome, function, arguments
+
+
+_spares: list[OwnThread] = []  # One, unless several were left at the same moment. A finalizer could not take a lock.
+
+
+def _take_spare() -> OwnThread | None:
+    try:
+        return _spares.pop()
+    except IndexError:
+        return None
