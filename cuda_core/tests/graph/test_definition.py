@@ -107,6 +107,34 @@ def test_edges_behave_as_sets():
     check()
 
 
+@pytest.mark.parametrize("count", [0, 7, 8, 9, 40])
+def test_every_edge_of_a_busy_node_is_found(count):
+    graph = GraphDefinition()
+    first, last = graph.empty(), graph.empty()
+    between = [first.join() for _ in range(count)]
+    last.pred = between
+    assert set(first.succ) == set(last.pred) == set(between)
+    for left, node in reversed(list(enumerate(between))):
+        assert last in node.succ
+        node.succ.discard(last)
+        assert (last in node.succ, len(last.pred)) == (False, left)
+
+
+@pytest.mark.extension
+def test_an_event_node_follows_its_updates_and_gives_copies_of_its_event(device):
+    first, second = device.create_event(), device.create_event()
+    node = GraphDefinition().record(first)
+    node.event.close()
+    assert node.event == first
+    node.update(second)
+    assert node.event == second
+    with pytest.raises(AttributeError, match="update method"):
+        node.event = first
+    node.destroy()
+    with pytest.raises(RuntimeError, match="destroyed"):
+        _ = node.event
+
+
 def test_a_bad_edge_changes_nothing():
     graph = GraphDefinition()
     first = graph.empty()

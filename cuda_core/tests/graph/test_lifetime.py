@@ -261,13 +261,44 @@ def test_closing_a_builder_under_a_call_that_waits_for_a_graph_raises_there():
         from cuda.core import Device
         from cuda.core.graph import GraphDefinition
         builder, child = Device().create_graph_builder().begin_building(), GraphDefinition()
-        with ThreadPoolExecutor(1) as pool, child._state.lock:
+        def no_nodes():  # The graph is locked while the assignment reads this.
+            global call
             call = pool.submit(builder.embed, child)
             time.sleep(0.2)
+            assert not call.done()
             builder.close()
+            yield from ()
+        with ThreadPoolExecutor(1) as pool:
+            child.empty().pred = no_nodes()
         print(call.exception())
     """)
     assert "closed" in result.stdout
+
+
+def test_a_signal_interrupts_the_wait_for_a_graph_that_another_thread_is_using():
+    result = run_script("""
+        import signal, threading
+        from cuda.core import Device
+        from cuda.core.graph import GraphDefinition
+        Device().set_current()
+        graph, is_locked, may_finish = GraphDefinition(), threading.Event(), threading.Event()
+        def no_nodes():
+            is_locked.set()
+            may_finish.wait(30)
+            yield from ()
+        thread = threading.Thread(target=setattr, args=(graph.empty(), "pred", no_nodes()))
+        thread.start()
+        is_locked.wait(30)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            graph.empty()
+        except KeyboardInterrupt:
+            print("interrupted", thread.is_alive())
+        may_finish.set()
+        print(len(graph.nodes()))
+    """)
+    assert result.stdout.split() == ["interrupted", "True", "1"]
 
 
 @pytest.mark.fake

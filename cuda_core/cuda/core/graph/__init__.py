@@ -7,15 +7,13 @@ __getattr__, __dir__, __all__ = _lazy_exports(
     {
         "graph._builder": "GraphBuilder",
         "graph._definition": "GraphDefinition",
-        "graph._executable": "ExecutableGraphNode Graph",
-        "graph._executable_nodes": """
-            ExecutableChildGraphNode ExecutableEventRecordNode ExecutableEventWaitNode
-            ExecutableHostCallbackNode ExecutableKernelNode ExecutableMemcpyNode ExecutableMemsetNode
+        "graph._executable": """
+            ExecutableChildGraphNode ExecutableEventRecordNode ExecutableEventWaitNode ExecutableGraphNode
+            ExecutableHostCallbackNode ExecutableKernelNode ExecutableMemcpyNode ExecutableMemsetNode Graph
         """,
-        "graph._node_base": "GraphNode",
         "graph._nodes": """
-            AllocNode ChildGraphNode ConditionalNode EmptyNode EventRecordNode EventWaitNode FreeNode HostCallbackNode
-            IfElseNode IfNode KernelNode MemcpyNode MemsetNode SwitchNode WhileNode
+            AllocNode ChildGraphNode ConditionalNode EmptyNode EventRecordNode EventWaitNode FreeNode GraphNode
+            HostCallbackNode IfElseNode IfNode KernelNode MemcpyNode MemsetNode SwitchNode WhileNode
         """,
         "graph._options": "GraphCompleteOptions GraphDebugPrintOptions",
         "graph._state": "GraphCondition",

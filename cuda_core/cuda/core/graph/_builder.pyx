@@ -9,15 +9,15 @@ from cuda_h cimport driver
 from cuda.core._driver.runtime cimport check, driver_error
 from cuda.core._execution.stream cimport Stream, StreamHolder, bound_stream, new_stream
 from cuda.core._lifetime.handles cimport ContextScope, EventRef, Ref, Slot, StreamRef, drain_all, may_call_driver
-from cuda.core.graph._state cimport MAX_BRANCHES, GraphState, NodeRecord, Operation, root_state
-from cuda.core.graph.boxes cimport Capture, CaptureState
+from cuda.core.graph._operations cimport child_operation, conditional_operation
+from cuda.core.graph._state cimport MAX_BRANCHES, GraphState, NodeRecord, Operation, finished_state, root_state
+from cuda.core.graph.boxes cimport Capture, CaptureState, Locked
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._execution.callbacks import host_launch
 from cuda.core._support import upward
-from cuda.core.graph import _definition, _operations  # no-cython-lint: the first registers GraphDefinition
+from cuda.core.graph import _definition  # no-cython-lint: it registers GraphDefinition
 from cuda.core.graph._executable import instantiate
-from cuda.core.graph._state import finished_state
 
 cdef dict MODES = {
     "global": cu.CU_STREAM_CAPTURE_MODE_GLOBAL,
@@ -55,6 +55,7 @@ cdef class GraphBuilder(StreamHolder):
     cdef Role role
     cdef Slot[Capture] capture  # A fork shares its origin's.
     cdef GraphState state
+    cdef object definition  # Once `graph_definition` has been read.
     cdef list blocks  # For each open `with` block, whether it ends the capture.
     cdef object __weakref__
 
@@ -88,17 +89,22 @@ cdef class GraphBuilder(StreamHolder):
             raise RuntimeError(f"GraphBuilder.{method} works only while building, which {why}.")
         return capture
 
+    cdef bint is_open(self) except -1:
+        self.held_stream()
+        cdef Ref[Capture] capture = self.capture.pin()
+        return capture.get() != NULL and capture.get().is_open.load()
+
     cdef GraphState built(self):
         state = self.held_state()
         if self.role == FORK:
             raise RuntimeError("A builder from split() has no graph of its own: use the builder that it came from.")
-        if state is None or self.is_building:
+        if state is None or self.is_open():
             raise RuntimeError(f"This {UNFINISHED}")
         state.pin()
         return state
 
     def _finished_state(self) -> GraphState:
-        if self.held_state() is None or self.is_building:
+        if self.held_state() is None or self.is_open():
             raise ValueError(f"That {UNFINISHED}")
         return self.built()
 
@@ -111,6 +117,7 @@ cdef class GraphBuilder(StreamHolder):
         """
         cdef StreamRef stream = bound_stream(self.held_stream(), "begin_building")
         cdef Ref[Capture] capture
+        cdef Locked locked
         state = self.held_state()
         if not self.capture.empty():
             raise RuntimeError("This GraphBuilder has begun before. A builder captures once: create another.")
@@ -120,8 +127,9 @@ cdef class GraphBuilder(StreamHolder):
             raise RuntimeError("This builder's stream is capturing another graph: end that first.")
         capture.reset(new Capture(stream, MODES[mode]))
         if self.role == BODY:
-            with state.tree.lock:
-                check(capture.get().begin(state.tree.box.get(), state.pin()), "begin_building")
+            state.lock(locked)
+            check(capture.get().begin(state.tree.box.get(), state.pin()), "begin_building")
+            locked.unlock()
         else:
             check(capture.get().begin(NULL, NULL), "begin_building")
             state = root_state(capture.get().graph.get(), stream.get().context)
@@ -145,6 +153,7 @@ cdef class GraphBuilder(StreamHolder):
         return self
 
     cdef int end(self, bint abandon, bint is_checked) except -1:
+        cdef Locked locked
         cdef Ref[Capture] capture = self.capture.pin()
         with cython.critical_section(self):
             state = self.state
@@ -155,8 +164,9 @@ cdef class GraphBuilder(StreamHolder):
                 "Only the thread that began this capture can end it (CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD).",
                 <int>cu.CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD,
             )
-        with state.tree.lock:
-            status = capture.get().end(abandon)
+        state.lock(locked)
+        status = capture.get().end(abandon)
+        locked.unlock()
         drain_all()
         if status == cu.CUDA_SUCCESS or not is_checked:
             return 0
@@ -185,11 +195,11 @@ cdef class GraphBuilder(StreamHolder):
                 self.end(False, True)
         finally:
             with cython.critical_section(self):
-                self.own_stream = self.state = None
+                self.own_stream = self.state = self.definition = None
             self.capture.reset()
 
     def __enter__(self) -> Self:
-        self.blocks.append(self.is_building and self.role != FORK)
+        self.blocks.append(self.is_open() and self.role != FORK)
         return self
 
     def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> None:
@@ -266,19 +276,21 @@ cdef class GraphBuilder(StreamHolder):
 
     cdef tuple branch(self, str method, object condition, str kind, object count):
         self.building(method)
-        record = self.append(_operations.conditional_operation(self.held_state(), condition, kind, count))
+        record = self.append(conditional_operation(self.held_state(), condition, kind, count))
         return tuple([new_builder(new_stream(record.context, None), BODY, body) for body in record.bodies])
 
     def embed(self, child: GraphBuilder | GraphDefinition) -> None:
         """Add a copy of a finished graph as one step of this one."""
+        cdef Locked locked
         cdef GraphState source = finished_state(child, "child")
-        if not self.is_building:
+        if not self.is_open():
             raise ValueError("GraphBuilder.embed works only while building: call begin_building() first.")
-        with source.tree.lock:
-            self.append(_operations.child_operation(self.held_state(), None, source))
+        source.lock(locked)
+        self.append(child_operation(self.held_state(), None, source))
 
     cdef NodeRecord append(self, Operation operation):
         """Add a node as if it had been captured."""
+        cdef Locked locked
         cdef StreamRef stream = bound_stream(self, "Adding a node")
         cdef CaptureState capture
         cdef ContextScope scope
@@ -286,14 +298,14 @@ cdef class GraphBuilder(StreamHolder):
         cdef unsigned flags = cu.CU_STREAM_SET_CAPTURE_DEPENDENCIES
         state = self.held_state()
         check(scope.enter(stream.get().context), "Adding a node")
-        with state.tree.lock:
-            check(capture.read(stream.get()[0]), "Adding a node")
-            after.assign(capture.tips, capture.tips + capture.count)
-            record = state.insert(operation, after.data(), after.size())
-            check(
-                driver.cuStreamUpdateCaptureDependencies(stream.get().handle, &record.node, NULL, 1, flags),
-                "Adding a node",
-            )
+        state.lock(locked)
+        check(capture.read(stream.get()[0]), "Adding a node")
+        after.assign(capture.tips, capture.tips + capture.count)
+        record = state.insert(operation, after.data(), after.size())
+        check(
+            driver.cuStreamUpdateCaptureDependencies(stream.get().handle, &record.node, NULL, 1, flags),
+            "Adding a node",
+        )
         return record
 
     def callback(self, fn: Callable[..., object], *, user_data: int | BufferLike | None = None) -> None:
@@ -322,14 +334,20 @@ cdef class GraphBuilder(StreamHolder):
     @property
     def graph_definition(self) -> GraphDefinition:
         """The graph itself, to inspect or extend. A conditional's body has one before it begins, too."""
-        return self.built().definition()
+        state = self.built()
+        with cython.critical_section(self):
+            definition = self.definition
+        if definition is None:
+            definition = state.definition()
+            with cython.critical_section(self):
+                self.held_stream()
+                self.definition = definition
+        return definition
 
     @property
     def is_building(self) -> bool:
         """Whether the capture has begun and not ended."""
-        self.held_stream()
-        cdef Ref[Capture] capture = self.capture.pin()
-        return capture.get() != NULL and capture.get().is_open.load()
+        return self.is_open()
 
     @property
     def is_join_required(self) -> bool:

@@ -1,5 +1,6 @@
 """Executable graphs."""
 
+from cpython.dict cimport PyDict_Values
 from cpython.object cimport PyObject
 from libc.string cimport memset
 
@@ -17,18 +18,19 @@ from cuda.core._lifetime.handles cimport (
     ContextRef, ContextScope, PythonBox, Ref, RelaxedCapture, Slot, Submission, drain, drain_all, join_graph,
 )
 from cuda.core._lifetime.waiting cimport check_for_fault
-from cuda.core.graph._state cimport BoxHolder, GraphState, KernelUses, NodeRecord, Operation, Place
-from cuda.core.graph.boxes cimport ExecBox
+from cuda.core.graph._kernels cimport executable_kernel_operation
+from cuda.core.graph._operations cimport (
+    callback_operation, child_operation, event_operation, memcpy_operation, memset_operation,
+)
+from cuda.core.graph._state cimport BoxHolder, GraphState, KernelUses, NodeRecord, Operation, Place, finished_state
+from cuda.core.graph.boxes cimport ExecBox, Locked
 
 import weakref
-from _thread import RLock
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._support.options import as_options
 from cuda.core.graph._options import GraphCompleteOptions
-from cuda.core.graph._state import finished_state
 
-NODE_CLASSES: dict[str, type] = {}  # `_executable_nodes` fills this in, by the kind of the definition's node.
 cdef dict WHY_NOT_INSTANTIATED = {
     cu.CUDA_GRAPH_INSTANTIATE_INVALID_STRUCTURE: "Its edges form a cycle, or a node is where it is not allowed.",
     cu.CUDA_GRAPH_INSTANTIATE_NODE_OPERATION_NOT_SUPPORTED: (
@@ -66,7 +68,6 @@ cdef class Graph(Handle):
 
     cdef Slot[ExecBox] slot
     cdef dict uses
-    cdef object lock
     cdef dict arrays  # For each key of `uses` that has any, other libraries' arrays.
     cdef tuple distinct_arrays  # None if `arrays` has changed.
     cdef object replaced  # A weak reference to the latest Replaced.
@@ -79,6 +80,14 @@ cdef class Graph(Handle):
             raise self.closed_error()
         return box
 
+    cdef ExecBox* lock(self, Locked& locked) except NULL:
+        """The box, which `locked` keeps. Nothing can close the graph until that lets go."""
+        cdef Ref[ExecBox] box = self.pin()
+        locked.lock(box.get())
+        if self.closed:
+            raise self.closed_error()
+        return box.get()
+
     def launch(self, stream: IsStreamType) -> None:
         """Queue the graph on `stream`. It also runs after any earlier launch of itself.
 
@@ -89,7 +98,7 @@ cdef class Graph(Handle):
         begin_on(work, stream, "Graph.launch")
         check_for_fault(work, "Graph.launch")
         if self.arrays and not work.is_capturing:
-            for array in self.distinct_arrays or self.gather_arrays():
+            for array in self.distinct_arrays or self.gather_arrays(box.get()):
                 (<CapturedArray>array).join(&work)
         self.use_in(box.get(), work, "Graph.launch")
         check(driver.cuGraphLaunch(box.get().handle, work.handle), "Graph.launch")
@@ -129,36 +138,42 @@ cdef class Graph(Handle):
         cdef cu.CUgraphExecUpdateResultInfo info
         cdef ContextScope scope
         cdef RelaxedCapture relaxed
+        cdef Locked own_lock, source_lock
         cdef GraphState state = finished_state(source, "source")
         memset(&info, 0, sizeof(info))
         check(scope.enter(box.get().context), "Graph.update")
         relaxed.enter()
-        with self.lock, state.tree.lock:
-            self.pin()  # A graph that was closed meanwhile must not keep the new values.
-            uses = state.snapshot()
-            for key, new in uses.items():  # The driver would accept a new cluster size, and ignore it.
-                if type(new) is KernelUses and cluster_of(self.uses.get(key, new)) != cluster_of(new):
-                    raise CUDAError("Graph.update cannot change a kernel's cluster size: make a new Graph instead.")
-            status = driver.cuGraphExecUpdate(box.get().handle, state.pin_finished(), &info)
-            if status == cu.CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE and info.result in WHY_NOT_UPDATED:
-                why = f"CU_GRAPH_EXEC_UPDATE_ERROR_{WHY_NOT_UPDATED[info.result]}"
-                raise explained(CUDAError, status, "Graph.update", f"The reason is {why}. Make a new Graph instead.")
-            check(status, "Graph.update")
-            old = self.uses.copy()
-            self.uses.clear()
-            self.uses.update(uses)
-            self.arrays = {}
-            self.register_uses(box.get(), uses)
-            self.keep_replaced(box.get(), old)
+        self.lock(own_lock)
+        state.lock(source_lock)
+        uses = state.snapshot()
+        for key, new in uses.items():  # The driver would accept a new cluster size, and ignore it.
+            if type(new) is KernelUses and cluster_of(self.uses.get(key, new)) != cluster_of(new):
+                raise CUDAError("Graph.update cannot change a kernel's cluster size: make a new Graph instead.")
+        status = driver.cuGraphExecUpdate(box.get().handle, state.pin_finished(), &info)
+        if status == cu.CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE and info.result in WHY_NOT_UPDATED:
+            why = f"CU_GRAPH_EXEC_UPDATE_ERROR_{WHY_NOT_UPDATED[info.result]}"
+            raise explained(CUDAError, status, "Graph.update", f"The reason is {why}. Make a new Graph instead.")
+        check(status, "Graph.update")
+        old = self.uses.copy()
+        self.uses.clear()
+        self.uses.update(uses)
+        if self.arrays:
+            self.arrays = {key: arrays for key, arrays in self.arrays.items() if key in uses}
+            self.distinct_arrays = None
+        for key, new in uses.items():
+            if new is not old.get(key):
+                self.register_use(box.get(), key, new)
+        self.keep_replaced(box.get(), old)
 
     def __getitem__(self, node: GraphNode) -> ExecutableGraphNode:
         """This graph's own copy of `node`, which is from the definition that it was first made from."""
         self.pin()
-        if not isinstance(node, Place) or (<Place>node).record is None:
+        if not isinstance(node, Place) or (<Place>node)._record is None:
             raise TypeError(f"Expected a GraphNode, not {type(node).__name__}")
-        cdef NodeRecord record = (<Place>node).record
+        cdef NodeRecord record = (<Place>node)._record
         (<Place>node).state.node_of(record)
-        if (cls := NODE_CLASSES.get(record.kind)) is None:
+        cdef type cls = NODE_CLASSES.get(record.kind)
+        if cls is None:
             raise TypeError(f"An executable graph cannot change its {record.kind}.")
         cdef ExecutableGraphNode view = cls.__new__(cls)
         view.graph, view.state, view.record = self, (<Place>node).state, record
@@ -166,10 +181,16 @@ cdef class Graph(Handle):
 
     def close(self) -> None:
         """Let go of the graph. Queued launches still run, and what they use is released after them."""
-        with self.lock:
+        cdef Ref[ExecBox] box = self.slot.pin()
+        cdef Locked locked
+        if box.get() != NULL:
+            locked.lock(box.get())
             self.closed = True
             self.slot.reset()
             self.uses, self.arrays, self.distinct_arrays = {}, {}, None
+            locked.unlock()
+            box.reset(NULL)
+        self.closed = True
         drain_all()
 
     @property
@@ -190,41 +211,39 @@ cdef class Graph(Handle):
         return number
 
     cdef int update_node(self, GraphState state, NodeRecord record, Operation operation) except -1:
-        cdef Ref[ExecBox] box
         cdef ContextScope scope
         cdef RelaxedCapture relaxed
+        cdef Locked own_lock, source_lock
         cdef const char* what = "Updating an executable's node"
         check(scope.enter(operation.context), what)
         relaxed.enter()
-        with self.lock, state.tree.lock:
-            box = self.pin()
-            check(driver.cuGraphExecNodeSetParams(box.get().handle, state.node_of(record), &operation.params), what)
-            old, self.uses[record.key] = self.uses.get(record.key), operation.uses
-            self.register_uses(box.get(), {record.key: operation.uses})
-            return self.keep_replaced(box.get(), old)
+        cdef ExecBox* box = self.lock(own_lock)
+        state.lock(source_lock)
+        check(driver.cuGraphExecNodeSetParams(box.handle, state.node_of(record), &operation.params), what)
+        old, self.uses[record.key] = self.uses.get(record.key), operation.uses
+        self.register_use(box, record.key, operation.uses)
+        return self.keep_replaced(box, old)
 
     cdef int expose(self, ExecBox* box) except -1:
         self.is_exposed = True
         box.launches.get().keep_for(box.context)
         return 0
 
-    cdef int register_uses(self, ExecBox* box, dict uses) except -1:
-        """Tell our memory in `uses` that this graph works on it, and note the other libraries' arrays there."""
-        cdef list found = []
-        for key, used in uses.items():
-            find_held_objects(used, box, found)
-            if found and (arrays := [item for item in found if isinstance(item, CapturedArray)]):
-                self.arrays[key] = arrays
-            elif self.arrays:
-                self.arrays.pop(key, None)
-            found.clear()
+    cdef int register_use(self, ExecBox* box, object key, object used) except -1:
+        """Tell our memory in `used` that this graph works on it, and note the other libraries' arrays there."""
+        cdef list found = find_held_objects(used, box)
+        if found and (arrays := [item for item in found if isinstance(item, CapturedArray)]):
+            self.arrays[key] = arrays
+        elif self.arrays:
+            self.arrays.pop(key, None)
         self.distinct_arrays = None
         return 0
 
-    cdef tuple gather_arrays(self):
-        with self.lock:
-            distinct = {(<CapturedArray>array).key(): array for arrays in self.arrays.values() for array in arrays}
-            self.distinct_arrays = gathered = tuple(distinct.values())
+    cdef tuple gather_arrays(self, ExecBox* box):
+        cdef Locked locked
+        locked.lock(box)
+        distinct = {(<CapturedArray>array).key(): array for arrays in self.arrays.values() for array in arrays}
+        self.distinct_arrays = gathered = tuple(distinct.values())
         return gathered
 
     cdef int keep_replaced(self, ExecBox* box, object old) except -1:
@@ -246,6 +265,7 @@ cdef class Graph(Handle):
 cdef class ExecutableGraphNode:
     """An executable graph's own copy of a node, from `graph[node]`."""
 
+    # An `update` replaces all of a node's parameters, for later launches only.
     cdef Graph graph
     cdef GraphState state
     cdef NodeRecord record
@@ -259,12 +279,16 @@ cdef class ExecutableGraphNode:
             self.__init__()
         return self.graph
 
-    def _update(self, make: Callable[..., Any], *values: object) -> None:
-        self.owner().update_node(self.state, self.record, make(self.state, self.record, *values))
+    cdef GraphState held_state(self):
+        self.owner()
+        return self.state
+
+    cdef int apply(self, Operation operation) except -1:
+        return self.graph.update_node(self.state, self.record, operation)
 
     def __repr__(self) -> str:
         address = 0 if self.owner().closed else self.graph.address
-        return f"<{type(self).__name__} graph={address:#x} node={self.record.address:#x}>"
+        return f"<{type(self).__name__} graph={address:#x} node={<size_t>self.record.node:#x}>"
 
 
 cdef class SwitchableNode(ExecutableGraphNode):
@@ -277,32 +301,104 @@ cdef class SwitchableNode(ExecutableGraphNode):
         self.set_enabled(False)
 
     cdef int set_enabled(self, bint is_enabled) except -1:
-        cdef Ref[ExecBox] box = self.owner().pin()
-        with self.graph.lock, self.state.tree.lock:
-            node = self.state.node_of(self.record)
-            return check(driver.cuGraphNodeSetEnabled(box.get().handle, node, is_enabled), "Switching a node")
+        cdef Locked own_lock, source_lock
+        cdef ExecBox* box = self.owner().lock(own_lock)
+        self.state.lock(source_lock)
+        node = self.state.node_of(self.record)
+        return check(driver.cuGraphNodeSetEnabled(box.handle, node, is_enabled), "Switching a node")
 
     @property
     def is_enabled(self) -> bool:
         """Whether launches run the node."""
-        cdef Ref[ExecBox] box = self.owner().pin()
+        cdef Locked own_lock, source_lock
         cdef unsigned is_enabled
-        with self.graph.lock, self.state.tree.lock:
-            node = self.state.node_of(self.record)
-            check(driver.cuGraphNodeGetEnabled(box.get().handle, node, &is_enabled), "is_enabled")
+        cdef ExecBox* box = self.owner().lock(own_lock)
+        self.state.lock(source_lock)
+        check(driver.cuGraphNodeGetEnabled(box.handle, self.state.node_of(self.record), &is_enabled), "is_enabled")
         return is_enabled != 0
 
 
-cdef int find_held_objects(object used, ExecBox* box, list found) except -1:
+cdef class ExecutableKernelNode(SwitchableNode):
+    """A kernel launch in an executable graph."""
+
+    def update(self, *, config: LaunchConfig, kernel: Kernel, args: Sequence[object]) -> None:
+        """Replace the launch. Its cluster size, and whether it is cooperative, must stay as they are."""
+        self.apply(executable_kernel_operation(self.held_state(), self.record, config, kernel, tuple(args)))
+
+
+cdef class ExecutableMemsetNode(SwitchableNode):
+    """A fill in an executable graph."""
+
+    def update(self, *, dst: Buffer | int, value: object, width: int, height: int = 1, pitch: int = 0) -> None:
+        """Replace the fill. If it has several rows, only `dst` and `value` may change."""
+        self.apply(memset_operation(self.held_state(), self.record, dst, value, width, height, pitch, None))
+
+
+cdef class ExecutableMemcpyNode(SwitchableNode):
+    """A copy in an executable graph."""
+
+    def update(self, *, dst: Buffer | int, src: Buffer | int, size: int) -> None:
+        """Replace the copy. Each end must stay on its device, or on the host."""
+        self.apply(memcpy_operation(self.held_state(), self.record, dst, src, size, None, None))
+
+
+cdef class ExecutableHostCallbackNode(ExecutableGraphNode):
+    """A host function in an executable graph."""
+
+    def update(self, fn: Callable[..., object], *, user_data: object = None) -> None:
+        """Call another function."""
+        self.apply(callback_operation(self.held_state(), self.record, fn, user_data))
+
+
+cdef class ExecutableEventRecordNode(ExecutableGraphNode):
+    """The recording of an event in an executable graph."""
+
+    def update(self, event: Event) -> None:
+        """Record another event."""
+        self.apply(event_operation(self.held_state(), self.record, event, False))
+
+
+cdef class ExecutableEventWaitNode(ExecutableGraphNode):
+    """A wait for an event in an executable graph."""
+
+    def update(self, event: Event) -> None:
+        """Wait for another event."""
+        self.apply(event_operation(self.held_state(), self.record, event, True))
+
+
+cdef class ExecutableChildGraphNode(ExecutableGraphNode):
+    """A child graph in an executable graph."""
+
+    def update(self, child: GraphDefinition) -> None:
+        """Take the parameters of `child`, which must have the same nodes and edges."""
+        cdef Locked locked
+        source = finished_state(child, "child")
+        source.lock(locked)
+        self.apply(child_operation(self.held_state(), self.record, source))
+
+
+cdef dict NODE_CLASSES = dict(  # By the kind of the definition's node.
+    KernelNode=ExecutableKernelNode,
+    MemsetNode=ExecutableMemsetNode,
+    MemcpyNode=ExecutableMemcpyNode,
+    HostCallbackNode=ExecutableHostCallbackNode,
+    EventRecordNode=ExecutableEventRecordNode,
+    EventWaitNode=ExecutableEventWaitNode,
+    ChildGraphNode=ExecutableChildGraphNode,
+)
+
+
+cdef list find_held_objects(object used, ExecBox* box):
     """Walk a value of `Tree.uses`, which nests boxes in tuples and dictionaries."""
-    cdef list left = [used]
-    while left:
-        item = left.pop()
-        if isinstance(item, BoxHolder) and (<BoxHolder>item).box.get() != NULL:
+    cdef list found = [], items = [used]
+    for item in items:  # The list grows meanwhile.
+        if type(item) is tuple:
+            items.extend(item)
+        elif type(item) is dict:
+            items.extend(PyDict_Values(item))
+        elif isinstance(item, BoxHolder) and (<BoxHolder>item).box.get() != NULL:
             join_graph((<BoxHolder>item).box.get(), box.launches, box.faults.get()[0], <PyObject*>found)
-        elif type(item) is tuple or type(item) is dict:
-            left += item.values() if type(item) is dict else item
-    return 0
+    return found
 
 
 cdef class GraphPacker(Packer):
@@ -326,6 +422,7 @@ cdef object explained(type cls, cu.CUresult status, const char* operation, str w
 
 
 def instantiate(GraphState state, options: GraphCompleteOptions | dict[str, Any] | None) -> Graph:
+    cdef Locked locked
     cdef cu.CUDA_GRAPH_INSTANTIATE_PARAMS params
     cdef cu.CUgraphExec handle
     cdef ContextScope scope
@@ -343,15 +440,17 @@ def instantiate(GraphState state, options: GraphCompleteOptions | dict[str, Any]
     drain()  # A graph with allocations can have only one executable, and the last may be waiting for its release.
     check(scope.enter(context), "Instantiating a graph")
     relaxed.enter()
-    with state.tree.lock:
-        status = driver.cuGraphInstantiateWithParams(&handle, state.pin_finished(), &params)
-        if status not in (cu.CUDA_SUCCESS, cu.CUDA_ERROR_OUT_OF_MEMORY) and params.result_out:
-            why = WHY_NOT_INSTANTIATED.get(params.result_out, "")
-            raise explained(InstantiationError, status, "Instantiating a graph", why)
-        check(status, "Instantiating a graph")
-        graph.address, graph.uses, graph.arrays, graph.lock = <size_t>handle, state.snapshot(), {}, RLock()
-        graph.slot.reset(new ExecBox(handle, context, <PyObject*>graph.uses))
-        graph.register_uses(graph.pin().get(), graph.uses)
+    state.lock(locked)
+    status = driver.cuGraphInstantiateWithParams(&handle, state.pin_finished(), &params)
+    if status not in (cu.CUDA_SUCCESS, cu.CUDA_ERROR_OUT_OF_MEMORY) and params.result_out:
+        why = WHY_NOT_INSTANTIATED.get(params.result_out, "")
+        raise explained(InstantiationError, status, "Instantiating a graph", why)
+    check(status, "Instantiating a graph")
+    graph.address, graph.uses, graph.arrays = <size_t>handle, state.snapshot(), {}
+    graph.slot.reset(new ExecBox(handle, context, <PyObject*>graph.uses))
+    for key, used in graph.uses.items():
+        graph.register_use(graph.pin().get(), key, used)
+    locked.unlock()
     if options is not None and options.upload_stream is not None:
         graph.upload(options.upload_stream)
     return graph

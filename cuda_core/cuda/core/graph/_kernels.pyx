@@ -15,9 +15,9 @@ from cuda.core._launch.config cimport LaunchConfig, NativeConfig
 from cuda.core._launch.launch cimport prepare
 from cuda.core._launch.packer cimport Argument, Packer, pack_bytes
 from cuda.core._lifetime.handles cimport PythonBox, ResourceRef, Submission
+from cuda.core.graph._operations cimport empty_operation
 from cuda.core.graph._state cimport GraphState, KernelUses, NodeRecord, Operation, untracked
-
-from cuda.core.graph._operations import empty_operation
+from cuda.core.graph.boxes cimport Locked
 
 
 cdef class KernelOperation(Operation):
@@ -55,9 +55,7 @@ cdef class Repacker(Packer):
 register_packer(PackedArgument, Repacker())
 
 
-def kernel_operation(
-    GraphState state, NodeRecord record: NodeRecord | None, config: LaunchConfig, kernel: Kernel, tuple args
-) -> Operation:
+cdef Operation kernel_operation(GraphState state, NodeRecord record, config, kernel, tuple args):
     """A launch for a new node, or for `record`, checked as `launch` checks it."""
     cdef KernelOperation operation = KernelOperation.__new__(KernelOperation)
     cdef KernelUses uses = KernelUses.__new__(KernelUses)
@@ -95,9 +93,7 @@ def kernel_operation(
     return operation
 
 
-def kernel_update(
-    GraphState state, NodeRecord record, config: LaunchConfig | None, kernel: Kernel | None, args: Any
-) -> Operation:
+cdef Operation kernel_update(GraphState state, NodeRecord record, config, kernel, args):
     """The node's launch with some parts replaced."""
     cdef KernelUses uses, old = state.uses_of(record) or KernelUses()
     if kernel is not None and args is None:
@@ -129,36 +125,33 @@ cdef cu.CUDA_KERNEL_NODE_PARAMS_v2 read_params(GraphState state, NodeRecord reco
     return params
 
 
-def read_shape(GraphState state, NodeRecord record) -> dict[str, Any]:
-    with state.tree.lock:
-        params = read_params(state, record)
-    return {
-        "grid": (params.gridDimX, params.gridDimY, params.gridDimZ),
-        "block": (params.blockDimX, params.blockDimY, params.blockDimZ),
-        "shmem_size": params.sharedMemBytes,
-        "kernel": <size_t>params.kern or <size_t>params.func,
-    }
+cdef tuple read_shape(GraphState state, NodeRecord record):
+    """The grid, the block, the bytes of shared memory and the kernel's handle."""
+    cdef Locked locked
+    state.lock(locked)
+    params = read_params(state, record)
+    grid = params.gridDimX, params.gridDimY, params.gridDimZ
+    block = params.blockDimX, params.blockDimY, params.blockDimZ
+    return grid, block, params.sharedMemBytes, <size_t>params.kern or <size_t>params.func
 
 
-def read_config(GraphState state, NodeRecord record) -> LaunchConfig:
+cdef object read_config(GraphState state, NodeRecord record):
+    cdef Locked locked
     cdef cu.CUlaunchAttributeValue value
     cdef const char* what = "Reading a kernel node"
-    with state.tree.lock:
-        fields = read_shape(state, record)
-        del fields["kernel"]
-        check(driver.cuGraphKernelNodeGetAttribute(record.node, cu.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, &value), what)
-        fields["is_cooperative"] = value.cooperative != 0
-        memset(&value, 0, sizeof(value))
-        check(driver.cuGraphKernelNodeGetAttribute(record.node, cu.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &value), what)
+    state.lock(locked)
+    grid, block, shmem_size, _ = read_shape(state, record)
+    check(driver.cuGraphKernelNodeGetAttribute(record.node, cu.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, &value), what)
+    is_cooperative, cluster = value.cooperative != 0, None
+    memset(&value, 0, sizeof(value))
+    check(driver.cuGraphKernelNodeGetAttribute(record.node, cu.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &value), what)
     if value.clusterDim.x * value.clusterDim.y * value.clusterDim.z > 1:
-        fields["cluster"] = (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z)
-        fields["grid"] = tuple([blocks // size for blocks, size in zip(fields["grid"], fields["cluster"])])
-    return LaunchConfig(**fields)
+        cluster = (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z)
+        grid = tuple([blocks // size for blocks, size in zip(grid, cluster)])
+    return LaunchConfig(grid, cluster, block, shmem_size, is_cooperative)
 
 
-def executable_kernel_operation(
-    GraphState state, NodeRecord record, config: LaunchConfig, kernel: Kernel, tuple args
-) -> Operation:
+cdef Operation executable_kernel_operation(GraphState state, NodeRecord record, config, kernel, tuple args):
     """A launch for an executable's node, which must keep its cluster and whether it is cooperative."""
     operation = kernel_operation(state, record, config, kernel, args)
     cdef KernelUses uses = state.uses_of(record)
@@ -174,16 +167,17 @@ def executable_kernel_operation(
     return operation
 
 
-def read_kernel(GraphState state, NodeRecord record) -> Kernel:
+cdef object read_kernel(GraphState state, NodeRecord record):
+    cdef Locked locked
     cdef ResourceRef library
-    with state.tree.lock:
-        params = read_params(state, record)
-        if (uses := state.uses_of(record)) is not None:
-            return (<KernelUses>uses).kernel
-        if params.kern == NULL:
-            raise RuntimeError("This node runs another library's function, for which there is no Kernel.")
-        library.reset(new PythonBox(state.inherited))
-        return wrap_kernel(new_plan(params.kern, library.get(), kernel_symbol(params.kern)), None)
+    state.lock(locked)
+    params = read_params(state, record)
+    if (uses := state.uses_of(record)) is not None:
+        return (<KernelUses>uses).kernel
+    if params.kern == NULL:
+        raise RuntimeError("This node runs another library's function, for which there is no Kernel.")
+    library.reset(new PythonBox(state.inherited))
+    return wrap_kernel(new_plan(params.kern, library.get(), kernel_symbol(params.kern)), None)
 
 
 cdef tuple read_arguments(GraphState state, NodeRecord record, Kernel kernel):

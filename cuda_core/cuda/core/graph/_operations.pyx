@@ -14,7 +14,8 @@ from cuda.core._execution.event cimport Event, wrap_event
 from cuda.core._lifetime.handles cimport CallbackBox, EventBox, EventRef, Placement, Ref, locate, run_callback
 from cuda.core._memory.buffer cimport Buffer, as_size
 from cuda.core._memory.fill_pattern cimport read_pattern
-from cuda.core.graph._state cimport MAX_BRANCHES, GraphCondition, GraphState, NodeRecord, Operation, hold_box
+from cuda.core.graph._state cimport MAX_BRANCHES, BoxHolder, GraphCondition, GraphState, NodeRecord, Operation, hold_box
+from cuda.core.graph.boxes cimport Locked
 
 import operator
 import weakref
@@ -28,74 +29,82 @@ cdef object events = weakref.WeakValueDictionary()  # Those in our nodes, by han
 
 cdef Operation begin(GraphState state, NodeRecord record, cu.CUgraphNodeType type_):
     cdef Operation operation = Operation.__new__(Operation)
-    operation.params.type, operation.context, operation.uses = type_, state.context_for(record), {}
+    operation.params.type, operation.context = type_, state.context_for(record)
     return operation
 
 
-def empty_operation(GraphState state) -> Operation:
+cdef Operation empty_operation(GraphState state):
     return begin(state, None, cu.CU_GRAPH_NODE_TYPE_EMPTY)
 
 
-cdef size_t operand(Operation operation, str role, object memory, object owner, dict old, size_t address) except? 1:
-    """Return the address of `memory`, and record its owner and size in `operation.uses[role]`.
+cdef class Operand(BoxHolder):
+    """The memory at one end of a fill or a copy. `room` is its size, or None if that is unknown."""
 
-    In an update, `memory` may be None, which keeps the node's present `address` and its entry in `old`.
+    cdef object owner, room
+
+
+cdef Operand operand(str role, object memory, object owner, Operand old, cu.CUdeviceptr* address):
+    """Set `address` to that of `memory`, and return what keeps it alive.
+
+    In an update, `memory` may be None, which keeps the node's present `address` and its `old` operand.
     """
     if owner is not None and (memory is None or isinstance(memory, Buffer)):
         raise ValueError(f"{role}_owner goes with a raw address as {role}: a Buffer is its own owner.")
     if memory is None and old is not None:
-        operation.uses[role] = old.get(role, (None, None))
-        return address
+        return old
+    cdef Operand made = Operand.__new__(Operand)
     if isinstance(memory, Buffer):
-        operation.uses[role] = hold_box((<Buffer>memory).pin().get()), memory.size
-        return (<Buffer>memory).address
-    # The list hides a caller's own tuple or dictionary from the walk over what a graph uses.
-    operation.uses[role] = hold_box((<Buffer>owner).pin().get()) if isinstance(owner, Buffer) else [owner], None
-    return as_address(memory, f"{role}, if not a Buffer,")
+        made.box.reset((<Buffer>memory).pin().get())
+        address[0], made.room = (<Buffer>memory).address, (<Buffer>memory).nbytes
+        return made
+    if isinstance(owner, Buffer):
+        made.box.reset((<Buffer>owner).pin().get())
+    else:
+        made.owner = owner
+    address[0] = as_address(memory, f"{role}, if not a Buffer,")
+    return made
 
 
-cdef int require_room(Operation operation, str role, object needed) except -1:
-    room = operation.uses[role][1]
-    if room is not None and needed > room:
-        raise InvalidNodeError(f"The node needs {needed} bytes, but {role} has only {room}.")
+cdef Operand UNKNOWN = Operand()  # Of a node that was captured, cloned or added by another library.
+
+
+cdef int require_room(Operand memory, str role, object needed) except -1:
+    if memory.room is not None and needed > memory.room:
+        raise InvalidNodeError(f"The node needs {needed} bytes, but {role} has only {memory.room}.")
     return 0
 
 
-def memset_operation(
-    GraphState state,
-    NodeRecord record: NodeRecord | None,
-    dst: Any,
-    value: Any,
-    width: Any,
-    height: Any,
-    pitch: Any,
-    owner: object = None,
-) -> Operation:
+cdef Operation memset_operation(GraphState state, NodeRecord record, dst, value, width, height, pitch, owner):
     cdef Operation operation = begin(state, record, cu.CU_GRAPH_NODE_TYPE_MEMSET)
     cdef cu.CUDA_MEMSET_NODE_PARAMS_v2* params = &operation.params.memset
-    old = None if record is None else state.uses_of(record) or {}
-    is_whole = not any([part is None for part in (dst, value, width, height, pitch)])
-    now = {} if record is None or is_whole else read_memset(state, record)
+    cdef bint is_new = record is None
+    old = None if is_new else state.uses_of(record) or UNKNOWN
+    if not is_new and (dst is None or value is None or width is None or height is None or pitch is None):
+        params.dst, params.value, params.elementSize, params.width, params.height, params.pitch = read_memset(
+            state, record
+        )
     params.ctx = operation.context.get().handle
-    params.dst = operand(operation, "dst", dst, owner, old, now.get("dptr", 0))
-    params.width = as_size(now.get("width") if width is None else width)
-    params.height = as_size(now.get("height") if height is None else height)
-    params.pitch = as_size(now.get("pitch") if pitch is None else pitch)
-    if value is None and now:
-        params.value, params.elementSize = now["value"], now["element_size"]
-    else:
+    operation.uses = operand("dst", dst, owner, old, &params.dst)
+    if is_new or width is not None:
+        params.width = as_size(width)
+    if is_new or height is not None:
+        params.height = as_size(height)
+    if is_new or pitch is not None:
+        params.pitch = as_size(pitch)
+    if is_new or value is not None:
+        params.value = 0
         params.elementSize = read_pattern(value, &params.value)
     last_row = (<object>params.height - 1) * params.pitch  # Python's integers cannot overflow.
-    require_room(operation, "dst", last_row + <object>params.width * params.elementSize)
+    require_room(operation.uses, "dst", last_row + <object>params.width * params.elementSize)
     return operation
 
 
-def read_memset(GraphState state, NodeRecord record) -> dict[str, int]:
+cdef tuple read_memset(GraphState state, NodeRecord record):
+    cdef Locked locked
     cdef cu.CUDA_MEMSET_NODE_PARAMS_v1 params
-    with state.tree.lock:
-        check(driver.cuGraphMemsetNodeGetParams(state.node_of(record), &params), "Reading a memset node")
-    shape = {"width": params.width, "height": params.height, "pitch": params.pitch}
-    return {"dptr": params.dst, "value": params.value, "element_size": params.elementSize, **shape}
+    state.lock(locked)
+    check(driver.cuGraphMemsetNodeGetParams(state.node_of(record), &params), "Reading a memset node")
+    return params.dst, params.value, params.elementSize, params.width, params.height, params.pitch
 
 
 cdef cu.CUmemorytype memory_type(size_t address, cu.CUmemorytype before) except *:
@@ -108,22 +117,16 @@ cdef cu.CUmemorytype memory_type(size_t address, cu.CUmemorytype before) except 
     return before
 
 
-def memcpy_operation(
-    GraphState state,
-    NodeRecord record: NodeRecord | None,
-    dst: Any,
-    src: Any,
-    size: Any,
-    dst_owner: object = None,
-    src_owner: object = None,
-) -> Operation:
+cdef Operation memcpy_operation(GraphState state, NodeRecord record, dst, src, size, dst_owner, src_owner):
     cdef Operation operation = begin(state, record, cu.CU_GRAPH_NODE_TYPE_MEMCPY)
     cdef cu.CUDA_MEMCPY3D_v2* copy = &operation.params.memcpy.copyParams
     cdef cu.CUDA_MEMCPY3D_v2 before
     before.dstMemoryType = before.srcMemoryType = cu.CU_MEMORYTYPE_UNIFIED
-    old, now = None, {}
+    old_dst = old_src = None
     if record is not None:
-        old, now = state.uses_of(record) or {}, read_copy(state, record, &before)
+        old_dst, old_src = state.uses_of(record) or (UNKNOWN, UNKNOWN)
+        read_copy(state, record, &before)
+        copy.dstDevice, copy.srcDevice, copy.WidthInBytes = before.dstDevice, before.srcDevice, before.WidthInBytes
         if (
             before.Height * before.Depth > 1
             or cu.CU_MEMORYTYPE_ARRAY in (before.dstMemoryType, before.srcMemoryType)
@@ -131,63 +134,68 @@ def memcpy_operation(
         ):
             raise NotImplementedError("Only a node that copies one plain range of bytes can be updated.")
     operation.params.memcpy.copyCtx = operation.context.get().handle
-    copy.dstDevice = operand(operation, "dst", dst, dst_owner, old, now.get("dst", 0))
-    copy.srcDevice = operand(operation, "src", src, src_owner, old, now.get("src", 0))
+    new_dst = operand("dst", dst, dst_owner, old_dst, &copy.dstDevice)
+    new_src = operand("src", src, src_owner, old_src, &copy.srcDevice)
     copy.dstMemoryType = memory_type(copy.dstDevice, before.dstMemoryType)
     copy.srcMemoryType = memory_type(copy.srcDevice, before.srcMemoryType)
     if copy.dstMemoryType == cu.CU_MEMORYTYPE_HOST:
         copy.dstHost = <void*>copy.dstDevice
     if copy.srcMemoryType == cu.CU_MEMORYTYPE_HOST:
         copy.srcHost = <void*>copy.srcDevice
-    copy.WidthInBytes, copy.Height, copy.Depth = as_size(now.get("size") if size is None else size), 1, 1
-    require_room(operation, "dst", copy.WidthInBytes)
-    require_room(operation, "src", copy.WidthInBytes)
+    if record is None or size is not None:
+        copy.WidthInBytes = as_size(size)
+    copy.Height = copy.Depth = 1
+    require_room(new_dst, "dst", copy.WidthInBytes)
+    require_room(new_src, "src", copy.WidthInBytes)
+    operation.uses = new_dst, new_src
     return operation
 
 
-cdef dict read_copy(GraphState state, NodeRecord record, cu.CUDA_MEMCPY3D_v2* copy):
-    with state.tree.lock:
-        check(driver.cuGraphMemcpyNodeGetParams(state.node_of(record), copy), "Reading a memcpy node")
-    return {
-        "dst": <size_t>copy.dstHost if copy.dstMemoryType == cu.CU_MEMORYTYPE_HOST else copy.dstDevice,
-        "src": <size_t>copy.srcHost if copy.srcMemoryType == cu.CU_MEMORYTYPE_HOST else copy.srcDevice,
-        "size": copy.WidthInBytes,
-    }
+cdef int read_copy(GraphState state, NodeRecord record, cu.CUDA_MEMCPY3D_v2* copy) except -1:
+    """This puts host addresses too in `dstDevice` and `srcDevice`."""
+    cdef Locked locked
+    state.lock(locked)
+    check(driver.cuGraphMemcpyNodeGetParams(state.node_of(record), copy), "Reading a memcpy node")
+    if copy.dstMemoryType == cu.CU_MEMORYTYPE_HOST:
+        copy.dstDevice = <size_t>copy.dstHost
+    if copy.srcMemoryType == cu.CU_MEMORYTYPE_HOST:
+        copy.srcDevice = <size_t>copy.srcHost
+    return 0
 
 
-def read_memcpy(GraphState state, NodeRecord record) -> dict[str, int]:
+cdef tuple read_memcpy(GraphState state, NodeRecord record):
     cdef cu.CUDA_MEMCPY3D_v2 copy
-    return read_copy(state, record, &copy)
+    read_copy(state, record, &copy)
+    return copy.dstDevice, copy.srcDevice, copy.WidthInBytes
 
 
-def is_on_host(size_t address) -> bool:
+cdef bint is_on_host(size_t address) except -1:
     cdef Placement placement
     check(locate(address, placement), "Locating a copy's memory")
     return placement.is_host
 
 
-def callback_operation(
-    GraphState state, NodeRecord record: NodeRecord | None, fn: Callable[..., object], user_data: object
-) -> Operation:
+cdef Operation callback_operation(GraphState state, NodeRecord record, fn, user_data):
     cdef Operation operation = begin(state, record, cu.CU_GRAPH_NODE_TYPE_HOST)
     cdef Ref[CallbackBox] box = make_callback(fn, user_data)
     operation.params.host.fn, operation.params.host.userData = run_callback, box.get()
-    operation.uses["callback"] = hold_box(box.get())
+    operation.uses = hold_box(box.get())
     return operation
 
 
-def read_callback(GraphState state, NodeRecord record) -> Callable[[], object] | int:
+cdef object read_callback(GraphState state, NodeRecord record):
     """The Python callable, or the address of the C function."""
+    cdef Locked locked
     cdef cu.CUDA_HOST_NODE_PARAMS_v1 params
-    with state.tree.lock:
-        check(driver.cuGraphHostNodeGetParams(state.node_of(record), &params), "Reading a callback node")
-        if <void*>params.fn != <void*>run_callback:
-            return <size_t>params.fn
-        box = <CallbackBox*>params.userData
-        return <size_t>box.function or <object>box.object
+    state.lock(locked)
+    check(driver.cuGraphHostNodeGetParams(state.node_of(record), &params), "Reading a callback node")
+    if <void*>params.fn != <void*>run_callback:
+        return <size_t>params.fn
+    box = <CallbackBox*>params.userData
+    return <size_t>box.function or <object>box.object
 
 
-def event_operation(GraphState state, NodeRecord record: NodeRecord | None, event: Event, bint is_wait) -> Operation:
+cdef Operation event_operation(GraphState state, NodeRecord record, event, bint is_wait):
     if not isinstance(event, Event):
         raise TypeError(f"event must be an Event, not {type(event).__name__}")
     cdef EventRef box = (<Event>event).pin()
@@ -200,38 +208,40 @@ def event_operation(GraphState state, NodeRecord record: NodeRecord | None, even
         operation = begin(state, record, cu.CU_GRAPH_NODE_TYPE_EVENT_RECORD)
         operation.params.eventRecord.event = box.get().handle
     known = events.get(<size_t>box.get().handle)
-    operation.uses["event"] = known or events.setdefault(<size_t>box.get().handle, wrap_event(box.get()))
+    operation.uses = known or events.setdefault(<size_t>box.get().handle, wrap_event(box.get()))
     return operation
 
 
-def read_event(GraphState state, NodeRecord record) -> Event:
+cdef Event read_event(GraphState state, NodeRecord record):
+    """The result is shared, so give out only copies, which can be closed."""
+    cdef Locked locked
     cdef cu.CUevent handle
     cdef EventBox* foreign
-    with state.tree.lock:
-        if record.type == cu.CU_GRAPH_NODE_TYPE_WAIT_EVENT:
-            check(driver.cuGraphEventWaitNodeGetEvent(state.node_of(record), &handle), "Reading an event node")
-        else:
-            check(driver.cuGraphEventRecordNodeGetEvent(state.node_of(record), &handle), "Reading an event node")
-        if (known := events.get(<size_t>handle)) is not None:
-            return wrap_event((<Event>known).pin().get())
-        foreign = new EventBox(handle, state.context_for(record), cu.CU_EVENT_DISABLE_TIMING)
+    state.lock(locked)
+    if record.type == cu.CU_GRAPH_NODE_TYPE_WAIT_EVENT:
+        check(driver.cuGraphEventWaitNodeGetEvent(state.node_of(record), &handle), "Reading an event node")
+    else:
+        check(driver.cuGraphEventRecordNodeGetEvent(state.node_of(record), &handle), "Reading an event node")
+    if (known := events.get(<size_t>handle)) is not None:
+        return known
+    foreign = new EventBox(handle, state.context_for(record), cu.CU_EVENT_DISABLE_TIMING)
     foreign.make_immortal()  # It is not ours to destroy.
     return wrap_event(foreign)
 
 
-def child_operation(GraphState state, NodeRecord record: NodeRecord | None, GraphState child) -> Operation:
+cdef Operation child_operation(GraphState state, NodeRecord record, GraphState child):
     """The caller holds the child's lock until the operation has been used."""
     cdef Operation operation = begin(state, record, cu.CU_GRAPH_NODE_TYPE_GRAPH)
     operation.params.graph.graph = child.pin_finished()
-    operation.uses["child"] = child.snapshot()
+    operation.uses = child.snapshot()
     return operation
 
 
-def conditional_operation(GraphState state, condition: GraphCondition, str kind, count: int) -> Operation:
+cdef Operation conditional_operation(GraphState state, condition, str kind, count):
     """`kind` is "if", "while" or "switch", and `count` is the number of bodies."""
     if not isinstance(condition, GraphCondition):
         raise TypeError(f"condition must be a GraphCondition, from create_condition(), not {type(condition).__name__}")
-    if (<GraphCondition>condition).tree_lock is not state.tree.lock:
+    if (<GraphCondition>condition).tree_key is not state.tree.key:
         raise InvalidNodeError("This condition was created for another graph.")
     cdef Operation operation = begin(state, None, cu.CU_GRAPH_NODE_TYPE_CONDITIONAL)
     cdef cu.CUDA_CONDITIONAL_NODE_PARAMS* params = &operation.params.conditional
@@ -249,7 +259,7 @@ cdef class AllocOperation(Operation):
     cdef vector[cu.CUmemAccessDesc] access
 
 
-def alloc_operation(GraphState state, size: int, device: Any, memory_type: Any, peer_access: Any) -> Operation:
+cdef Operation alloc_operation(GraphState state, size, device, memory_type, peer_access):
     cdef AllocOperation operation = AllocOperation()
     cdef cu.CUDA_MEM_ALLOC_NODE_PARAMS_v2* params = &operation.params.alloc
     cdef cu.CUmemAccessDesc access
@@ -273,29 +283,27 @@ def alloc_operation(GraphState state, size: int, device: Any, memory_type: Any, 
     return operation
 
 
-def read_alloc(GraphState state, NodeRecord record) -> dict[str, Any]:
+cdef tuple read_alloc(GraphState state, NodeRecord record):
+    cdef Locked locked
     cdef cu.CUDA_MEM_ALLOC_NODE_PARAMS params
-    with state.tree.lock:
-        check(driver.cuGraphMemAllocNodeGetParams(state.node_of(record), &params), "Reading an allocation node")
-        peers = tuple([params.accessDescs[i].location.id for i in range(params.accessDescCount)])
+    state.lock(locked)
+    check(driver.cuGraphMemAllocNodeGetParams(state.node_of(record), &params), "Reading an allocation node")
+    peers = tuple([params.accessDescs[i].location.id for i in range(params.accessDescCount)])
     kind = "device" if params.poolProps.location.type == cu.CU_MEM_LOCATION_TYPE_DEVICE else "host"
-    return {
-        "dptr": params.dptr,
-        "bytesize": params.bytesize,
-        "device_id": params.poolProps.location.id,
-        "memory_type": "managed" if params.poolProps.allocType == cu.CU_MEM_ALLOCATION_TYPE_MANAGED else kind,
-        "peer_access": peers,
-    }
+    if params.poolProps.allocType == cu.CU_MEM_ALLOCATION_TYPE_MANAGED:
+        kind = "managed"
+    return params.dptr, params.bytesize, params.poolProps.location.id, kind, peers
 
 
-def free_operation(GraphState state, dptr: int) -> Operation:
+cdef Operation free_operation(GraphState state, dptr):
     cdef Operation operation = begin(state, None, cu.CU_GRAPH_NODE_TYPE_MEM_FREE)
     operation.params.free.dptr = as_address(dptr, "dptr")
     return operation
 
 
-def read_free(GraphState state, NodeRecord record) -> dict[str, int]:
+cdef tuple read_free(GraphState state, NodeRecord record):
+    cdef Locked locked
     cdef cu.CUdeviceptr address
-    with state.tree.lock:
-        check(driver.cuGraphMemFreeNodeGetParams(state.node_of(record), &address), "Reading a free node")
-    return {"dptr": address}
+    state.lock(locked)
+    check(driver.cuGraphMemFreeNodeGetParams(state.node_of(record), &address), "Reading a free node")
+    return (address,)

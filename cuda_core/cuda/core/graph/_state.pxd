@@ -2,7 +2,7 @@ cimport cython
 cimport cuda_h as cu
 
 from cuda.core._lifetime.handles cimport ContextRef, Ref, Resource, ResourceRef
-from cuda.core.graph.boxes cimport GraphBox
+from cuda.core.graph.boxes cimport GraphBox, Locked
 
 cdef enum:
     MAX_BRANCHES = 65536  # Of a split or a switch. Each takes memory, so a wild count must not be attempted.
@@ -14,7 +14,7 @@ cdef class BoxHolder:
 
 cdef class Tree:
     cdef Ref[GraphBox] box
-    cdef object lock
+    cdef object key
     cdef dict uses
     cdef bint is_exposed
     cdef bint may_change_unseen  # The handle of the graph or of a node has been given out.
@@ -23,7 +23,7 @@ cdef class Tree:
 cdef class GraphCondition:
     cdef cu.CUgraphConditionalHandle value
     cdef ContextRef context
-    cdef object tree_lock
+    cdef object tree_key
     cdef object __weakref__
 
 
@@ -36,12 +36,11 @@ cdef class KernelUses(BoxHolder):
 cdef class NodeRecord:
     cdef cu.CUgraphNode node
     cdef ContextRef context
-    cdef readonly object key
-    cdef readonly int type
-    cdef readonly str kind
-    cdef readonly tuple bodies
-    cdef readonly GraphCondition condition
-    cdef object graph_key, wrapper
+    cdef cu.CUgraphNodeType type
+    cdef str kind
+    cdef tuple bodies
+    cdef GraphCondition condition
+    cdef object key, graph_key, wrapper
 
 
 cdef class Operation:
@@ -63,6 +62,8 @@ cdef class GraphState:
     cdef object key, inherited
     cdef object wrapper
 
+    cdef int lock(self, Locked& locked) except -1
+    cdef bint is_valid(self) noexcept
     cdef cu.CUgraph pin(self) except NULL
     cdef cu.CUgraph pin_finished(self) except NULL
     cdef cu.CUgraphNode node_of(self, NodeRecord record) except NULL
@@ -71,8 +72,16 @@ cdef class GraphState:
     cdef int hold(self, Resource* captured) except -1
     cdef dict snapshot(self)
     cdef NodeRecord insert(self, Operation operation, const cu.CUgraphNode* after, size_t count)
-    cpdef object add(self, Operation operation, NodeRecord after, tuple others=*)
-    cpdef object wrap(self, NodeRecord record)
+    cdef object add(self, Operation operation, NodeRecord after, tuple others=*)
+    cdef int update(self, NodeRecord record, Operation operation) except -1
+    cdef int destroy(self, NodeRecord record) except -1
+    cdef object wrap(self, NodeRecord record)
+    cdef object definition(self)
+    cdef list neighbours(self, NodeRecord record, bint is_forward)
+    cdef Py_ssize_t count_edges(self, NodeRecord record, bint is_forward) except -1
+    cdef bint has_edge(self, NodeRecord record, NodeRecord other, bint is_forward) except -1
+    cdef int set_edge(self, NodeRecord record, NodeRecord other, bint is_forward, bint is_wanted) except -1
+    cdef GraphCondition create_condition(self, object default_value)
     cdef dict records(self)
     cdef NodeRecord record_of(self, cu.CUgraphNode node)
     cdef int adopt_bodies(self, NodeRecord record, cu.CUgraphNodeParams* params) except -1
@@ -81,13 +90,17 @@ cdef class GraphState:
 
 cdef class Place:
     cdef GraphState state
-    cdef NodeRecord record
-    cdef list known
+    cdef NodeRecord _record  # `record` is a public method.
+    cdef object known_parameters, known_target  # What a node has read. They are None again once it changes.
     cdef object __weakref__
 
+    cdef GraphState held_state(self)
     cdef bint exists(self) noexcept
+    cdef bint is_watched(self) noexcept
 
 
 cdef object untracked(object container)
 cdef BoxHolder hold_box(Resource* box)
 cdef GraphState root_state(GraphBox* box, ContextRef context)
+cdef GraphState finished_state(object source, str role)
+cdef int register_class(type cls) except -1

@@ -19,11 +19,11 @@ from cuda.core._execution.context cimport any_context
 from cuda.core._launch.arguments cimport register_packer
 from cuda.core._launch.packer cimport Argument, Packer, pack_address
 from cuda.core._lifetime.handles cimport ContextScope, PythonBox, RelaxedCapture, any_capture, attach, current_context
+from cuda.core.graph.boxes cimport EdgeList
 
 import itertools
 import operator
 import os
-from _thread import RLock
 
 from cuda.core._driver.errors import CUDAError
 from cuda.core._driver.runtime import driver_version
@@ -32,11 +32,10 @@ from cuda.core.graph import _options
 
 cdef extern from "Python.h":
     void PyObject_GC_UnTrack(void*)
+    bytes PyUnicode_EncodeFSDefault(object)
 
-public_classes: dict[str, type] = {}  # GraphDefinition and the kinds of node add themselves here, by name.
+cdef dict public_classes = {}  # GraphDefinition and the kinds of node, by name.
 cdef object keys = itertools.count()  # The driver reuses the addresses of nodes and graphs.
-cdef Py_ssize_t remembered_count = 0
-cdef object NOT_READ = object()
 cdef dict KINDS = {
     cu.CU_GRAPH_NODE_TYPE_KERNEL: "KernelNode",
     cu.CU_GRAPH_NODE_TYPE_MEMCPY: "MemcpyNode",
@@ -90,10 +89,6 @@ cdef class Tree:
 cdef class NodeRecord:
     """One node. `kind` names its public class, and `wrapper` refers weakly to the instance."""
 
-    @property
-    def address(self) -> int:
-        return <size_t>self.node
-
 
 cdef class Operation:
     """The checked parameters of a node, and what they use."""
@@ -140,17 +135,11 @@ register_packer(GraphCondition, ConditionPacker())
 cdef class GraphState:
     """One graph. The driver does not synchronise graphs, so every use of one holds its tree's lock."""
 
-    @property
-    def lock(self) -> Any:
-        return self.tree.lock
+    cdef int lock(self, Locked& locked) except -1:
+        return locked.lock(self.tree.box.get())
 
-    @property
-    def is_valid(self) -> bool:
+    cdef bint is_valid(self) noexcept:
         return self.graph != NULL and self.tree.box.get().is_usable()
-
-    @property
-    def address(self) -> int:
-        return <size_t>self.graph
 
     cdef cu.CUgraph pin(self) except NULL:
         if self.graph == NULL:
@@ -172,9 +161,6 @@ cdef class GraphState:
         if record.graph_key is not self.key:
             raise InvalidNodeError(f"This {record.kind} belongs to another graph.")
         return record.node
-
-    def require(self, NodeRecord record) -> None:
-        self.node_of(record)
 
     cdef ContextRef context_for(self, NodeRecord record) except *:
         """A node stays in its context. A new one is in the current context, unless it is part of a body."""
@@ -201,47 +187,51 @@ cdef class GraphState:
 
     def expose(self) -> CUgraph:
         """Give out the handle. Others can then instantiate it, so from now on the driver keeps what the nodes use."""
+        cdef Locked locked
         cdef ResourceRef uses
-        with self.tree.lock:
-            if self.is_valid and not self.tree.is_exposed:
-                uses.reset(new PythonBox(self.tree.uses))
-                check(attach(self.tree.box.get().handle, uses.get(), NULL), "GraphDefinition.handle")
-                self.tree.is_exposed = self.tree.may_change_unseen = True
-            return binding("CUgraph", self.address if self.is_valid else 0)
+        self.lock(locked)
+        if self.is_valid() and not self.tree.is_exposed:
+            uses.reset(new PythonBox(self.tree.uses))
+            check(attach(self.tree.box.get().handle, uses.get(), NULL), "GraphDefinition.handle")
+            self.tree.is_exposed = self.tree.may_change_unseen = True
+        return binding("CUgraph", <size_t>self.graph if self.is_valid() else 0)
 
     def expose_node(self, NodeRecord record) -> CUgraphNode:
         self.tree.may_change_unseen = True
         return binding("CUgraphNode", <size_t>record.node)
 
-    cpdef object add(self, Operation operation, NodeRecord after: NodeRecord | None, tuple others=()):
+    cdef object add(self, Operation operation, NodeRecord after, tuple others=()):
         """A new node that waits for `after`, unless that is None, and for the records in `others`."""
+        cdef Locked locked
         cdef vector[cu.CUgraphNode] nodes
-        with self.tree.lock:
-            if after is not None:
-                nodes.push_back(self.node_of(after))
-            for record in others:
-                if record is not after:
-                    nodes.push_back(self.node_of(record))
-            return self.wrap(self.insert(operation, nodes.data(), nodes.size()))
+        self.lock(locked)
+        if after is not None:
+            nodes.push_back(self.node_of(after))
+        for record in others:
+            if record is not after:
+                nodes.push_back(self.node_of(record))
+        return self.wrap(self.insert(operation, nodes.data(), nodes.size()))
 
-    cpdef object wrap(self, NodeRecord record):
+    cdef object wrap(self, NodeRecord record):
         """The public node. There is one at a time, so identity serves as equality. The caller holds the lock."""
         node = None if record.wrapper is None else record.wrapper()
         if node is None:
             cls = <type>public_classes[record.kind]
             node = cls.__new__(cls)
-            (<Place>node).state, (<Place>node).record = self, record
+            (<Place>node).state, (<Place>node)._record = self, record
             record.wrapper = untracked(PyWeakref_NewRef(node, None))
         return node
 
-    def definition(self) -> Any:
+    cdef object definition(self):
         """The public GraphDefinition. As with nodes, there is one at a time."""
-        with self.tree.lock:
-            definition = self.wrapper and self.wrapper()
-            if definition is None:
-                definition = Place.__new__(public_classes["GraphDefinition"])
-                (<Place>definition).state = self
-                self.wrapper = PyWeakref_NewRef(definition, None)
+        cdef Locked locked
+        self.lock(locked)
+        definition = None if self.wrapper is None else self.wrapper()
+        if definition is None:
+            cls = <type>public_classes["GraphDefinition"]
+            definition = cls.__new__(cls)
+            (<Place>definition).state = self
+            self.wrapper = PyWeakref_NewRef(definition, None)
         return definition
 
     cdef NodeRecord insert(self, Operation operation, const cu.CUgraphNode* after, size_t count):
@@ -263,37 +253,40 @@ cdef class GraphState:
         cdef NodeRecord record = new_record(self, node, operation.params.type)
         record.context = operation.context
         self.unindexed.append(record)
-        if operation.uses:
+        if operation.uses is not None:
             self.tree.uses[record.key] = operation.uses
         self.adopt_bodies(record, &operation.params)
         return record
 
-    def update(self, NodeRecord record, Operation operation) -> None:
+    cdef int update(self, NodeRecord record, Operation operation) except -1:
+        cdef Locked locked
         cdef ContextScope scope
         cdef RelaxedCapture relaxed
         cdef cu.CUgraphNode node
         cdef const char* what = "Updating a node"
-        with self.tree.lock:
-            node = self.node_of(record)
-            check(scope.enter(operation.context), what)
-            relaxed.enter()
-            operation.before_update(node)
-            check(driver.cuGraphNodeSetParams(node, &operation.params), what)
-            self.tree.uses[record.key] = operation.uses
-            forget_parameters(record)
-            self.forget_bodies(record)
-            self.adopt_bodies(record, &operation.params)
-            operation.configure(node)
+        self.lock(locked)
+        node = self.node_of(record)
+        check(scope.enter(operation.context), what)
+        relaxed.enter()
+        operation.before_update(node)
+        check(driver.cuGraphNodeSetParams(node, &operation.params), what)
+        self.tree.uses[record.key] = operation.uses
+        forget_parameters(record)
+        self.forget_bodies(record)
+        self.adopt_bodies(record, &operation.params)
+        return operation.configure(node)
 
-    def destroy(self, NodeRecord record) -> None:
-        with self.tree.lock:
-            self.pin_finished()
-            check(driver.cuGraphDestroyNode(self.node_of(record)), "GraphNode.destroy")
-            del self.records()[<size_t>record.node]
-            record.node = NULL
-            forget_parameters(record)
-            self.forget_bodies(record)
-            self.tree.uses.pop(record.key, None)
+    cdef int destroy(self, NodeRecord record) except -1:
+        cdef Locked locked
+        self.lock(locked)
+        self.pin_finished()
+        check(driver.cuGraphDestroyNode(self.node_of(record)), "GraphNode.destroy")
+        del self.records()[<size_t>record.node]
+        record.node = NULL
+        forget_parameters(record)
+        self.forget_bodies(record)
+        self.tree.uses.pop(record.key, None)
+        return 0
 
     cdef int adopt_bodies(self, NodeRecord record, cu.CUgraphNodeParams* params) except -1:
         cdef cu.CUgraph child
@@ -358,59 +351,63 @@ cdef class GraphState:
         return record
 
     def nodes(self) -> set[Any]:
+        cdef Locked locked
         cdef vector[cu.CUgraphNode] nodes
         cdef size_t count = 0
-        with self.tree.lock:
-            check(driver.cuGraphGetNodes(self.pin(), NULL, &count), "GraphDefinition.nodes")
-            if count:
-                nodes.resize(count)
-                check(driver.cuGraphGetNodes(self.graph, nodes.data(), &count), "GraphDefinition.nodes")
-            return {self.wrap(self.record_of(node)) for node in nodes}
+        self.lock(locked)
+        check(driver.cuGraphGetNodes(self.pin(), NULL, &count), "GraphDefinition.nodes")
+        if count:
+            nodes.resize(count)
+            check(driver.cuGraphGetNodes(self.graph, nodes.data(), &count), "GraphDefinition.nodes")
+        return {self.wrap(self.record_of(node)) for node in nodes}
 
-    def neighbours(self, NodeRecord record, bint is_forward) -> list[NodeRecord]:
-        cdef vector[cu.CUgraphNode] nodes
-        cdef vector[cu.CUgraphEdgeData] edges
-        with self.tree.lock:
-            if record.node != NULL:
-                read_edges(self.node_of(record), is_forward, nodes, edges)
-            return [self.record_of(node) for node in nodes]
+    cdef list neighbours(self, NodeRecord record, bint is_forward):
+        cdef Locked locked
+        cdef EdgeList edges
+        self.lock(locked)
+        if record.node != NULL:
+            read_edges(edges, self.node_of(record), is_forward)
+        return [self.record_of(edges.nodes[index]) for index in range(edges.count)]
 
-    def count_edges(self, NodeRecord record, bint is_forward) -> int:
-        cdef vector[cu.CUgraphNode] nodes
-        cdef vector[cu.CUgraphEdgeData] edges
-        with self.tree.lock:
-            if record.node != NULL:
-                read_edges(self.node_of(record), is_forward, nodes, edges)
-        return nodes.size()
+    cdef Py_ssize_t count_edges(self, NodeRecord record, bint is_forward) except -1:
+        cdef Locked locked
+        cdef size_t count = 0
+        self.lock(locked)
+        if record.node != NULL and is_forward:
+            check(driver.cuGraphNodeGetDependentNodes(self.node_of(record), NULL, NULL, &count), "GraphNode.succ")
+        elif record.node != NULL:
+            check(driver.cuGraphNodeGetDependencies(self.node_of(record), NULL, NULL, &count), "GraphNode.pred")
+        return count
 
-    def has_edge(self, NodeRecord record, NodeRecord other, bint is_forward) -> bool:
-        cdef vector[cu.CUgraphNode] nodes
-        cdef vector[cu.CUgraphEdgeData] edges
-        with self.tree.lock:
-            if record.node != NULL and other.node != NULL and other.graph_key is self.key:
-                read_edges(self.node_of(other), not is_forward, nodes, edges)
-            return any([node == record.node for node in nodes])
+    cdef bint has_edge(self, NodeRecord record, NodeRecord other, bint is_forward) except -1:
+        cdef Locked locked
+        cdef EdgeList edges
+        self.lock(locked)
+        if record.node != NULL and other.node != NULL and other.graph_key is self.key:
+            read_edges(edges, self.node_of(other), not is_forward)
+        return edges.find(record.node) < edges.count
 
-    def set_edge(self, NodeRecord record, NodeRecord other, bint is_forward, bint is_wanted) -> None:
+    cdef int set_edge(self, NodeRecord record, NodeRecord other, bint is_forward, bint is_wanted) except -1:
         """Add or remove the edge from `record` to `other`, or the other way round. It may be so already."""
-        cdef vector[cu.CUgraphNode] nodes
-        cdef vector[cu.CUgraphEdgeData] edges
+        cdef Locked locked
+        cdef EdgeList edges
         cdef cu.CUgraphNode near, far, source, target
-        cdef size_t index = 0
-        with self.tree.lock:
-            near, far = self.node_of(record), self.node_of(other)
-            source, target = (near if is_forward else far), (far if is_forward else near)
-            read_edges(far, not is_forward, nodes, edges)  # `record` may have very many edges, so read `other`'s.
-            while index < nodes.size() and nodes[index] != near:
-                index += 1
-            if is_wanted and index == nodes.size():
-                check(driver.cuGraphAddDependencies(self.graph, &source, &target, NULL, 1), "Adding an edge")
-            elif not is_wanted and index < nodes.size():
-                check(
-                    driver.cuGraphRemoveDependencies(self.graph, &source, &target, &edges[index], 1), "Removing an edge"
-                )
+        self.lock(locked)
+        near, far = self.node_of(record), self.node_of(other)
+        source, target = (near if is_forward else far), (far if is_forward else near)
+        read_edges(edges, far, not is_forward)  # `record` may have very many edges, so read `other`'s.
+        cdef size_t index = edges.find(near)
+        if is_wanted and index == edges.count:
+            check(driver.cuGraphAddDependencies(self.graph, &source, &target, NULL, 1), "Adding an edge")
+        elif not is_wanted and index < edges.count:
+            check(
+                driver.cuGraphRemoveDependencies(self.graph, &source, &target, &edges.data[index], 1),
+                "Removing an edge",
+            )
+        return 0
 
-    def create_condition(self, default_value: int | None) -> GraphCondition:
+    cdef GraphCondition create_condition(self, object default_value):
+        cdef Locked locked
         cdef cu.CUgraphConditionalHandle handle
         cdef ContextRef context = self.context
         cdef unsigned flags = 0 if default_value is None else cu.CU_GRAPH_COND_ASSIGN_DEFAULT
@@ -419,70 +416,68 @@ cdef class GraphState:
         if context.get() == NULL:
             context = any_context("create_condition")
         relaxed.enter()
-        with self.tree.lock:
-            check(
-                driver.cuGraphConditionalHandleCreate(&handle, self.pin(), context.get().handle, value, flags),
-                "create_condition",
-            )
+        self.lock(locked)
+        check(
+            driver.cuGraphConditionalHandleCreate(&handle, self.pin(), context.get().handle, value, flags),
+            "create_condition",
+        )
         return new_condition(handle, context, self.tree)
 
     def print_dot(self, path: str | os.PathLike[str], options: object) -> None:
+        cdef Locked locked
         cdef unsigned flags = 0
         if options is not None:
             flags = _options.dot_flags(as_options(_options.GraphDebugPrintOptions, options))
-        name = os.fsencode(path)
-        if b"\0" in name:
+        cdef bytes name = PyUnicode_EncodeFSDefault(path) if type(path) is str else bytes(os.fsencode(path))
+        if 0 in name:
             raise ValueError(f"A path cannot hold a null character: {path!r}")
-        with self.tree.lock:
-            check(driver.cuGraphDebugDotPrint(self.pin(), name, flags), b"Writing " + ascii(path).encode())
+        self.lock(locked)
+        status = driver.cuGraphDebugDotPrint(self.pin(), name, flags)
+        if status != cu.CUDA_SUCCESS:
+            raise driver_error(status, f"Writing {path!a}".encode())
 
     def graph_id(self) -> int:
+        cdef Locked locked
         cdef unsigned number
-        with self.tree.lock:
-            self.pin()
-            require_driver(13010, "GraphDefinition.id")
-            check(driver.cuGraphGetId(self.graph, &number), "GraphDefinition.id")
+        self.lock(locked)
+        self.pin()
+        require_driver(13010, "GraphDefinition.id")
+        check(driver.cuGraphGetId(self.graph, &number), "GraphDefinition.id")
         return number
 
-    def node_ids(self, NodeRecord record) -> tuple[int, int]:
-        """The node's id within its graph, and for tools."""
-        cdef unsigned local
-        cdef unsigned long long for_tools
-        with self.tree.lock:
-            self.node_of(record)
-            require_driver(13010, "A graph node's id")
-            check(driver.cuGraphNodeGetLocalId(record.node, &local), "GraphNode.local_id")
-            check(driver.cuGraphNodeGetToolsId(record.node, &for_tools), "GraphNode.tools_id")
-        return local, for_tools
+    def local_id(self, NodeRecord record) -> int:
+        cdef Locked locked
+        cdef unsigned number
+        self.lock(locked)
+        self.node_of(record)
+        require_driver(13010, "A graph node's id")
+        check(driver.cuGraphNodeGetLocalId(record.node, &number), "GraphNode.local_id")
+        return number
+
+    def tools_id(self, NodeRecord record) -> int:
+        cdef Locked locked
+        cdef unsigned long long number
+        self.lock(locked)
+        self.node_of(record)
+        require_driver(13010, "A graph node's id")
+        check(driver.cuGraphNodeGetToolsId(record.node, &number), "GraphNode.tools_id")
+        return number
 
 
 cdef class Place:
     """The base of a definition, whose `_record` is None, and of a node."""
 
-    cdef bint exists(self) noexcept:
-        return (
-            self.state is not None and self.state.graph != NULL and self.state.tree.box.get().is_usable()
-            and (self.record is None or self.record.node != NULL)
-        )
-
-    @property
-    def _state(self) -> GraphState:
+    cdef GraphState held_state(self):
         if self.state is None:
             raise RuntimeError(f"This {type(self).__name__} was never initialised.")
         return self.state
 
-    @property
-    def _record(self) -> Any:
-        return self.record
+    cdef bint exists(self) noexcept:
+        return self.state is not None and self.state.is_valid() and (self._record is None or self._record.node != NULL)
 
-    def _start_empty(self) -> None:
-        cdef cu.CUgraph graph
-        cdef ContextRef no_context
-        if self.state is not None:
-            raise TypeError("This GraphDefinition has been initialised before: make a new one.")
-        check(driver.cuGraphCreate(&graph, 0), "GraphDefinition")
-        self.state = root_state(new GraphBox(graph), no_context)
-        self.state.wrapper = PyWeakref_NewRef(self, None)
+    cdef bint is_watched(self) noexcept:
+        """Whether it exists and can change only through us, so that what it has read is still true."""
+        return Place.exists(self) and not self.state.tree.may_change_unseen
 
     @property
     def is_valid(self) -> bool:
@@ -490,56 +485,23 @@ cdef class Place:
         return self.exists()
 
 
-cdef class Remembered:
-    """A read-only property of a node, which is worked out again only if the node may have changed."""
-
-    cdef object read
-    cdef Py_ssize_t index
-
-    def __init__(self, read: Callable[[Any], Any]) -> None:
-        global remembered_count
-        self.read, self.index = read, remembered_count
-        remembered_count += 1
-
-    def __get__(self, instance: Any, owner: Any) -> Any:
-        if instance is None:
-            return self
-        cdef Place place = <Place?>instance
-        if not place.exists() or place.state.tree.may_change_unseen:
-            return self.read(place)
-        with cython.critical_section(place):
-            if place.known is None:
-                place.known = [NOT_READ] * remembered_count
-            known = place.known
-        if (value := known[self.index]) is NOT_READ:
-            value = known[self.index] = self.read(place)  # If an update has come between, this list is no longer used.
-        return value
-
-    def __set__(self, instance: Any, value: Any) -> None:
-        raise AttributeError("A node's parameters are changed by its update method.")
+cdef int register_class(type cls) except -1:
+    public_classes[cls.__name__] = cls
+    return 0
 
 
 cdef int forget_parameters(NodeRecord record) except -1:
-    if record.wrapper is not None and (place := record.wrapper()) is not None:
+    cdef Place place = None if record.wrapper is None else record.wrapper()
+    if place is not None:
         with cython.critical_section(place):
-            (<Place>place).known = None
+            place.known_parameters = place.known_target = None
     return 0
 
 
-cdef int read_edges(
-    cu.CUgraphNode node, bint is_forward, vector[cu.CUgraphNode]& nodes, vector[cu.CUgraphEdgeData]& edges
-) except -1:
-    cdef size_t count = 0
-    for _ in range(2):  # The first pass only counts.
-        nodes.resize(count)
-        edges.resize(count)
-        if is_forward:
-            check(driver.cuGraphNodeGetDependentNodes(node, nodes.data(), edges.data(), &count), "GraphNode.succ")
-        else:
-            check(driver.cuGraphNodeGetDependencies(node, nodes.data(), edges.data(), &count), "GraphNode.pred")
-        if not count:
-            break
-    return 0
+cdef int read_edges(EdgeList& edges, cu.CUgraphNode node, bint is_forward) except -1:
+    if is_forward:
+        return check(edges.read(node, True), "GraphNode.succ")
+    return check(edges.read(node, False), "GraphNode.pred")
 
 
 cdef NodeRecord new_record(GraphState state, cu.CUgraphNode node, cu.CUgraphNodeType type_):
@@ -551,8 +513,8 @@ cdef NodeRecord new_record(GraphState state, cu.CUgraphNode node, cu.CUgraphNode
 
 cdef GraphCondition new_condition(cu.CUgraphConditionalHandle value, ContextRef context, Tree tree):
     cdef GraphCondition condition = GraphCondition.__new__(GraphCondition)
-    # The lock identifies the tree. The tree itself would make a cycle, since kernel nodes keep their arguments.
-    condition.value, condition.context, condition.tree_lock = value, context, tree.lock
+    # The tree itself would make a cycle, since kernel nodes keep their arguments.
+    condition.value, condition.context, condition.tree_key = value, context, tree.key
     return condition
 
 
@@ -567,11 +529,13 @@ cdef GraphState new_state(Tree tree, cu.CUgraph graph, ContextRef context, objec
 cdef GraphState root_state(GraphBox* box, ContextRef context):
     cdef Tree tree = Tree.__new__(Tree)
     tree.box.reset(box)
-    tree.lock, tree.uses = RLock(), {}
+    tree.key, tree.uses = next(keys), {}
     return new_state(tree, box.handle, context, None)
 
 
-def finished_state(source: GraphBuilder | GraphDefinition, role: str) -> GraphState:
+cdef GraphState finished_state(object source, str role):
+    if isinstance(source, Place) and (<Place>source)._record is None:
+        return (<Place>source).held_state()
     if not hasattr(source, "_finished_state"):
         raise TypeError(f"{role} must be a GraphBuilder or a GraphDefinition, not {type(source).__name__}")
     return source._finished_state()

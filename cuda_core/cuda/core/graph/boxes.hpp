@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
+#include <mutex>
 
 #include "_lifetime/submission.hpp"
 
@@ -29,10 +31,76 @@ inline bool is_actively_capturing(const StreamBox& stream) {
     return !state.read(stream) && state.status == CU_STREAM_CAPTURE_STATUS_ACTIVE;
 }
 
+// The edges on one side of a node. Most nodes have only a few, which take one call to read.
+class EdgeList {
+public:
+    CUresult read(CUgraphNode node, bool is_forward) {
+        auto get = [&](CUgraphNode* to_nodes, CUgraphEdgeData* to_data) {
+            return is_forward ? driver.cuGraphNodeGetDependentNodes(node, to_nodes, to_data, &count)
+                              : driver.cuGraphNodeGetDependencies(node, to_nodes, to_data, &count);
+        };
+        count = few;
+        CUDA_CORE_TRY(get(nodes = few_nodes_, data = few_data_));
+        if (count < few) return CUDA_SUCCESS;
+        CUDA_CORE_TRY(get(nullptr, nullptr));
+        many_nodes_.resize(count);
+        many_data_.resize(count);
+        return get(nodes = many_nodes_.data(), data = many_data_.data());
+    }
+
+    // The index of the edge whose other end is `node`, or else `count`.
+    size_t find(CUgraphNode node) const { return std::find(nodes, nodes + count, node) - nodes; }
+
+    CUgraphNode* nodes = nullptr;
+    CUgraphEdgeData* data = nullptr;
+    size_t count = 0;
+
+private:
+    static constexpr size_t few = 8;
+    CUgraphNode few_nodes_[few];
+    CUgraphEdgeData few_data_[few];
+    std::vector<CUgraphNode> many_nodes_;
+    std::vector<CUgraphEdgeData> many_data_;
+};
+
+// A graph or an executable. The driver does not synchronise either, so threads take turns through `Locked`.
+struct Lockable : Resource {
+    std::recursive_timed_mutex mutex;
+};
+
+// Holds a box's mutex until the end of the scope. As with Python's RLock, a wait frees the GIL and handles signals.
+class Locked {
+public:
+    Locked() = default;
+    Locked(const Locked&) = delete;
+    ~Locked() { unlock(); }
+
+    // Returns -1 if a signal's handler has raised an exception.
+    int lock(Lockable* box) {
+        Ref<Lockable> kept = box;
+        for (bool is_locked = box->mutex.try_lock(); !is_locked;) {
+            if (PyErr_CheckSignals()) return -1;
+            PyThreadState* thread = PyEval_SaveThread();
+            is_locked = box->mutex.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(20));
+            PyEval_RestoreThread(thread);
+        }
+        box_ = std::move(kept);
+        return 0;
+    }
+
+    void unlock() {
+        if (box_) box_->mutex.unlock();
+        box_ = nullptr;
+    }
+
+private:
+    Ref<Lockable> box_;
+};
+
 class Capture;
 
 // An outermost graph, which owns its children and the bodies of its conditionals.
-struct GraphBox : Resource {
+struct GraphBox : Lockable {
     enum Health {
         sound,
         abandoned,  // Intact, but a capture into it was given up halfway.
@@ -216,7 +284,7 @@ struct GraphUses : PythonBox {
     const TrackedRef launches;
 };
 
-struct ExecBox : Resource {
+struct ExecBox : Lockable {
     ExecBox(CUgraphExec handle, ContextRef context, PyObject* uses)
         : handle(handle), context(std::move(context)), uses_(new GraphUses(uses, launches)) {}
     ~ExecBox() override {

@@ -19,9 +19,23 @@ cdef extern from "graph/boxes.hpp" namespace "cuda_core" nogil:
         const cu.CUgraphNode* tips
         size_t count
 
+    cdef cppclass EdgeList:
+        cu.CUresult read(cu.CUgraphNode, bool is_forward)
+        size_t find(cu.CUgraphNode)
+        cu.CUgraphNode* nodes
+        cu.CUgraphEdgeData* data
+        size_t count
+
+    cdef cppclass Lockable(Resource):
+        pass
+
+    cdef cppclass Locked:
+        int lock(Lockable*) except -1
+        void unlock()
+
     cdef cppclass Capture
 
-    cdef cppclass GraphBox(Resource):
+    cdef cppclass GraphBox(Lockable):
         GraphBox(cu.CUgraph)
         vector[Ref[Capture]] open_captures()
         bool is_usable()
@@ -39,7 +53,7 @@ cdef extern from "graph/boxes.hpp" namespace "cuda_core" nogil:
         Ref[GraphBox] graph
         atomic[bool] is_open
 
-    cdef cppclass ExecBox(Resource):
+    cdef cppclass ExecBox(Lockable):
         ExecBox(cu.CUgraphExec, ContextRef, PyObject* uses)
         int use_in(Submission&) except -1
         cu.CUgraphExec handle
