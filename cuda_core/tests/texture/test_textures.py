@@ -1,3 +1,4 @@
+import copy
 import gc
 import struct
 
@@ -312,3 +313,19 @@ def test_a_graph_node_keeps_a_closed_surface(device, stream):
     else:
         y, x = np.indices(IMAGE.shape)
         np.testing.assert_allclose(found, 2 * IMAGE + 100 * y + x, rtol=1e-6)
+
+
+@pytest.mark.extension
+def test_a_descriptor_can_be_copied(device, stream):
+    buffer = device.allocate(4096, stream=stream)
+    for descriptor in (
+        ResourceDescriptor.from_opaque_array(device.create_opaque_array(OpaqueArrayOptions((4, 4), **FLOATS))),
+        ResourceDescriptor.from_mipmapped_array(
+            device.create_mipmapped_array(MipmappedArrayOptions((4, 4), **FLOATS, num_levels=2))
+        ),
+        ResourceDescriptor.from_linear(buffer, **FLOATS, size_bytes=64),
+        ResourceDescriptor.from_pitch2d(buffer, **FLOATS, width=4, height=2, pitch_bytes=512),
+    ):
+        twin = copy.copy(descriptor)
+        assert twin.source is descriptor.source
+        assert repr(twin) == repr(descriptor)

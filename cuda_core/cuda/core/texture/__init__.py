@@ -6,8 +6,7 @@ __getattr__, __dir__, __all__ = _lazy_exports(
     globals(),
     {
         "texture._array": "MipmappedArray OpaqueArray",
-        "texture._descriptor": "ResourceDescriptor",
-        "texture._objects": "SurfaceObject TextureObject",
+        "texture._objects": "ResourceDescriptor SurfaceObject TextureObject",
         "texture._options": "MipmappedArrayOptions OpaqueArrayOptions TextureObjectOptions",
     },
 )

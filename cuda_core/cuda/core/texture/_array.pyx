@@ -15,15 +15,13 @@ from cuda.core._memory.buffer cimport read_span
 from cuda.core._memory.host_span cimport Span
 from cuda.core._memory.pageable cimport stage_array
 
-from math import prod
-
 from cuda.core._execution.device import Device
 from cuda.core._support.options import as_options
-from cuda.core._support.values import as_integer, rechecked
-from cuda.core.texture._formats import CODES, check_array_shape, element_bytes
+from cuda.core._support.values import as_integer
+from cuda.core.texture._formats import CODES, as_channels, as_format, as_shape, check_array_shape, element_bytes
 from cuda.core.texture._options import MipmappedArrayOptions, OpaqueArrayOptions
 
-cdef dict FORMATS = {code: format for format, code in CODES.items()}
+cdef dict FORMATS = {code: (format, element_bytes(format, 1)) for format, code in CODES.items()}
 
 
 cdef class Opaque(Handle):
@@ -64,9 +62,10 @@ cdef class Elements(Opaque):
         if <int>layout.Format not in FORMATS:
             raise ValueError(f"The array has CUarray_format {<int>layout.Format:#x}, which is no ArrayFormatType.")
         self.shape = (layout.Width, layout.Height, layout.Depth)[:3 if layout.Depth else 2 if layout.Height else 1]
-        self.format, self.num_channels = FORMATS[<int>layout.Format], layout.NumChannels
-        self.element_size = element_bytes(self.format, self.num_channels)
-        self.size = prod(self.shape) * self.element_size
+        self.format, self.element_size = FORMATS[<int>layout.Format]
+        self.num_channels = layout.NumChannels
+        self.element_size *= layout.NumChannels
+        self.size = layout.Width * (layout.Height or 1) * (layout.Depth or 1) * self.element_size
         self.is_surface_load_store = layout.Flags & cu.CUDA_ARRAY3D_SURFACE_LDST != 0
         return 0
 
@@ -139,35 +138,45 @@ cdef class MipmappedArray(Elements):
 
 
 def create_opaque_array(device_id: int, options: object) -> OpaqueArray:
-    options = rechecked(as_options(OpaqueArrayOptions, options))
-    return allocate(OpaqueArray.__new__(OpaqueArray), device_id, options, 0, "Device.create_opaque_array")
+    cdef cu.CUDA_ARRAY3D_DESCRIPTOR layout
+    cdef OpaqueArray array = OpaqueArray.__new__(OpaqueArray)
+    read_layout(array, as_options(OpaqueArrayOptions, options), &layout)
+    return allocate(array, device_id, &layout, 0, "Device.create_opaque_array")
 
 
 def create_mipmapped_array(device_id: int, options: object) -> MipmappedArray:
-    options = rechecked(as_options(MipmappedArrayOptions, options))
+    cdef cu.CUDA_ARRAY3D_DESCRIPTOR layout
     cdef MipmappedArray array = MipmappedArray.__new__(MipmappedArray)
-    array.num_levels = min(options.num_levels, max(options.shape).bit_length())  # As the driver does, silently.
-    return allocate(array, device_id, options, array.num_levels, "Device.create_mipmapped_array")
+    options = as_options(MipmappedArrayOptions, options)
+    read_layout(array, options, &layout)
+    levels = as_integer("num_levels", options.num_levels, 1)
+    array.num_levels = min(levels, max(array.shape).bit_length())  # As the driver does, silently.
+    return allocate(array, device_id, &layout, array.num_levels, "Device.create_mipmapped_array")
 
 
-cdef Elements allocate(Elements array, int device_id, object options, unsigned int levels, const char* operation):
+cdef int read_layout(Elements array, object options, cu.CUDA_ARRAY3D_DESCRIPTOR* layout) except -1:
+    """The fields are checked again, as any may have been assigned since the options were made."""
+    layout.Width, layout.Height, layout.Depth = (as_shape(options.shape) + (0, 0))[:3]
+    layout.Format, layout.NumChannels = CODES[as_format(options.format)], as_channels(options.num_channels)
+    layout.Flags = cu.CUDA_ARRAY3D_SURFACE_LDST if options.is_surface_load_store else 0
+    return array.describe(layout)
+
+
+cdef Elements allocate(
+    Elements array, int device_id, cu.CUDA_ARRAY3D_DESCRIPTOR* layout, unsigned int levels, const char* operation
+):
     cdef ContextRef context = context_on(device_id, operation)
     cdef ContextScope scope
     cdef RelaxedCapture relaxed
-    cdef cu.CUDA_ARRAY3D_DESCRIPTOR layout
     cdef size_t handle = 0
-    check_array_shape(device_id, options.shape, options.is_surface_load_store, levels)
-    layout.Width, layout.Height, layout.Depth = (options.shape + (0, 0))[:3]
-    layout.Format, layout.NumChannels = CODES[options.format], options.num_channels
-    layout.Flags = cu.CUDA_ARRAY3D_SURFACE_LDST if options.is_surface_load_store else 0
-    array.describe(&layout)
+    check_array_shape(device_id, array.shape, array.is_surface_load_store, levels != 0)
     release_before_waiting()
     check(scope.enter(context), operation)
     relaxed.enter()
-    cdef cu.CUresult status = create(&handle, &layout, levels)
+    cdef cu.CUresult status = create(&handle, layout, levels)
     if status == cu.CUDA_ERROR_OUT_OF_MEMORY:
         reclaim()
-        status = create(&handle, &layout, levels)
+        status = create(&handle, layout, levels)
     check(status, operation)
     cdef size_t size = array.size
     array.hold(new OpaqueBox(MIPMAP if levels else ARRAY, handle, size, context, TrackedRef()), handle, device_id)

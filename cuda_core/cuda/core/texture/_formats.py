@@ -8,7 +8,7 @@ from typing import Any
 from cuda.core._execution.device import Device
 from cuda.core._support.enums import ArrayFormatType
 from cuda.core._support.lazy import numpy
-from cuda.core._support.values import as_member
+from cuda.core._support.values import as_integers, as_member
 
 CODES = {  # CUarray_format
     ArrayFormatType.UINT8: 0x01,
@@ -28,6 +28,13 @@ def as_format(value: Any) -> ArrayFormatType:
         value = str(numpy.dtype(value))  # A swapped byte order has no plain name, and so is refused.
     format: ArrayFormatType = as_member("format", ArrayFormatType, value)
     return format
+
+
+def as_shape(value: Any) -> tuple[int, ...]:
+    shape = as_integers("shape", value, 1)
+    if not 1 <= len(shape) <= 3:
+        raise ValueError(f"shape must be (width,), (width, height) or (width, height, depth), not {shape}.")
+    return shape
 
 
 def as_channels(value: Any) -> int:
@@ -51,6 +58,7 @@ def check_extent(device_id: int, what: str, shape: tuple[int, ...], *patterns: s
         raise ValueError(f"The shape {shape} is too large for {what}: device {device_id} allows at most {allowed}.")
 
 
+@functools.lru_cache(maxsize=256)
 def check_array_shape(device_id: int, shape: tuple[int, ...], is_surface: bool, is_mipmapped: bool) -> None:
     rank = len(shape)
     if is_surface:

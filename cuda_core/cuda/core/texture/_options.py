@@ -4,14 +4,12 @@ from dataclasses import dataclass
 
 from cuda.core._support.enums import AddressModeType, FilterModeType, ReadModeType
 from cuda.core._support.lazy import publish
-from cuda.core._support.values import as_integer, as_integers, as_member
-from cuda.core.texture._formats import as_channels, as_format
+from cuda.core._support.values import as_integer, as_member
+from cuda.core.texture._formats import as_channels, as_format, as_shape
 
 
 def _normalize(options: "OpaqueArrayOptions | MipmappedArrayOptions") -> None:
-    options.shape = as_integers("shape", options.shape, 1)
-    if not 1 <= len(options.shape) <= 3:
-        raise ValueError(f"shape must be (width,), (width, height) or (width, height, depth), not {options.shape}.")
+    options.shape = as_shape(options.shape)
     options.format = as_format(options.format)
     options.num_channels = as_channels(options.num_channels)
 
