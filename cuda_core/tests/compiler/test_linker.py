@@ -1,4 +1,3 @@
-import contextlib
 import pickle
 import shutil
 import subprocess
@@ -11,6 +10,7 @@ from cuda.bindings import nvjitlink
 
 from compiler.samples import ARCH, CALLEE, CALLER, SCALE, link, program
 from cuda.core import Linker, LinkerOptions, ObjectCode
+from support import run_script
 
 
 def relocatable(source, target, names=()):
@@ -79,18 +79,42 @@ def test_a_link_may_be_finished_or_closed_on_another_thread(target):
 
 @pytest.mark.extension
 def test_only_a_clean_link_leaves_its_thread_to_the_next_of_its_kind():
-    def thread_of(code, **options):
-        linker = Linker(code, options={"arch": ARCH, **options})
-        with contextlib.suppress(nvjitlink.nvJitLinkError):
-            linker.link("cubin")
-        return linker._link._thread
+    script = """
+        from contextlib import suppress
+        from cuda.bindings.nvjitlink import nvJitLinkError
+        from cuda.core import Linker, Program
 
-    whole, unresolved, lto = relocatable(SCALE, "ptx"), relocatable(CALLER, "ptx"), relocatable(SCALE, "ltoir")
-    first = thread_of(whole)
-    assert thread_of(whole) is thread_of(unresolved) is first
-    assert (second := thread_of(whole)) is not first
-    assert thread_of(whole, lineinfo=True) is not second
-    assert thread_of(lto, link_time_optimization=True) is not thread_of(lto, link_time_optimization=True)
+        def thread_of(body, target="ptx", **options):
+            source = "__device__ void missing(); __global__ void k() { %s }" % body
+            code = Program(source, options={"arch": "sm_90", "relocatable_device_code": True}).compile(target)
+            linker = Linker(code, options={"arch": "sm_90", **options})
+            with suppress(nvJitLinkError):
+                linker.link("cubin")
+            return linker._link._thread
+
+        threads = [thread_of(body) for body in ("", "", "missing();", "")] + [thread_of("", lineinfo=True)]
+        threads += [thread_of("", "ltoir", link_time_optimization=True) for _ in range(2)]
+        print([threads.index(thread) for thread in threads])
+    """
+    assert run_script(script).stdout == "[0, 0, 0, 3, 4, 5, 6]\n"
+
+
+def test_a_link_can_follow_one_whose_cubin_was_refused():
+    script = """
+        import faulthandler
+        from cuda.bindings.nvjitlink import nvJitLinkError
+        from cuda.core import Linker, LinkerOptions, Program, ProgramOptions
+
+        faulthandler.dump_traceback_later(30, exit=True)
+        for arch in ("sm_80", "sm_90", "sm_80", "sm_90"):
+            options = ProgramOptions(arch=arch, relocatable_device_code=True)
+            code = Program("__global__ void k() {}", "c++", options).compile("cubin")
+            try:
+                print(Linker(code, options=LinkerOptions(arch="sm_90")).link("cubin").code_type)
+            except nvJitLinkError:
+                print("refused")
+    """
+    assert run_script(script).stdout.split() == ["refused", "cubin"] * 2
 
 
 def test_logs_of_a_finished_link_outlive_close():

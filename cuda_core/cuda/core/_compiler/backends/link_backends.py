@@ -88,6 +88,9 @@ class NvJitLink:
         handle, kind = ctypes.c_void_p(self.handle.value), int(getattr(self._api.InputType, code_type.upper()))
         if status := self._thread.call(add_data, handle, kind, image, ctypes.c_size_t(len(image)), self._names[-1]):
             self._failures.append(status)
+            # nvJitLink refuses a cubin with a recursive lock held, for which any other thread would wait for ever.
+            if status == self._api.Result.ERROR_INVALID_INPUT and code_type not in ("ptx", "ltoir"):
+                self._thread.share_for_good()
             raise with_log(self._api.nvJitLinkError(status), self.log("error"))
 
     def refusal(self, reason: str) -> Exception:

@@ -4,13 +4,15 @@ import contextlib
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, ClassVar
 
 Outcome = SimpleQueue[tuple[Any, Exception | None]]  # Takes one call's result, or its error.
 
 
 class OwnThread:
     """Runs calls in turn. Unlike an executor, it also works in finalizers, after a fork and at exit."""
+
+    _shared: ClassVar["OwnThread | None"] = None
 
     def __init__(self, name: str, purpose: object) -> None:
         self._purpose = purpose
@@ -21,7 +23,9 @@ class OwnThread:
 
     @staticmethod
     def take(name: str, purpose: object) -> "OwnThread":
-        """Return the spare thread if it has served an equal `purpose`, and otherwise a new one."""
+        """Return the shared thread, or the spare one if it has served an equal `purpose`, or else a new one."""
+        if OwnThread._shared:
+            return OwnThread._shared
         if spare := _take_spare():
             if spare._purpose == purpose and spare._thread.is_alive():
                 return spare
@@ -42,7 +46,12 @@ class OwnThread:
             del error  # Its traceback holds this frame, and the cycle would keep the caller alive.
 
     def stop(self) -> None:
-        self._jobs.put(None)
+        if self is not OwnThread._shared:
+            self._jobs.put(None)
+
+    def share_for_good(self) -> None:
+        """Make every later `take` return this thread."""
+        OwnThread._shared = self
 
     def keep_as_spare(self) -> None:
         """Leave the thread for the next `take`, in place of the one that was left before."""
