@@ -5,10 +5,10 @@ They are checked before CUDA sees them: the driver takes no length, so it would 
 
 import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from cuda.core._code import ptx, source_text
+from cuda.core._code import elf, ptx, source_text
 
 _ELF, _FATBIN, _FATBIN_WRAPPER = b"\x7fELF", b"\x50\xed\x55\xba", b"\xb1\x43\x62\x46"
 _CUDA_EXECUTABLE = struct.pack("<HH", 2, 190)  # The ELF type and machine.
@@ -20,7 +20,7 @@ _FATBIN_HEADER = struct.Struct("<6xHQ")
 _FATBIN_ENTRY = struct.Struct("<4xIQ")
 _FATBIN_TARGET = struct.Struct("<H26xI8xQ")  # The kind of an entry, its architecture and its flags.
 _NEW_SECTION = struct.Struct("<II16xQQ8xQ8x")  # Name, kind, offset, size and alignment, and no flags.
-_PROGBITS, _SYMTAB, _STRTAB, _NOBITS, _CUDA_INFO = 1, 2, 3, 8, 0x70000000
+_PROGBITS, _SYMTAB = 1, 2
 _FUNCTION, _CUDA_ENTRY, _EXTENDED = 2, 0x10, 0xFFFF
 _FIRST_RESERVED_INDEX = 0xFF00
 
@@ -39,11 +39,11 @@ def prepare(data: bytes, code_type: str) -> bytes:
         causes = '. A compile with link_time_optimization yields only "ltoir", and one for compute_XX no "cubin"'
         raise ValueError(f"it is empty{causes if code_type in ('cubin', 'ptx') else ''}")
     if data.startswith(_ELF):
-        _sections(data)
+        elf.check(data)
     elif data.startswith(_FATBIN):
         for part in parts(data):
             if is_cubin(part):
-                _sections(part)
+                elf.check(part)
     elif data.startswith(_FATBIN_WRAPPER):
         raise ValueError("it is a fatbin wrapper, which only points to the code")
     elif code_type == "ptx":
@@ -155,45 +155,14 @@ def _names_index(cubin: bytes, sections: list[_Section]) -> int:
 def _need(data: bytes, offset: int, size: int, what: str) -> bytes:
     """Return `data`, or raise `ValueError` if it ends before `what` does."""
     if offset + size > len(data):
-        raise ValueError(f"it is truncated or corrupt: {what} ends at byte {offset + size}, but there are {len(data)}")
+        raise elf.truncated(data, offset, size, what)
     return data
 
 
 def _sections(data: bytes) -> list[_Section]:
     """Return the sections of an ELF file, after checking that everything it points to lies inside it."""
-    bits, order, segments_at, sections_at, segment_size, segments, section_size, count, names = _ELF_HEADER.unpack_from(
-        _need(data, 0, _ELF_HEADER.size, "the ELF header")
-    )
-    if (bits, order, section_size) != (2, 1, _SECTION.size) or (segments and segment_size != _SEGMENT.size):
-        raise ValueError("it is not a 64-bit little-endian ELF file")
-    # Numbers too large for the header are kept in section 0.
-    first = _Section(*_SECTION.unpack_from(_need(data, sections_at, _SECTION.size, "the section table"), sections_at))
-    count, names = count or first.size, first.link if names == _EXTENDED else names
-    _need(data, sections_at, count * _SECTION.size, "the section table")
-    _need(data, segments_at, segments * _SEGMENT.size, "the segment table")
-    for offset, size in _SEGMENT.iter_unpack(data[segments_at : segments_at + segments * _SEGMENT.size]):
-        _need(data, offset, size, "a segment")
-    sections = [_Section(*row) for row in _SECTION.iter_unpack(data[sections_at : sections_at + count * _SECTION.size])]
-    for index, section in enumerate(sections[1:], 1):
-        # CUDA's own kinds for shared and zeroed memory have a size but no bytes in the file.
-        has_bytes = section.kind != _NOBITS and section.kind <= _CUDA_INFO
-        _need(data, section.offset, section.size * has_bytes, f"section {index}")
-    _check_names(data, sections, names, (section.name for section in sections[1:]))
-    tables = [section for section in sections if section.kind == _SYMTAB]
-    if len(tables) > 1 or first.kind or any(table.size % _SYMBOL.size for table in tables):
-        raise ValueError("it is corrupt: its symbol table is malformed")
-    for table in tables:
-        _check_names(data, sections, table.link, (name for name, *_ in _symbols(data, table)))
-    return sections
-
-
-def _check_names(data: bytes, sections: list[_Section], index: int, offsets: Iterable[int]) -> None:
-    """Every name must start and end inside the string table that is section `index`."""
-    if index >= len(sections) or sections[index].kind != _STRTAB:
-        raise ValueError("it is corrupt: a table of names is missing")
-    strings = sections[index]
-    if strings.offset + max(offsets, default=0) > data.rfind(0, strings.offset, strings.offset + strings.size):
-        raise ValueError("it is corrupt: a name lies outside its table")
+    start, count = elf.check(data)
+    return list(map(_Section._make, _SECTION.iter_unpack(data[start : start + count * _SECTION.size])))
 
 
 def _symbols(data: bytes, table: _Section) -> Iterator[tuple[int, ...]]:

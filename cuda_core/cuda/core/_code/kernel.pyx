@@ -59,9 +59,7 @@ cdef class Kernel:
         """
         cdef cu.CUkernel kernel = <cu.CUkernel>as_address(handle, "A kernel handle")
         cdef ResourceRef keeper
-        if mod is not None and not hasattr(mod, "_signature"):
-            raise TypeError(f"mod must be an ObjectCode or None, not {type(mod).__name__}")
-        if mod is not None and (loaded := mod._kernel_at(<size_t>kernel)) is not None:
+        if (loaded := loaded_kernel(mod, kernel)) is not None:
             return loaded
         symbol = kernel_symbol(kernel)
         if mod is not None and not mod._holds(symbol):
@@ -71,7 +69,7 @@ cdef class Kernel:
             mod = None
         if (known := code_by_handle.get((<size_t>kernel, symbol))) is not None:
             mod = known() or mod
-            if mod is not None and (loaded := mod._kernel_at(<size_t>kernel)) is not None:
+            if (loaded := loaded_kernel(mod, kernel)) is not None:
                 return loaded
         keeper.reset(new PythonBox(mod))
         return wrap_kernel(new_plan(kernel, keeper.get(), symbol), mod)
@@ -143,6 +141,17 @@ cdef Kernel wrap_kernel(Plan plan, object code):
     cdef Kernel kernel = Kernel.__new__(Kernel)
     kernel.plan, kernel.code = plan, code
     return kernel
+
+
+cdef object loaded_kernel(object code, cu.CUkernel kernel):
+    """The kernel with that handle if `code.get_kernel` has given it out, and otherwise None."""
+    if code is None:
+        return None
+    try:
+        library = code._library
+    except AttributeError:
+        raise TypeError(f"mod must be an ObjectCode or None, not {type(code).__name__}") from None
+    return None if library is None else library.known_kernel(<size_t>kernel, code)
 
 
 cdef int remember_code(tuple key, object code) except -1:

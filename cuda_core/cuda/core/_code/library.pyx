@@ -1,5 +1,6 @@
 """Device code that the driver has loaded."""
 
+from libc.string cimport strlen
 from libcpp cimport bool
 from libcpp.atomic cimport atomic
 from libcpp.vector cimport vector
@@ -27,6 +28,15 @@ cdef extern from "_code/library.hpp" namespace "cuda_core" nogil:
         atomic[bool] is_exposed
 
 
+cdef extern from "<string.h>":
+    const void* memmem(const void* text, size_t size, const void* word, size_t word_size)
+
+
+cdef bint mentions(bytes image, const char* word) except -1:
+    """Like `word in image`, which takes several times as long."""
+    return memmem(<const char*>image, len(image), word, strlen(word)) != NULL
+
+
 cdef class Library:
     """A cubin, fatbin or PTX image, loaded for every context. Its bounds must have been checked."""
 
@@ -36,7 +46,7 @@ cdef class Library:
 
     def __cinit__(self, bytes image not None):
         is_plain = image.startswith(b"\x7fELF") or b".version" in image[:4096]  # A fatbin may be compressed.
-        self.plans, self.may_print = {}, not is_plain or b"vprintf" in image or b"__assertfail" in image
+        self.plans, self.may_print = {}, not is_plain or mentions(image, "vprintf") or mentions(image, "__assertfail")
         self.box.reset(new LibraryBox(not image.startswith(b"\x7fELF")))
         self.found(self.box.get().load(<const char*>image, len(image)), "Loading device code")
 

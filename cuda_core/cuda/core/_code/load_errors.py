@@ -1,8 +1,5 @@
 """The errors of loading code, each with its way out. A `label` names the code, such as "the cubin 'a.cubin'"."""
 
-import contextlib
-from collections.abc import Iterator
-
 from cuda.core._code import images, ptx
 from cuda.core._driver.errors import CUDAError
 from cuda.core._driver.runtime import driver_version
@@ -19,17 +16,12 @@ def not_found(problem: str) -> CUDAError:
     return CUDAError(f"CUDA_ERROR_NOT_FOUND: {problem}", _NOT_FOUND)
 
 
-@contextlib.contextmanager
-def reading(label: str) -> Iterator[None]:
+def unreadable(error: OSError | ValueError, label: str) -> CUDAError:
     """Turn a failure to read or parse code into the error that the driver would have given."""
-    try:
-        yield
-    except OSError as error:
+    if isinstance(error, OSError):
         message = f"CUDA_ERROR_FILE_NOT_FOUND: cannot read {error.filename!r}: {error.strerror}."
-        raise CUDAError(message, _FILE_NOT_FOUND) from None
-    except ValueError as error:
-        message = f"CUDA_ERROR_INVALID_IMAGE: cannot load {label}: {str(error).rstrip('.')}."
-        raise CUDAError(message, _INVALID_IMAGE) from None
+        return CUDAError(message, _FILE_NOT_FOUND)
+    return CUDAError(f"CUDA_ERROR_INVALID_IMAGE: cannot load {label}: {str(error).rstrip('.')}.", _INVALID_IMAGE)
 
 
 def with_advice(error: CUDAError, label: str, image: bytes) -> CUDAError:

@@ -10,9 +10,10 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from cuda.core._code import load_errors
+from cuda.core._code import images, load_errors
 from cuda.core._driver.errors import CUDAError
 from cuda.core._support import upward
+from cuda.core._support.lazy import LazyModule
 
 if TYPE_CHECKING:
     from cuda.core._code.kernel import Kernel
@@ -26,6 +27,7 @@ Module: TypeAlias = bytes | str | os.PathLike[str]  # Code, or the path of its f
 
 LOADABLE_TYPES = ("cubin", "ptx", "fatbin")  # The other types of code must be linked first.
 _PICKLE_FORMAT = 2
+_loading = LazyModule("cuda.core._code.library")
 
 
 class ObjectCode:
@@ -39,6 +41,7 @@ class ObjectCode:
     """
 
     __module__ = "cuda.core"  # Pickles name the class by this, so they survive a move of this file.
+    __slots__ = ("__dict__", "__weakref__", "_code", "_code_type", "_name", "_record", "_symbol_mapping")
 
     # These are filled in on first use. None is a `Kernel`, which refers to its code: the cycle would delay the
     # unloading until a garbage collection.
@@ -234,31 +237,25 @@ class ObjectCode:
     def _image(self) -> bytes:
         """Return the code's bytes, checked so that the driver can safely be given them."""
         if self._checked_image is None:
-            from cuda.core._code import images
-
             if self._code_type not in LOADABLE_TYPES:
                 raise load_errors.NeedsLinkingError(
                     f'"{self._code_type}" code must be linked first: Linker(code, ...).link("cubin").'
                 )
-            with load_errors.reading(self._label()):
+            try:
                 self._checked_image = images.prepare(self._read(), self._code_type)
+            except (OSError, ValueError) as error:
+                raise load_errors.unreadable(error, self._label()) from None
         return self._checked_image
 
     def _load(self) -> Library:
         if self._library is None:
-            from cuda.core._code.library import Library
-
             image = self._image()
             try:
                 # If two threads get here, both use the library that was stored first.
-                return vars(self).setdefault("_library", Library(image))  # type: ignore[no-any-return]
+                return vars(self).setdefault("_library", _loading.Library(image))  # type: ignore[no-any-return]
             except CUDAError as error:
                 raise load_errors.with_advice(error, self._label(), image) from None
         return self._library
-
-    def _kernel_at(self, address: int) -> Kernel | None:
-        """Return the kernel with that handle, if `get_kernel` has given it out."""
-        return self._library.known_kernel(address, self) if self._library else None
 
     def _holds(self, symbol: str) -> bool:
         """Whether the kernel with that symbol could be from this code, or from another copy of it."""
@@ -272,11 +269,11 @@ class ObjectCode:
             raise load_errors.with_advice(error, self._label(), self._image()) from None
 
     def _kernel_symbols(self) -> list[str]:
-        from cuda.core._code import images
-
         image = self._image()
-        with load_errors.reading(self._label()):
+        try:
             symbols = images.kernel_symbols(image)
+        except ValueError as error:
+            raise load_errors.unreadable(error, self._label()) from None
         return self._load().kernel_symbols() if symbols is None else symbols
 
     def _lowered(self) -> dict[str, str]:
@@ -309,7 +306,7 @@ def _as_bytes_or_path(code: Any) -> bytes | str:
 
 
 def _as_text(name: object) -> str:
-    if not isinstance(name, str | bytes):
+    if not isinstance(name, (str, bytes)):
         raise TypeError(f"A name must be str or bytes, not {type(name).__name__}.")
     text = os.fsdecode(name) if isinstance(name, bytes) else str.__str__(name)
     if "\0" in text:
