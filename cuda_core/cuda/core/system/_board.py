@@ -4,8 +4,8 @@ from typing import Any
 
 from cuda.bindings import nvml
 
-from cuda.core.system._calls import NvmlObject
-from cuda.core.system._nvml import Field, Reading, Record, pair
+from cuda.core.system._calls import NvmlObject, pair
+from cuda.core.system._nvml import Field, Reading, Record
 from cuda.core.system.typing import InforomObject
 
 

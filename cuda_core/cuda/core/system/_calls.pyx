@@ -1,10 +1,14 @@
 # cython: binding=True
 """The one way into NVML. It is compiled because most readings take NVML less time than a few steps of Python."""
 
+cimport cython
+
 import os
+from sys import intern
 
 from cuda.bindings import nvml
 
+cdef object functions = nvml  # Quicker to reach than a global.
 cdef bint is_started = False
 cdef dict device_functions = {}  # The full name for each that `NvmlObject._call` has been given.
 
@@ -36,7 +40,7 @@ cdef object call_with(str function, tuple arguments):
     try:
         if not is_started:
             start()
-        return getattr(nvml, function)(*arguments)
+        return getattr(functions, function)(*arguments)
     except nvml.NvmlError as error:
         error.args = (f"{error} (in NVML's {function})",)
         raise
@@ -48,7 +52,7 @@ cdef object call_with(str function, tuple arguments):
 
 cdef str full_name(str function):
     if (name := device_functions.get(function)) is None:
-        name = device_functions[function] = f"device_{function}"
+        name = device_functions[function] = intern(f"device_{function}")
     return name
 
 
@@ -65,8 +69,27 @@ cdef class NvmlObject:
     def __init__(self, *key: int) -> None:
         self._key = key
 
+    @cython.binding(False)
     def _call(self, function: str, *arguments: object) -> Any:
         return call_with(full_name(function), self._key + arguments)
+
+
+def handle_of(device: object) -> int:
+    if not isinstance(device, NvmlObject):
+        raise TypeError(f"Expected a cuda.core.system.Device, not {device!r}. A CUDA device has to_system_device().")
+    return (<NvmlObject>device)._key[0]
+
+
+def pair(values: Any) -> tuple[int, int]:
+    first, second = values
+    return int(first), int(second)
+
+
+class BaseRecord:
+    """Copies the members of a structure that `_sources` names: an item of an array need not keep the array alive."""
+
+    def __init__(self, structure: Any) -> None:
+        self._members = {source: getattr(structure, source) for source in (<dict?>self._sources).values()}
 
 
 cdef class BaseRow:
@@ -78,7 +101,8 @@ cdef class BaseRow:
     cdef str function
 
     def __init__(self, convert: Any, source: str, arguments: tuple[int, ...] | None) -> None:
-        self._convert, self._source, self.arguments, self.function = convert, source, arguments, f"device_get_{source}"
+        self._convert, self._source, self.arguments = convert, source, arguments
+        self.function = intern(f"device_get_{source}")
 
     def __get__(self, instance: Any, owner: Any) -> Any:
         if instance is None:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from cuda.core.system._calls import NvmlObject
-from cuda.core.system._nvml import Field, Record, Records, embedded_items, pair
+from cuda.core.system._calls import NvmlObject, pair
+from cuda.core.system._nvml import Field, Record, Records, embedded_items
 from cuda.core.system.typing import ClockId
 
 PSTATES = range(16)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import cache, partial
 
 from cuda.bindings import nvml
@@ -20,12 +19,12 @@ from cuda.core.system._board import (
     RepairStatus,
     Utilization,
 )
-from cuda.core.system._calls import NvmlObject, call
+from cuda.core.system._calls import NvmlObject, call, pair
 from cuda.core.system._clocks import ClockInfo, GpuDynamicPstatesInfo, known_pstate, known_pstates
 from cuda.core.system._events import DeviceEvents, event_mask
 from cuda.core.system._fields import FieldValues, as_requests
 from cuda.core.system._links import NvlinkInfo, PciInfo
-from cuda.core.system._nvml import Reading, Setting, as_number, check_index, items, pair, set_bits
+from cuda.core.system._nvml import Reading, Setting, as_number, check_index, items, set_bits
 from cuda.core.system._thermal import CoolerInfo, FanInfo, Temperature
 from cuda.core.system.typing import (
     AddressingMode,
@@ -60,16 +59,20 @@ def without_prefix(uuid: str) -> str:
 
 
 def as_text(name: str, value: bytes | str) -> str:
-    if not isinstance(value, bytes | str):
-        raise TypeError(f"{name} must be a str or bytes, not {value!r}.")
-    return value.decode() if isinstance(value, bytes) else value
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        return value.decode()
+    raise TypeError(f"{name} must be a str or bytes, not {value!r}.")
 
 
 def find_by_uuid(uuid: str) -> int:
     # CUDA's UUIDs lack the prefix that NVML's have.
     for prefix in () if uuid.startswith(UUID_PREFIXES) else UUID_PREFIXES:
-        with suppress(nvml.NotFoundError, nvml.InvalidArgumentError):
+        try:
             return int(call("device_get_handle_by_uuid", prefix + uuid))
+        except (nvml.NotFoundError, nvml.InvalidArgumentError):
+            continue
     return int(call("device_get_handle_by_uuid", uuid))
 
 

@@ -14,12 +14,13 @@ UNION_MEMBERS = ("d_val", "ui_val", "ull_val", "ull_val", "sll_val", "si_val", "
 
 
 def as_requests(field_ids: Iterable[int | tuple[int, int]]) -> list[tuple[int, int]]:
+    """Make each request a pair, because cuda-bindings 13.3 leaves the scope of a bare id uninitialised."""
     requests = []
     for entry in field_ids:
-        request = entry if isinstance(entry, tuple) else (entry, 0)
-        if len(request) != 2 or not all(isinstance(number, int) and 0 <= number < 2**32 for number in request):
+        field, scope = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, 0)
+        if not (isinstance(field, int) and isinstance(scope, int) and 0 <= field < 2**32 and 0 <= scope < 2**32):
             raise ValueError(f"{entry!r} is neither a FieldId nor a (FieldId, scope) pair.")
-        requests.append(request)
+        requests.append((field, scope))
     return requests
 
 

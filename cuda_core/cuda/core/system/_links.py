@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from cuda.bindings import nvml
 
 from cuda.core._support.values import as_integer
-from cuda.core.system._calls import NvmlObject
-from cuda.core.system._nvml import Field, Reading, Record, handle_of
+from cuda.core.system._calls import NvmlObject, handle_of
+from cuda.core.system._nvml import Field, Reading, Record
 
 if TYPE_CHECKING:
     from cuda.core.system._device import Device

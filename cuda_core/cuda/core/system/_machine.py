@@ -6,10 +6,10 @@ from contextlib import suppress
 from cuda.bindings import nvml
 
 from cuda.core._support.values import as_integer
-from cuda.core.system._calls import call
+from cuda.core.system._calls import call, handle_of
 from cuda.core.system._device import Device
 from cuda.core.system._events import EventSet, event_mask
-from cuda.core.system._nvml import Field, Record, Records, handle_of, items
+from cuda.core.system._nvml import Field, Record, Records, items
 from cuda.core.system.typing import GpuP2PCapsIndex, GpuP2PStatus, GpuTopologyLevel, SystemEventType
 
 

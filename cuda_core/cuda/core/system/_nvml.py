@@ -8,7 +8,7 @@ from enum import StrEnum
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Never, Self, TypeVar, overload
 
-from cuda.core.system._calls import BaseRow, NvmlObject
+from cuda.core.system._calls import BaseRecord, BaseRow, NvmlObject
 
 T = TypeVar("T")
 
@@ -47,8 +47,10 @@ class Choice(StrEnum):
     @classmethod
     def _encode(cls, value: str) -> int:
         """Return NVML's number for a member or its string."""
-        code = cls._codes().get(value) if isinstance(value, str) else None
-        return cls(value)._code if code is None else code
+        try:
+            return cls._value2member_map_[value]._code  # type: ignore[attr-defined,no-any-return]
+        except (KeyError, TypeError):
+            return cls(value)._code
 
     @classmethod
     @cache
@@ -96,13 +98,6 @@ class Row(BaseRow, Generic[T]):
         raise AttributeError(f"{self._name} is read-only.")
 
 
-def handle_of(device: object) -> int:
-    if not isinstance(device, NvmlObject):
-        raise TypeError(f"Expected a cuda.core.system.Device, not {device!r}. A CUDA device has to_system_device().")
-    handle: int = device._key[0]
-    return handle
-
-
 class Reading(Row[T]):
     """An attribute of a `NvmlObject` object that calls NVML's `device_get_<source>` each time it is read."""
 
@@ -121,14 +116,11 @@ class Field(Row[T]):
     """An attribute of a `Record`: the member `source` of its NVML structure."""
 
 
-class Record:
+class Record(BaseRecord):
     """Values that NVML reported at one moment."""
 
     _sources: ClassVar[dict[str, str]] = {}  # The member that each `Field` reads.
-
-    def __init__(self, structure: Any) -> None:
-        # Copied now, because an item of a cuda-bindings array need not keep the array alive.
-        self._members = {source: getattr(structure, source) for source in self._sources.values()}
+    _members: dict[str, Any]
 
     def __init_subclass__(cls) -> None:
         if own := {name: row._source for name, row in vars(cls).items() if isinstance(row, Field)}:
@@ -168,8 +160,3 @@ def embedded_items(structure: Any, member: str, count: int, itemsize: int) -> It
     first = getattr(structure, member)
     for index in range(count):
         yield type(first).from_ptr(first.ptr + index * itemsize)
-
-
-def pair(values: Any) -> tuple[int, int]:
-    first, second = values
-    return int(first), int(second)

@@ -2,8 +2,8 @@
 
 import warnings
 
-from cuda.core.system._calls import NvmlObject, call
-from cuda.core.system._nvml import Field, Reading, Record, Records, Setting, embedded_items, pair
+from cuda.core.system._calls import NvmlObject, call, pair
+from cuda.core.system._nvml import Field, Reading, Record, Records, Setting, embedded_items
 from cuda.core.system.typing import (
     CoolerControl,
     CoolerTarget,
