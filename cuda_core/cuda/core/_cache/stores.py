@@ -9,6 +9,7 @@ import math
 import os
 import threading
 import time
+from _thread import RLock
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Generic, Self, TypeAlias, TypeVar
@@ -29,7 +30,7 @@ class RecentlyUsed(Generic[T]):
     def __init__(self, limit: float) -> None:
         self._limit, self._size = limit, 0
         self._items: OrderedDict[bytes, tuple[T, int]] = OrderedDict()
-        self._lock = threading.RLock()
+        self._lock = RLock()
 
     def __len__(self) -> int:
         return len(self._items)

@@ -89,7 +89,7 @@ def render(name: str, flag: str | None, value: Any) -> list[str]:
             return []
         return [flag.format(bool=str(bool(value)).lower(), bit=int(bool(value)), level=3 * bool(value))]
     if isinstance(value, str) and "\0" not in value:
-        return [flag.format(value=value)]
+        return [flag.replace("{value}", value)]
     items = [os.fsdecode(item) if isinstance(item, bytes | os.PathLike) else item for item in as_list(value)]
     for item in items:
         if not (isinstance(item, str) or hasattr(item, "__index__")) or "\0" in str(item):
