@@ -413,7 +413,7 @@ def graph_inspection(device, stream):
     assert definition.handle
     definition.debug_dot_print(os.devnull)
     if has_driver(13010):
-        assert definition.id and definition.instantiate().id and first.tools_id
+        assert definition.id and definition.instantiate().id and first.tools_id and first.local_id >= 0
     resource = core.GraphMemoryResource(device)
     resource.trim()
     resource.attributes.used_mem_high = 0

@@ -17,7 +17,7 @@ from cuda.core.graph._executable import instantiate
 
 
 cdef class GraphDefinition(_NodeAdder):
-    """A graph that is built node by node, and then instantiated.
+    """GraphDefinition()\n--\n\nA graph that is built node by node, and then instantiated.
 
     Its methods add nodes that wait for nothing. The same methods of a node add nodes that wait for that one.
 

@@ -18,7 +18,7 @@ from cuda.core.graph.boxes cimport Locked
 
 from collections.abc import MutableSet
 
-from cuda.core._support.enums import GraphConditionalType, GraphMemoryType
+from cuda.core._support.enums import GraphConditionalType
 from cuda.core._support.lazy import bindings
 
 
@@ -53,13 +53,12 @@ cdef class _NodeAdder(Place):
         """Add a copy of `size` bytes. The graph keeps a Buffer, and for a raw address it keeps the owner given."""
         return self.add(memcpy_operation(self.held_state(), None, dst, src, size, dst_owner, src_owner))
 
-    @cython.binding(True)  # So that `inspect` can read a default that is not a literal.
     def allocate(
         self,
         size: int,
         *,
         device: Device | int | None = None,
-        memory_type: GraphMemoryType = GraphMemoryType.DEVICE,
+        memory_type: GraphMemoryType | str = "device",
         peer_access: list[Device | int] | None = None,
     ) -> AllocNode:
         """Add an allocation of `size` bytes on `device`, or the current one. Later nodes use its `dptr`.
@@ -121,7 +120,7 @@ cdef class GraphNode(_NodeAdder):
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise RuntimeError(f"{type(self).__name__} objects are not constructed directly: add one to a GraphDefinition.")
 
-    def __setattr__(self, name: str, value: object) -> None:
+    def __setattr__(self, name: str, value: object, /) -> None:
         if name not in ("pred", "succ") and hasattr(type(self), name):
             raise AttributeError("A node's parameters are changed by its update method.")
         PyObject_GenericSetAttr(self, name, value)
@@ -668,6 +667,7 @@ cdef class SwitchNode(ConditionalNode):
     _type = GraphConditionalType("switch")
 
 
+cdef type node_class
 for node_class in (
     AllocNode, ChildGraphNode, ConditionalNode, EmptyNode, EventRecordNode, EventWaitNode, FreeNode, GraphNode,
     HostCallbackNode, IfElseNode, IfNode, KernelNode, MemcpyNode, MemsetNode, SwitchNode, WhileNode,
