@@ -31,7 +31,8 @@ class Names:
     """Every C++ name of some kernels. Namespaces and template arguments can be left out."""
 
     def __init__(self, symbols: Sequence[str], lowered: Mapping[str, str]) -> None:
-        self._lowered, self._functions = lowered, {symbol: demangle(symbol) for symbol in symbols}
+        self._lowered = lowered
+        self._functions = {symbol: demangle(symbol) for symbol in symbols if not is_of_the_runtime(symbol)}
         spellings = [(expression, symbol) for expression, symbol in lowered.items() if symbol in self._functions]
         spellings += [(text, symbol) for symbol, f in self._functions.items() for text in (f.name, f.full_name)]
         self._whole: defaultdict[str, set[str]] = defaultdict(set)

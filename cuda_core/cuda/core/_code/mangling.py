@@ -28,6 +28,11 @@ _QUALIFIERS = re.compile(r"r?V?K|r?V|r")
 _ARRAY = re.compile(r"A(\d{0,18})_")
 _VALUE = re.compile(r"(n?)([0-9a-f]*)E")
 _UNNAMED_SCOPE = re.compile(r"_GLOBAL__N|_INTERNAL_")
+# In relocatable code, nvcc starts the symbol of a static thing with this and a name for its file, of the given length.
+_STATIC_PREFIX = re.compile(r"__nv_static_(\d{1,5})_")
+_CLOSURE_NUMBER = re.compile(r"(\d{0,9})_")
+_DISCRIMINATOR = re.compile(r"_\d|__\d+_")
+_STRUCTOR = re.compile(r"[CD][0-2]")
 # The inline namespaces by which libcu++ and Thrust keep their versions apart.
 _VERSION_SCOPE = re.compile(r"__\d+$|THRUST_\d+_\w*NS$|_V_\d+_SM\w*$")
 
@@ -61,9 +66,10 @@ def demangle(symbol: str, as_source: bool = False) -> Function:
 
     `as_source` keeps what a compiler needs and a reader does not: `volatile`, and the types of template values.
     """
-    if not symbol.startswith("_Z") or len(symbol) > MAX_SYMBOL:
-        return Function(symbol, symbol, [], None)
-    parser = _Parser(symbol, as_source)
+    plain = _without_static_prefix(symbol)
+    if not plain.startswith("_Z") or len(plain) > MAX_SYMBOL:
+        return Function(plain, plain, [], None)
+    parser = _Parser(plain, as_source)
     try:
         return parser.function()
     except (ValueError, IndexError):
@@ -71,10 +77,16 @@ def demangle(symbol: str, as_source: bool = False) -> Function:
 
 
 def stable(symbol: str) -> str:
-    """Return a symbol without the names of its unnamed namespaces, which some compilers choose anew in each run."""
+    """Return a symbol without the names of its file and its unnamed namespaces, which may differ from run to run."""
+    symbol = _without_static_prefix(symbol)
     while found := re.search(rf"(\d{{1,5}})(?={_UNNAMED_SCOPE.pattern})", symbol):
         symbol = symbol[: found.start()] + symbol[found.end() + int(found[1]) :]
     return symbol
+
+
+def _without_static_prefix(symbol: str) -> str:
+    found = _STATIC_PREFIX.match(symbol)
+    return (found and symbol[found.end() + int(found[1]) + 1 :]) or symbol
 
 
 def _named(spelling: str) -> Type:
@@ -128,6 +140,9 @@ class _Parser:
         self.substitutions: list[Type] = []
         self.template_arguments: list[Type] = []
         self.depth = self.spelt = 0
+        # For each substitution that a local name's function template has added, where its type starts, if it is one.
+        self.borrowed: dict[int, int | None] = {}
+        self.starts: dict[int, int] = {}  # Where the type of each substitution starts.
 
     def function(self) -> Function:
         name = self.name()
@@ -172,9 +187,16 @@ class _Parser:
             raise ValueError
         return result
 
-    def name(self) -> Type:
-        """Read a name part by part. Each part but the last can be referred back to."""
+    def name(self, is_enclosing: bool = False) -> Type:
+        """Read a name part by part. Each part but the last can be referred back to.
+
+        `is_enclosing` says that it names the function around a local type.
+        """
+        if self.depth and self.take("Z"):
+            return self.local_name(is_enclosing)
         is_nested, is_function = self.take("N"), self.depth == 0
+        if is_nested and is_enclosing:
+            self.match(_QUALIFIERS)
         current, is_new = (_named("std"), False) if self.take("St") else (None, False)
         needs_part = True
         while needs_part or (not self.take("E") if is_nested else self.text.startswith("I", self.position)):
@@ -183,7 +205,7 @@ class _Parser:
                 self.substitutions.append(self.counted(current))
             is_new = True
             if current is None and (found := self.match(_SUBSTITUTION)):
-                current, is_new = self.substitutions[int(found[1] or "-1", 36) + 1], False
+                current, is_new = self.substitution(int(found[1] or "-1", 36) + 1), False
             elif current is None and (found := self.match(_TEMPLATE_PARAMETER)):
                 current = self.template_arguments[int(found[1] or -1) + 1]._replace(is_generic=True)
             elif current and self.take("I"):
@@ -194,14 +216,62 @@ class _Parser:
                     is_opaque=current.is_opaque,
                     is_local=current.is_local,
                 )
+            elif current and is_enclosing and self.match(_STRUCTOR):
+                current = _named(f"{current.spelling}::{current.spelling.partition('<')[0].rpartition('::')[2]}")
             else:
                 current = self.member(current)
                 if is_function:
                     self.function_name = current.spelling
         assert current is not None
-        if is_new and not is_function:
+        if is_new and not is_function and not is_enclosing:
             self.substitutions.append(current)
         return current
+
+    def local_name(self, is_enclosing: bool) -> Type:
+        """Read a lambda or a class that is declared in a function, or the call operator of such a lambda."""
+        outer, first = self.template_arguments, len(self.substitutions)
+        function = self.nested(lambda: self.name(is_enclosing=True))
+        if function.arguments is not None:
+            self.template_arguments = function.arguments
+            self.type()
+        parameters = self.parameter_list()
+        if function.arguments is not None:
+            self.borrowed |= {n: self.starts.get(n) for n in range(first, len(self.substitutions))}
+        if is_enclosing and not (self.take("NK") or self.take("N")):
+            raise ValueError
+        scope = _named(f"{function.spelling}({parameters})")._replace(is_local=True)
+        if self.take("Ul"):
+            parameters = self.parameter_list()
+            if not (found := self.match(_CLOSURE_NUMBER)):
+                raise ValueError
+            result = _named(f"{scope.spelling}::{{lambda({parameters})#{int(found[1] or -1) + 2}}}")
+        else:
+            result = self.member(scope)
+        self.template_arguments = outer
+        self.substitutions.append(result := result._replace(is_local=True))
+        if is_enclosing:
+            if not self.take("clE"):
+                raise ValueError
+            result = _named(f"{result.spelling}::operator()")
+        self.match(_DISCRIMINATOR)
+        return result
+
+    def parameter_list(self) -> str:
+        return _listed([item for item in self.until_end(self.type) if item.spelling != "void"])
+
+    def substitution(self, index: int) -> Type:
+        """A template parameter in a substitution means that of the function which uses it, so it is read again."""
+        if index not in self.borrowed:
+            return self.substitutions[index]
+        if (start := self.borrowed[index]) is None:
+            if self.substitutions[index].is_generic:
+                raise ValueError
+            return self.substitutions[index]
+        state = self.position, self.substitutions[:], dict(self.starts), dict(self.borrowed)
+        self.position = start
+        result = self.type()
+        self.position, self.substitutions, self.starts, self.borrowed = state
+        return result
 
     def member(self, scope: Type | None) -> Type:
         """Read one identifier, and join it to its scope."""
@@ -235,7 +305,11 @@ class _Parser:
         return _named(f"({kind.spelling}){value or 0}" if self.as_source else value)
 
     def type(self) -> Type:
-        return self.nested(self.compound)
+        start, count = self.position, len(self.substitutions)
+        result = self.nested(self.compound)
+        if len(self.substitutions) > count:
+            self.starts[len(self.substitutions) - 1] = start
+        return result
 
     def compound(self) -> Type:
         if found := self.match(_BUILTIN):
