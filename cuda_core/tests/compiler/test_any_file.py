@@ -52,7 +52,7 @@ def nvcc(monkeypatch):
     if not tools.find("nvcc"):
         pytest.skip("needs nvcc")
     commands, run = [], tools.run
-    monkeypatch.setattr(tools, "run", lambda command, folder: commands.append(command) or run(command, folder))
+    monkeypatch.setattr(tools, "run", lambda command, *rest: commands.append(command) or run(command, *rest))
     return commands
 
 
@@ -290,8 +290,12 @@ def test_the_device_runtime_is_linked(request, head):
 
 @pytest.mark.gpu
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("head", ["", HOST])
-def test_a_kernel_launches_kernels(head):
+@pytest.mark.parametrize(
+    "source",
+    [FAMILY, HOST + FAMILY, HOST + FAMILY.replace("__global__", "static __global__")],
+    ids=["nvrtc", "nvcc", "static"],
+)
+def test_a_kernel_launches_kernels(source):
     # In a process of its own, since such a kernel gives every later green context two more multiprocessors.
     script = """
         import sys
@@ -301,7 +305,7 @@ def test_a_kernel_launches_kernels(head):
         launch(stream, LaunchConfig(grid=1, block=2), Program(sys.argv[1]).kernel("parent"), x)
         print(x.to_numpy().tolist())
     """
-    assert run_script(script, head + FAMILY).stdout.strip() == "[1.0, 1.0, 2.0, 2.0]"
+    assert run_script(script, source).stdout.strip() == "[1.0, 1.0, 2.0, 2.0]"
 
 
 def test_disassemble(monkeypatch):

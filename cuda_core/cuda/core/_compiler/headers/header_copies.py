@@ -33,9 +33,9 @@ class Copies:
             pending += [route for route, first in scan.first_route.items() if first == scan.first_route[path]]
             for includer, name in scan.includers[path]:
                 if len(scan.found[name[1:-1]]) == 1 and name[1:-1] not in scan.missed:
-                    self.headers[name[1:-1]] = f'#include "{_name_of_copy(path)}"\n'
+                    self.headers[name[1:-1]] = f"#include {_quoted(_name_of_copy(path))}\n"
                 else:
-                    self._names[includer][name] = f'"{_name_of_copy(path)}"'
+                    self._names[includer][name] = _quoted(_name_of_copy(path))
                     pending.append(includer)
         for name, text in scan.given.items():
             self.headers[name] = self.rewrite_includes(text, name)
@@ -72,6 +72,10 @@ def with_neighbours(headers: Mapping[str, str]) -> dict[str, str]:
 def _name_of_copy(path: str) -> str:
     # The folder stays, since NVRTC looks there for the copy's neighbours.
     return f"{path}.cuda-core-copy"
+
+
+def _quoted(name: str) -> str:
+    return f"<{name}>" if '"' in name else f'"{name}"'
 
 
 def _guarded(text: str, path: str, guard: str) -> str:

@@ -1,10 +1,11 @@
 """Run nvcc on a job, and keep only the device code."""
 
+import hashlib
 import os
 import re
-import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from cuda.core._cache import dependencies
 from cuda.core._code import kernel_facts
@@ -12,10 +13,9 @@ from cuda.core._code.mangling import stable
 from cuda.core._compiler.backends.advice import nvcc_hints
 from cuda.core._compiler.backends.backend import Result
 from cuda.core._compiler.backends.nvrtc_job import Job
-from cuda.core._compiler.backends.nvrtc_session import as_cpp14, scan_headers
-from cuda.core._compiler.headers import std_headers
-from cuda.core._compiler.nvcc import installation
-from cuda.core._compiler.nvcc.workspace import SOURCE, Workspace
+from cuda.core._compiler.backends.nvrtc_session import as_cpp14
+from cuda.core._compiler.nvcc import installation, search_path
+from cuda.core._compiler.nvcc.workspace import SOURCE, STEM, Workspace
 from cuda.core._compiler.probing import type_learning, type_probe
 from cuda.core._compiler.template_arguments import INT64
 from cuda.core._driver.errors import NVRTCError
@@ -25,10 +25,15 @@ _COMPILATION_FAILED = 6  # NVRTC's status for it.
 # As NVRTC allows, and as most projects' builds ask.
 _ALWAYS = ("--expt-relaxed-constexpr", "--extended-lambda", "-Wno-deprecated-gpu-targets")
 _NAME = "__cuda_core_name"
+_ARCH = re.compile(r"-arch=")
+_SEED = re.compile(r"--?frandom-seed")
+# The host code that nvcc generates registers each kernel, by its type, its C++ name and its symbol.
+_STUB = f"{STEM}.cudafe1.stub.c"
+_REGISTERED = re.compile(r"__cudaRegisterEntry\(\w+, \(\((void [^;]*)\)([\w:]+)\), (?!_Z)(\w+),")
 
 
 def build(job: Job, target: str, names: Sequence[str]) -> Result:
-    with tempfile.TemporaryDirectory(prefix="cuda-core-nvcc-") as folder:
+    with tools.scratch_folder("cuda-core-nvcc-") as folder:
         return Session(job, folder).build(target, names)
 
 
@@ -48,30 +53,32 @@ class Session:
     def __init__(self, job: Job, folder: str) -> None:
         self.job, self._nvcc, self._started = job, installation.find(), time.time_ns()
         installation.host_compiler()
-        self.scan = scan_headers(job, [std_headers.FOLDER])
-        self._workspace = Workspace(job, folder)
+        self.scan = search_path.scan(job)
+        self._workspace = Workspace(job, self.scan, folder)
+        self._flags = [*self._workspace.flags, *_naming_flags(job)]
 
     def build(self, target: str, names: Sequence[str]) -> Result:
         # Host code that names an instance makes nvcc compile it, and is itself dropped.
         wanted = "".join(f"const volatile void* {_NAME}{n} = {_address(name)};\n" for n, name in enumerate(names))
-        flags = [f"-{target}", "--keep", "-MD", "-MF", "headers", "-o", "code", *self._workspace.flags]
+        flags = [f"-{target}", "--keep", "-o", "code", *self._flags, *self._workspace.report_flags()]
+        flags += [f"-Xcicc=--stub_file_name={_STUB}"] * (target != "cubin")
         status, log = self._run(flags, f'#line 1 "name expressions"\n{wanted}')
         if status:
             raise self._error(log)
         code, (headers, toolkit_headers) = self._workspace.read("code"), self._headers()
-        ptx = self._workspace.read("source.ptx") if target == "cubin" else code if target == "ptx" else b""
+        ptx = self._workspace.read(f"{STEM}.ptx") if target == "cubin" else code if target == "ptx" else b""
         listing = self.parse("", names) if names or not ptx else None
         if listing and listing.status:
             raise self._error(listing.log)
         facts = kernel_facts.of_ptx(ptx or (listing.ptx if listing else b""))
-        # The name of an unnamed namespace differs from run to run.
+        # The names of static and unnamed things depend on the first external symbol, which an appendix can change.
         real = {stable(symbol): symbol for symbol in facts}
         lowered = {
             name: real.get(stable(symbol), symbol) for name in names if listing and (symbol := listing.lowered(name))
         }
         if missing := [name for name in names if name not in lowered]:
             raise self._error(f"{missing[0]} is neither a kernel nor the address of a device variable.")
-        answers = type_learning.ask(self, facts, lowered)
+        answers = type_learning.ask(self, facts, lowered, self._extern_c_kernels())
         facts = {symbol: known._replace(answer=answers.get(symbol)) for symbol, known in facts.items()}
         code, record = kernel_facts.attach(code + b"\0" * (target == "ptx"), target, facts)
         return Result(code, log, record, lowered, headers, toolkit_headers, installation.identity())
@@ -83,14 +90,25 @@ class Session:
         ]
         # Unlike NVRTC, nvcc gives the name only of a kernel that it compiles.
         appendix += type_probe.ANSWER_BODY if type_probe.is_mentioned(" ".join(expressions)) else ""
-        flags = [flag for flag in self._workspace.flags if not re.match(r"--?(dlto|dlink-time-opt|gen-opt-lto)", flag)]
+        flags = [flag for flag in self._flags if not re.match(r"--?(dlto|dlink-time-opt|gen-opt-lto)", flag)]
         status, log = self._run(["-ptx", "-w", "-o", "parsed", *as_cpp14(flags)], appendix + "\n" + "".join(variables))
         return Parse(status, log, b"" if status else self._workspace.read("parsed"), expressions)
 
     def _run(self, flags: Sequence[str], appendix: str) -> tuple[int, str]:
         self._workspace.write_source(appendix)
-        status, log = tools.run([self._nvcc, *_ALWAYS, *flags, SOURCE], self._workspace.folder)
-        return status, self._workspace.with_real_paths(log).replace(f'"{SOURCE}"', f'"{self.job.name}"')
+        command = [self._nvcc, *_ALWAYS, *flags, SOURCE]
+        status, log = tools.run(command, self._workspace.folder, search_path.environment())
+        return status, self._workspace.with_real_names(log)
+
+    def _extern_c_kernels(self) -> dict[str, list[str]]:
+        """Return expressions for each kernel whose symbol does not show its namespaces."""
+        stub = Path(self._workspace.folder, _STUB)
+        subjects = {}
+        for kind, name, symbol in _REGISTERED.findall(stub.read_text("latin-1") if stub.exists() else ""):
+            address = f"&::{name.removeprefix('::')}"
+            both = f"static_cast<{kind}>({address})", address
+            subjects[symbol] = [each.replace("_NV_ANON_NAMESPACE::", "") for each in both]
+        return subjects
 
     def _error(self, log: str) -> Exception:
         if problem := installation.problem(log):
@@ -105,21 +123,28 @@ class Session:
         """
         users = list(self.scan.dependencies(toolkit=False)) if self.scan.is_trackable else None
         seen = {os.path.realpath(path) for path, _, digest in users or () if digest}
-        rule = os.fsdecode(self._workspace.read("headers")).partition(":")[2].replace("\\\n", " ")
-        systems = tuple(f"{os.path.realpath(root)}/" for root in ("/usr/include", "/usr/lib", f"{self._nvcc}/../.."))
-        others = []
-        for word in re.findall(r"(?:\\ |\S)+", rule):
-            path = self._workspace.with_real_paths(word.replace("\\ ", " "))
-            if not os.path.isabs(path) or (real := os.path.realpath(path)) in seen:
+        others, installed = [], search_path.installed_roots()
+        for path in self._workspace.files_read():
+            if (real := os.path.realpath(path)) in seen:
                 continue
             seen.add(real)
             if not (found := dependencies.read(path)) or os.stat(path).st_ctime_ns > self._started:
                 users = None
-            elif real.startswith(systems) or real.startswith(std_headers.FOLDER):
+            elif real.startswith(installed):
                 others.append(found[0])
             elif users is not None:
                 users.append(found[0])
         return users, others
+
+
+def _naming_flags(job: Job) -> list[str]:
+    """Make static and unnamed things get the same symbols in each run, and for each architecture.
+
+    nvcc derives them from the source's path and a random number. They must still differ between jobs that are linked.
+    """
+    common = job._replace(flags=[flag for flag in job.flags if not _ARCH.match(flag)])
+    digest = hashlib.sha256(ascii(common).encode()).hexdigest()[:16]
+    return [f"-Xcicc=--orig_src_path_name={digest}", *[f"--frandom-seed=s{digest}"] * (not job.has(_SEED))]
 
 
 def _address(expression: str) -> str:

@@ -25,7 +25,8 @@ MAX_ROUNDS = 12
 
 _DEBUG = re.compile(r"-G$|--device-debug$")
 _LINKAGE = re.compile(r"--?(dlto|dlink-time-opt|gen-opt-lto|rdc|relocatable-device-code|dc|device-c)(=|$)")
-_IDENTIFIER = re.compile(r"(?!_Z)[\w$]+")
+_IDENTIFIER = re.compile(r"(?!_Z|__nv_static_)[\w$]+")
+_IN_A_FUNCTION = re.compile(r"\)::|\{lambda")  # No expression outside that function can spell such a type.
 
 
 class Parsed(Protocol):
@@ -87,13 +88,22 @@ def list_kernels(session: Session, names: Iterable[str]) -> Facts:
     return {} if run.status else kernel_facts.of_ptx(run.output("PTX"))
 
 
-def ask(session: Parser, symbols: Iterable[str], lowered: Mapping[str, str]) -> dict[str, Answer]:
-    """Parse the source again, to learn the types that the kernels' symbols do not give. One run is usually enough."""
+def ask(
+    session: Parser,
+    symbols: Iterable[str],
+    lowered: Mapping[str, str],
+    known: Mapping[str, Sequence[str]] | None = None,
+) -> dict[str, Answer]:
+    """Parse the source again, to learn the types that the kernels' symbols do not give. One run is usually enough.
+
+    `known` holds, by symbol, expressions for the kernels that the compiler has already named.
+    """
     symbols = [symbol for symbol in symbols if not _symbol_gives_types(symbol)]
     if not symbols:
         return {}
     expressions = {symbol: expression for expression, symbol in lowered.items()}
-    answers = _ask(session, {symbol: _subjects(symbol, expressions.get(symbol)) for symbol in symbols})
+    subjects = {each: [*(known or {}).get(each, ()), *_subjects(each, expressions.get(each))] for each in symbols}
+    answers = _ask(session, subjects)
     if lost := [symbol for symbol in symbols if symbol not in answers and _IDENTIFIER.fullmatch(symbol)]:
         answers |= _ask_about_hidden(session, lost)
     # A header that was edited since the compile may describe other types.
@@ -126,6 +136,8 @@ def _subjects(symbol: str, expression: str | None) -> list[str]:
     if expression:
         return [expression, *_subjects(symbol, None)]
     function = demangle(symbol, as_source=True)
+    if _IN_A_FUNCTION.search(function.full_name):
+        return []
     address = f"&::{function.full_name}"
     if function.parameters is None:
         return [address] if function.full_name != symbol or _IDENTIFIER.fullmatch(symbol) else []
