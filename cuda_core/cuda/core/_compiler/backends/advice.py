@@ -21,6 +21,7 @@ _NAMES_BY_HEADER = {
     "utility": "std::(?:pair|swap)",
     "algorithm": "std::(?:min|max)",
     "cooperative_groups.h": "cooperative_groups",
+    "cuda_core/array": "cuda_core",
 }
 _MISSING = re.compile(r'open source file "(.*?)"')
 _HOST_HEADER = re.compile(
@@ -42,6 +43,22 @@ _HOST_CODE = re.compile(
     r'|/(?:thrust|cub)/\S+\(\d+\): (?:catastrophic )?error: (?:namespace "std"|identifier|cannot open)'
 )
 _FIRST_COMPLAINT = re.compile(r"\): error.*|does not apply here")
+# A variable of a type that only the host's headers declare, such as FILE, gets two errors on its line.
+_HOST_VARIABLE = re.compile(
+    r"^(.*\(\d+\)): error.*(?:is undefined|has no member.*|or namespace name)\n(?:.*\n){1,3}"
+    r"\1: error.*host variables are not allowed",
+    re.MULTILINE,
+)
+# In a name expression, the < after a function that is no template is read as a comparison.
+_NOT_A_TEMPLATE = re.compile(
+    r"^(?:__nv_name_map|name expressions)\(\d+\): error.*(?:types are incompatible|type name is not allowed).*\n"
+    r"(?P<before>.*?(?:nv_mangled_name |void\*\)\()&?(?P<name>[\w:]+)<).*\n(?P<indent> *)\^",
+    re.MULTILINE,
+)
+_POINTER_FOR_ARRAY = re.compile(
+    r'no suitable constructor exists to convert from "[^"]*(?:\*|\]|nullptr_t)" to "cuda_core::Array<'
+    r"|argument types are: \(.*\*.*\n(?:.*\n){2}.*failed deduction\n.*\bArray<"
+)
 # This finds the names that may lack a header. If the type of a kernel's first parameter is unknown, NVRTC reads the
 # kernel as a variable, and the type's name is then only in the line of source that the log quotes.
 _SUSPECTS = re.compile(
@@ -62,10 +79,23 @@ def needs_host_compiler(log: str) -> bool:
             return True
     # After a mistake, NVRTC often reads the rest as the declaration of a host variable.
     first = _FIRST_COMPLAINT.search(log)
-    return bool(_HOST_CODE.search(log) or (first and "host variables are not allowed" in first[0]))
+    if _HOST_CODE.search(log) or (first and "host variables are not allowed" in first[0]):
+        return True
+    variable = _HOST_VARIABLE.search(log)
+    return bool(first and variable and variable.start() < first.end() and "does not apply here" not in log)
 
 
 def nvcc_hints(log: str) -> Iterator[str]:
+    yield from _not_a_template(log)
+    if re.search(r'"cuda_core" is undefined|or namespace name\n.*\bcuda_core::', log):
+        yield "cuda_core needs #include <cuda_core/array>."
+    if _POINTER_FOR_ARRAY.search(log):
+        yield (
+            "A pointer does not convert to a cuda_core::Array, and host code must compile although it never runs. "
+            "Delete this kernel's <<<...>>> launches, and launch it from Python with an array."
+        )
+    if "when compiling for multiple GPU" in log:
+        yield 'Leave -gencode out, and name the architectures in arch, as in arch=["sm_80", "sm_90"].'
     if found := re.search(r"fatal error: (.*?): No such file", log):
         library = _HOST_LIBRARY.fullmatch(found[1])
         wheel = f'It comes with pip install "cuda-toolkit[{library[1]}]". ' if library else ""
@@ -80,6 +110,10 @@ def hints(log: str, source: str, included: Container[str], folders: Sequence[str
     """
     if "invalid value for --gpu-architecture" in log:
         yield f'arch is written like "sm_90" or "compute_90", and must be one that NVRTC {major} knows.'
+    if found := re.search(r"unrecognized option (\S+)", log):
+        instead = "name the architectures in arch" if "-gencode" in found[1] else 'add the option compiler="nvcc"'
+        yield f"NVRTC has no flag {found[1]}. If it is one of nvcc's, leave it out or {instead}."
+    yield from _not_a_template(log)
     if found := _MISSING.search(log):
         yield from _missing_header(found[1], folders, major)
     if re.fullmatch(r".*\.(cuh?|cpp|ptx)", source) or os.path.isfile(source):
@@ -92,6 +126,13 @@ def hints(log: str, source: str, included: Container[str], folders: Sequence[str
     for header, names in _NAMES_BY_HEADER.items():
         if header not in included and (found := re.search(rf"\b(?:{names})\b", suspects)):
             yield f"{found[0]} needs #include <{header}>."
+
+
+def _not_a_template(log: str) -> Iterator[str]:
+    found = _NOT_A_TEMPLATE.search(log)
+    # An error further to the right is about an argument of a real template, and an earlier one about an unknown name.
+    if found and "): error" not in log[: found.start()] and len(found["indent"]) <= len(found["before"]):
+        yield f"{found['name']} is not a template, so ask for it without template arguments."
 
 
 def _missing_header(name: str, folders: Sequence[str], major: int) -> Iterator[str]:

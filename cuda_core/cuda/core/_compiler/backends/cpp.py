@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from cuda.core._cache import dependencies
 from cuda.core._compiler import toolkit
 from cuda.core._compiler.backends.backend import OwnedHandle, Result
 from cuda.core._compiler.backends.nvrtc import NvrtcBackend
@@ -18,6 +19,8 @@ from cuda.core._support.lazy import LazyModule
 _advice = LazyModule("cuda.core._compiler.backends.advice")
 _build = LazyModule("cuda.core._compiler.nvcc.build")
 _installation = LazyModule("cuda.core._compiler.nvcc.installation")
+_search_path = LazyModule("cuda.core._compiler.nvcc.search_path")
+_session = LazyModule("cuda.core._compiler.backends.nvrtc_session")
 
 _LAUNCHES_KERNELS = re.compile(
     r"device-side kernel launch could not be processed|requires separate compilation mode"
@@ -28,6 +31,7 @@ _NEEDS_OWN_INSTRUCTIONS = re.compile(
 )
 # Code that tests these macros compiles without them too, but to something slower, or to nothing.
 _ASKS_FOR_OWN_INSTRUCTIONS = re.compile(r"__CUDA_ARCH_(FEAT_|SPECIFIC__|FAMILY_SPECIFIC__)")
+_HEADER_IN_MACRO = re.compile(r'(?:define\b|^-D).*?("[^"\n]+"|<[^<>\n]+>)')
 _FIRST_WITH_OWN_INSTRUCTIONS = 90
 
 
@@ -56,32 +60,46 @@ class CppBackend(NvrtcBackend):
         return isinstance(self.options.arch, DeviceArch) and self.options.arch[-1:].isdigit()
 
     def _build(self, target: str, names: Sequence[str], handle: OwnedHandle | None) -> Result:
-        if handle is None and _ASKS_FOR_OWN_INSTRUCTIONS.search(self.code) and (arch := self._own_arch()):
-            return self._with(arch=arch)._build(target, names, None)
+        if (arch := self._own_arch()) and self._asks_for_own_instructions():
+            return self._again(target, names, handle, arch=arch)
         try:
             if self.options.compiler == "nvcc":
+                self._check_is_real(target)
                 return _build.build(self._job(target), target, names)  # type: ignore[no-any-return]
             return super()._build(target, names, handle)
         except NVRTCError as error:
-            if handle is not None:
-                raise
             refusal = error
-        return self._remedy(refusal, target, names)
+        return self._remedy(refusal, target, names, handle)
 
-    def _remedy(self, error: NVRTCError, target: str, names: Sequence[str]) -> Result:
+    def _asks_for_own_instructions(self) -> bool:
+        """Whether any text of the user's tests for them. The toolkit's headers always do."""
+        job = self._job()
+        texts = [job.source, *job.flags, *job.headers.values()]
+        # The scan does not follow an #include that names its header by a macro.
+        includes = "".join(f"\n#include {name}" for text in texts for name in _HEADER_IN_MACRO.findall(text))
+        job = job._replace(source=job.source + includes)
+        scan = _search_path.scan(job) if self.options.compiler == "nvcc" else _session.scan_headers(job, ())
+        files = (dependencies.read(path) for path in scan.first_route if not scan.is_toolkit(path))
+        texts += [file[1].replace(b"\0", b"").decode("latin-1") for file in files if file]
+        return any(map(_ASKS_FOR_OWN_INSTRUCTIONS.search, texts))
+
+    def _check_is_real(self, target: str) -> None:
+        if target == "cubin" and str(arch := self.options.arch).startswith("compute_"):
+            raise ValueError(f'arch="{arch}" gives no cubin: use compile("ptx"), or arch="sm_{str(arch)[8:]}".')
+
+    def _remedy(self, error: NVRTCError, target: str, names: Sequence[str], handle: OwnedHandle | None) -> Result:
         log = str(error)
         if self.options.compiler != "nvcc" and _advice.needs_host_compiler(log):
             if self.options.compiler is None:
                 return self._with_nvcc(error, target, names)
         elif _LAUNCHES_KERNELS.search(log) and self.options.relocatable_device_code is None:
-            result = self._with(relocatable_device_code=True)._build(target, names, None)
+            self._check_is_real(target)
+            result = self._again(target, names, handle, relocatable_device_code=True)
             return self._linked(result) if target == "cubin" else result
         elif _NEEDS_OWN_INSTRUCTIONS.search(log) and (arch := self._own_arch()):
-            return self._with(arch=arch)._build(target, names, None)
+            return self._again(target, names, handle, arch=arch)
         elif "invalid value for --gpu-architecture" in log and (arch := self._older_arch()):
-            return self._with(arch=arch)._build(
-                "ptx" if "compute" in arch and target == "cubin" else target, names, None
-            )
+            return self._again("ptx" if "compute" in arch and target == "cubin" else target, names, handle, arch=arch)
         raise error
 
     def _with_nvcc(self, error: NVRTCError, target: str, names: Sequence[str]) -> Result:
@@ -89,10 +107,16 @@ class CppBackend(NvrtcBackend):
             _installation.identity()
         except RuntimeError as lack:
             raise NVRTCError(f"{error}\nHost code and host headers need nvcc. {lack}", error.code) from None
-        return self._with(compiler="nvcc")._build(target, names, None)
+        return self._again(target, names, None, compiler="nvcc")
 
-    def _with(self, **changes: Any) -> "CppBackend":
-        return CppBackend(self.code, dataclasses.replace(self.options, **changes))
+    def _again(self, target: str, names: Sequence[str], handle: OwnedHandle | None, **changes: Any) -> Result:
+        """Compile with other options."""
+        other = CppBackend(self.code, dataclasses.replace(self.options, **changes))
+        other._handle_has_compiled = self._handle_has_compiled
+        try:
+            return other._build(target, names, handle)
+        finally:
+            self._handle_has_compiled, self.pch_status = other._handle_has_compiled, other.pch_status
 
     def _own_arch(self) -> str | None:
         """The architecture with the instructions that only this GPU has, unless the user has chosen one."""
