@@ -4,11 +4,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 from cuda.bindings import nvjitlink, nvrtc, nvvm
 
 from compiler.samples import ARCH, NVVM_PROLOGUE, SCALE, STORE, TEMPLATE, link, nvvm_kernel, program, stored_value
-from cuda.core import Program
+from cuda.core import LaunchConfig, Program, launch
 from support import run_script
 
 UNUSED = 'extern "C" __global__ void k() {\n  int idle;\n}\n'
@@ -157,6 +158,7 @@ def test_closing_under_a_compile_lets_it_finish(cache_folder, monkeypatch):
 
 
 @pytest.mark.extension
+@pytest.mark.toolkit(12, 5)
 def test_ptx_newer_than_the_driver_warns_with_both_versions():
     major, minor = nvrtc.nvrtcVersion()[1:]
     script = 'from cuda.core import Program; Program("", options={"arch": "sm_90"}).compile("ptx")'
@@ -189,6 +191,7 @@ def test_bad_ptx_raises_the_linkers_error_with_the_log():
 
 
 @pytest.mark.extension
+@pytest.mark.toolkit(12, 9)
 def test_ptx_or_nvvm_with_an_unresolved_external_is_a_link_error_that_names_it():
     nvvm_source = program(nvvm_kernel("elsewhere"), "nvvm")
     for source in (nvvm_source, program(nvvm_source.compile("ptx").code.decode(), "ptx")):
@@ -291,3 +294,35 @@ def test_text_that_is_not_ptx_is_called_that():
 def test_empty_nvvm_is_called_that():
     with pytest.raises(Exception, match=r"'k\.ll', which is empty"):
         program("", "nvvm", name="k.ll").compile("ptx")
+
+
+@pytest.mark.extension
+def test_compiling_leaves_the_threads_locale_alone():
+    script = """
+        import locale
+        from cuda.core import Program
+        Program("__global__ void k() {}", options={"arch": "sm_90", "no_cache": True}).compile()
+        print(locale.getencoding())
+    """
+    assert run_script(script, env={"LC_ALL": "C.UTF-8"}).stdout.strip() == "UTF-8"
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize("head", ["", "#include <vector>\n"])
+def test_a_macro_that_the_source_overrides_is_a_warning(head):
+    from cuda.core._support import tools
+
+    if head and not tools.find("nvcc"):
+        pytest.skip("needs nvcc")
+    source = head + "#define TILE 32\n#define OWN 1\n#define OWN 2\n__global__ void k() {}"
+    with pytest.warns(UserWarning, match="defines TILE again"):
+        program(source, define_macro=[("TILE", 64), "OTHER"]).compile()
+
+
+@pytest.mark.gpu
+@pytest.mark.extension
+def test_a_kernel_leads_to_the_variables_that_it_sees(device, stream):
+    kernel = Program("__constant__ int c; template <class T> __global__ void k(T* x) { *x = c; }").kernel("k", "int")
+    kernel.object_code.get_global("c").fill(np.int32(7), stream=stream)
+    launch(stream, LaunchConfig(grid=1, block=1), kernel, x := device.zeros(1, "i4", stream=stream))
+    assert x.to_numpy().tolist() == [7]

@@ -87,6 +87,11 @@ cdef class Kernel:
         return self.plan.symbol
 
     @property
+    def object_code(self) -> ObjectCode | None:
+        """The code that holds the kernel, and so the variables that it sees. It is None for a bare handle."""
+        return self.code
+
+    @property
     def signature(self) -> Signature | None:
         """The parameters' types, as far as they are known, or None if only their sizes are known."""
         return self.made_plan().signature

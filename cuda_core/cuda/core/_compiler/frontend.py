@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import warnings
 from typing import Any
 
@@ -12,12 +13,13 @@ from cuda.core._compiler import toolkit
 from cuda.core._compiler.backends.backend import Backend, Result
 from cuda.core._compiler.backends.languages import SUFFIXES, create_backend
 from cuda.core._compiler.flags import DeviceArch, as_list, given
-from cuda.core._compiler.program_options import DEFAULT_NAME, ProgramOptions, as_program_options
+from cuda.core._compiler.program_options import DEFAULT_NAME, ProgramOptions, as_program_options, spelt_macros
 from cuda.core._driver.errors import CUDAError
 from cuda.core._driver.runtime import driver_version
 
 Request = tuple[Backend, list[str]]  # A program, and the name expressions for its cubin.
 
+_REDEFINED = re.compile(r'redefinition of macro "(\w+)"|["\'‘](\w+)["\'’] (?:macro )?redefined')  # noqa: RUF001
 _BITCODE_MARKS = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
 
 
@@ -81,8 +83,17 @@ def _fatbin(backend: Backend, name_expressions: Any, logs: Any, cache: ProgramCa
 def _wrap(backend: Backend, result: Result, target: str, names: dict[str | bytes, str], logs: Any) -> ObjectCode:
     if logs is not None and result.log.strip():
         logs.write(result.log)
+    elif backend.options.define_macro and (macros := _overridden_macros(backend.options, result.log)):
+        message = f"The source defines {macros} again, which overrides define_macro. Put its own inside #ifndef."
+        warnings.warn(message, stacklevel=4)
     mapping = {given: source_text.encode(result.lowered[text]) for given, text in names.items()}
     return ObjectCode._create(result.code, target, backend.options.name, mapping, result.types)
+
+
+def _overridden_macros(options: ProgramOptions, log: str) -> str:
+    redefined = {"".join(found) for found in _REDEFINED.findall(log)}
+    names = (re.split(r"[=(]", macro)[0].strip() for macro in spelt_macros(options.define_macro))
+    return ", ".join(name for name in names if name in redefined)
 
 
 def code_or_error(request: Request) -> ObjectCode | Exception:

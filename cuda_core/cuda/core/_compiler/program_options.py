@@ -164,7 +164,7 @@ def nvrtc_flags(options: ProgramOptions) -> list[str]:
     flags = render("arch", "-arch={value}", one_arch(options))
     for field, value in chosen:
         if field.name == "define_macro":
-            value = _macros(value)
+            value = spelt_macros(value)
         elif field.name == "use_bundled_headers":
             value = user_cache_folder("cuda-python", "nvrtc-bundled-headers")
         flags += render(field.name, field.metadata["flag"], value)
@@ -181,7 +181,7 @@ def nvvm_flags(options: ProgramOptions, target_type: str | None) -> list[str]:
     return [*flags, "-gen-lto"] if target_type and target_type.lower() == "ltoir" else flags
 
 
-def _macros(value: Any) -> list[str]:
+def spelt_macros(value: Any) -> list[str]:
     def spell(macro: Any) -> str:
         if isinstance(macro, str):
             return macro
