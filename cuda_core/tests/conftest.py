@@ -10,11 +10,12 @@ import tempfile
 from pathlib import Path
 
 import hypothesis
+import numpy as np
 import pytest
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from support import FakeDriver, call, driver, foreign_stream, libraries
+from support import FakeDriver, call, driver, foreign_stream, libraries, nvrtc_version
 from support.build import LIBRARY, fake_driver_folder
 from support.scripts import prepend
 
@@ -24,6 +25,9 @@ MARKERS = [
     "multi_gpu: needs two devices, fake or real",
     "driver(version): holds only from that driver version on, and cannot end in a plain CUDAVersionError before it",
     "bindings13: the test itself makes a call that cuda-bindings 12 lacks",
+    "toolkit(major, minor): needs that release of NVRTC and its kin",
+    "numpy21: needs NumPy 2.1, whose DLPack is version 1",
+    "nvml: needs cuda.core.system, and so a newer cuda-bindings than the rest does",
     "extension: NVIDIA's package does not share this behaviour",
     "unsanitized: cannot run under compute-sanitizer: it faults on purpose, needs overlap, is slow, or trips it",
     "keeps(*kinds): may leave handles of these kinds in the fake driver's ledger, as a process-wide cache does",
@@ -130,6 +134,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs two devices: run with --driver=fake")
     if item.get_closest_marker("bindings13") and driver.CUDA_VERSION < 13000:
         pytest.skip("needs cuda-bindings 13")
+    if item.get_closest_marker("numpy21") and np.lib.NumpyVersion(np.__version__) < "2.1.0":
+        pytest.skip("needs NumPy 2.1")
+    if item.get_closest_marker("nvml"):
+        pytest.importorskip("cuda.core.system", exc_type=ImportError)
+    for marker in item.iter_markers("toolkit"):
+        if nvrtc_version() < marker.args:
+            pytest.skip("needs NVRTC {}.{}".format(*marker.args))
     for marker in item.iter_markers("driver"):
         if call(driver.cuDriverGetVersion) < marker.args[0]:
             pytest.skip(f"needs driver {marker.args[0]}")

@@ -87,6 +87,7 @@ def test_dtypes_that_dlpack_lacks_come_through_the_array_interface(dtype):
 
 
 @extension
+@pytest.mark.numpy21
 def test_memory_in_a_scalar_or_a_buffer_object_is_kept():
     scalar = view_of(np.float64(2.5))
     text = view_of(in_bytes(b"abc", shape=(2,), offset=1))
@@ -120,6 +121,7 @@ def test_an_empty_cuda_interface_may_have_a_null_pointer(device):
     assert (view.ptr, view.shape, view.size) == (0, (0, 3), 0)
 
 
+@pytest.mark.numpy21
 def test_the_read_only_flag_is_read_and_passed_on():
     view = view_of(Producer(ADDRESS, (2,), flags=1))
     assert view.readonly

@@ -72,7 +72,7 @@ def test_the_keys_of_nvvm_and_ptx_cover_their_options_and_extra_sources(cache_fo
         (nvvm_kernel("scale"), "nvvm", [{"extra_sources": scale(3.0)}, {"extra_sources": scale(5.0)}]),
         (nvvm_kernel("scale"), "nvvm", [{"extra_sources": scale(3.0), "ftz": ftz} for ftz in (False, True)]),
         (nvvm_kernel("__nv_exp2f"), "nvvm", [{}, {"use_libdevice": True}]),
-        (text, "ptx", [{}, {"debug": True}, {"arch": "sm_100"}]),
+        (text, "ptx", [{}, {"debug": True}, {"arch": "sm_90a"}]),
     ]:
         target = "ptx" if code_type == "nvvm" else "cubin"
         first, again = ([program(source, code_type, **each).compile(target).code for each in variants] for _ in "ab")

@@ -206,7 +206,9 @@ def test_a_truncated_fatbin_is_refused():
 
 
 @pytest.mark.extension
-@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_100", "sm_120"])
+@pytest.mark.parametrize(
+    "arch", ["sm_75", "sm_90", *(pytest.param(f"sm_{n}", marks=pytest.mark.toolkit(12, 8)) for n in (100, 120))]
+)
 @pytest.mark.parametrize("options", [{}, {"relocatable_device_code": True, "debug": True}])
 def test_large_memory_that_takes_no_room_in_the_file_passes_the_bounds_check(arch, options):
     source = """

@@ -9,6 +9,7 @@ from support import run_script
 pytestmark = [pytest.mark.extension, pytest.mark.filterwarnings("ignore:cuda.core.experimental is deprecated")]
 
 
+@pytest.mark.nvml
 def test_every_listed_name_exists_with_its_parameters():
     assert shortfalls("current.txt") == []
 
@@ -34,6 +35,7 @@ def test_a_shortfall_is_noticed(line, fault):
     assert fault in " ".join(faults(line))
 
 
+@pytest.mark.nvml
 def test_the_old_namespace_warns_once_at_the_importers_line():
     script = """
         import warnings
@@ -49,6 +51,7 @@ def test_the_old_namespace_warns_once_at_the_importers_line():
     assert stderr.count("Warning") == 1
 
 
+@pytest.mark.nvml
 def test_the_old_namespace_holds_the_listed_names_and_they_are_the_real_objects():
     from cuda.core import experimental
 

@@ -128,6 +128,9 @@ def test_system_says_what_to_install():
     script = """
         import cuda.bindings
         cuda.bindings.__version__ = "13.0.3"
-        import cuda.core.system
+        from cuda.core.experimental import Device
+        print(Device.__name__)
+        from cuda.core.experimental import system
     """
-    assert 'pip install "cuda-bindings>=13.3.1,<14"' in run_script(script, check=False).stderr
+    result = run_script(script, check=False)
+    assert result.stdout == "Device\n" and 'pip install "cuda-bindings>=13.3.1,<14"' in result.stderr

@@ -16,7 +16,8 @@ extern "C" __global__ void apply_c(float* out, float value) { *out = twice(value
 """
 CALLEE = "__device__ float twice(float x) { return 2 * x; }\n"
 NVVM_PROLOGUE = """
-target datalayout = "e-i64:64-i128:128-v16:16-v32:32-n16:32:64"
+target datalayout = "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-f32:32:32-f64:64:64\
+-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"
 target triple = "nvptx64-nvidia-cuda"
 !nvvmir.version = !{!9}
 !9 = !{i32 2, i32 0}

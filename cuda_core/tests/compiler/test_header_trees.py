@@ -13,6 +13,7 @@ import pytest
 
 from compiler.samples import program
 from cuda.core import NVRTCError
+from support import nvrtc_version
 
 pytestmark = pytest.mark.extension
 
@@ -177,4 +178,5 @@ def test_the_caches_and_precompiled_headers_never_change_a_result(pch, compiles,
             assert log == fresh_log, f"seed {seed}, step {step}"
             assert code == fresh_code, f"seed {seed}, step {step}"
     print(served)
-    assert all(served[way] >= TREES for way in ("memory", "disk", "precompiled", "plain")), served
+    ways = ["memory", "disk", "plain", *["precompiled"] * (nvrtc_version() >= (12, 8))]
+    assert all(served[way] >= TREES for way in ways), served

@@ -41,6 +41,7 @@ def test_names_and_types_survive_lto_and_pickling():
     assert str(code._signature("apply_c", (8, 4))) == "apply_c(float*, float)"
 
 
+@pytest.mark.toolkit(12, 9)
 def test_an_unresolved_external_is_a_link_error_that_names_it():
     linker = Linker(relocatable(CALLER, "ptx"), options=LinkerOptions(arch=ARCH))
     with pytest.raises(nvjitlink.nvJitLinkError, match="_Z5twicef"):
@@ -150,6 +151,7 @@ def test_a_truncated_input_never_reaches_the_linker():
 
 
 @pytest.mark.extension
+@pytest.mark.toolkit(12, 9)
 def test_a_finished_cubin_is_not_left_out_silently(recwarn):
     assert link(relocatable(SCALE, "cubin")).kernel_names == ["scale"]
     assert not recwarn
@@ -168,6 +170,7 @@ def test_links_can_be_finished_later():
     assert b"apply_c" in link(joined, link_time_optimization=True).code
 
 
+@pytest.mark.toolkit(13, 0)
 def test_fatbins_objects_and_libraries_link(tmp_path):
     nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc") or pytest.skip("needs nvcc")
     (tmp_path / "twice.cu").write_text(CALLEE)

@@ -112,6 +112,7 @@ def test_the_tables_here_cover_every_option():
 
 @pytest.mark.extension
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.toolkit(12, 9)
 def test_each_option_reaches_nvrtc(name, compiles, tmp_path, monkeypatch):
     from cuda.core import NVRTCError
 
@@ -143,6 +144,7 @@ def test_false_turns_off_options_with_values_and_linker_switches():
 
 @pytest.mark.extension
 @pytest.mark.parametrize("name", [*LINKER_SWITCHES, *LINKER_VALUES])
+@pytest.mark.toolkit(12, 9)
 def test_each_option_reaches_nvjitlink(name, monkeypatch):
     from cuda.bindings import nvjitlink
 
@@ -173,6 +175,7 @@ def test_nvvm_refuses_what_it_cannot_apply():
 
 @pytest.mark.extension
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.toolkit(12, 9)
 def test_ptx_and_nvvm_apply_each_option_or_name_it(name, monkeypatch):
     from cuda.bindings import nvjitlink
 

@@ -6,6 +6,7 @@ import pytest
 
 from compiler.samples import SCALE, STORE, program, stored_value
 
+pytestmark = pytest.mark.toolkit(12, 8)
 HEADERS = '// An edit.\n#include <cuda_fp16.h>\n#include "base.h"\n'
 
 

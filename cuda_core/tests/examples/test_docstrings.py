@@ -16,6 +16,7 @@ import cuda.core
 from support import FakeDriver
 
 pytestmark = pytest.mark.extension
+pytest.importorskip("cuda.core.system", exc_type=ImportError)  # The search for examples imports every module.
 
 
 def documented_objects():

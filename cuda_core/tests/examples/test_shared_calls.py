@@ -11,6 +11,7 @@ pytestmark = pytest.mark.extension
 
 
 @pytest.mark.driver(13030)
+@pytest.mark.nvml
 def test_every_row_runs_on_the_fake_driver():
     script = f"""
         import re, sys

@@ -7,7 +7,7 @@ import pytest
 
 from support import run_script
 
-pytestmark = [pytest.mark.fake, pytest.mark.extension, pytest.mark.driver(13000)]
+pytestmark = [pytest.mark.fake, pytest.mark.extension, pytest.mark.driver(13000), pytest.mark.nvml]
 SWEEP = Path(__file__).with_name("sweep.py")
 # A device that has every feature, and a cache that is quick to evict.
 ATTRIBUTES = {"COMPUTE_CAPABILITY_MAJOR": 10, "HANDLE_TYPE_FABRIC_SUPPORTED": 1, "L2_CACHE_SIZE": 4096}

@@ -1,7 +1,7 @@
 """Helpers for the tests. README.md in the folder above describes them."""
 
 from support.fake import FakeDriver, Launch
-from support.kernels import busy, compile_cubin, compile_kernel, spin
+from support.kernels import busy, compile_cubin, compile_kernel, nvrtc_version, spin
 from support.libraries import gpu_library, import_library
 from support.raw import call, current_context, driver, foreign_stream, read, write
 from support.scripts import cap_memory, run_script, start_script
@@ -22,6 +22,7 @@ __all__ = [
     "foreign_stream",
     "gpu_library",
     "import_library",
+    "nvrtc_version",
     "read",
     "run_script",
     "spin",

@@ -65,6 +65,10 @@ def _spin_kernel():
     return driver.CUfunction(int(call(driver.cuLibraryGetKernel, library, b"spin")))
 
 
+def nvrtc_version() -> tuple[int, int]:
+    return tuple(nvrtc.nvrtcVersion()[1:])
+
+
 def spin(stream, seconds: float, stop: int = 0) -> None:
     """Queue a kernel that takes `seconds`, or ends once the int at address `stop` is set. On the fake: nothing."""
     if not FakeDriver.is_loaded():

@@ -5,7 +5,9 @@ from collections import namedtuple
 from pathlib import Path
 
 import pytest
-from cuda.bindings import nvml
+
+pytest.importorskip("cuda.core.system", exc_type=ImportError)  # It needs a newer cuda-bindings than the rest.
+nvml = pytest.importorskip("cuda.bindings.nvml")
 
 Outcome = namedtuple("Outcome", "value error message calls warnings")
 

@@ -169,6 +169,7 @@ def test_host_copies_need_no_driver():
     assert run_script(script, driver="none").stdout == "[3 1]\n"
 
 
+@pytest.mark.numpy21
 def test_bad_copies_are_refused_before_anything_is_written(device, stream):
     view = device.to_device(np.ones((2, 3), "f4"), stream=stream)
     frozen = np.zeros((2, 3), "f4")

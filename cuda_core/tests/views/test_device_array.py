@@ -155,6 +155,7 @@ def test_masked_elements_never_count_as_data(device, stream):
     np.testing.assert_array_equal(device.to_device(np.ma.masked_less(HOST, 0), stream=stream).to_numpy(), HOST)
 
 
+@pytest.mark.numpy21
 def test_dlpack_copies_when_asked(array, device, stream):
     np.testing.assert_array_equal(np.from_dlpack(array[1:], device="cpu"), HOST[1:])
     assert np.from_dlpack(array.exporting_obj, device="cpu").tobytes() == HOST.tobytes()
@@ -167,6 +168,7 @@ def test_dlpack_copies_when_asked(array, device, stream):
         array.__dlpack__(dl_device=(1, 0), copy=False)
 
 
+@pytest.mark.numpy21
 def test_a_read_only_view_is_never_exported_as_writable():
     host = np.zeros(3)
     host.flags.writeable = False

@@ -52,6 +52,7 @@ def test_view_changes_layout_and_dtype(device):
             view.view(**keywords)
 
 
+@pytest.mark.numpy21
 def test_repr_lists_the_fields():
     array = np.zeros((3, 4), "f4")
     assert repr(StridedMemoryView.from_dlpack(array, -1)).split(",\n" + " " * 18) == [

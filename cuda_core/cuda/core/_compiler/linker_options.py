@@ -63,6 +63,8 @@ def nvjitlink_flags(options: LinkerOptions) -> list[str]:
     flags = render("arch", "-arch={value}", options.arch or current_arch())
     for field, value in given(options):
         flags += render(field.name, field.metadata["flag"], value)
+    if options.no_cache and version < (12, 5):  # It has no cache to turn off.
+        flags.remove("-no-cache")
     if options.incremental:
         if options.ptx:
             raise ValueError("An incremental link cannot stop at PTX: set only one of incremental and ptx.")

@@ -85,7 +85,9 @@ def device_runtime() -> str:
     roots = [os.path.dirname(folder) for folder in identify("nvrtc").include_dirs]
     paths = (f"{root}/{folder}/libcudadevrt.a" for root in roots for folder in ("lib", "lib64", "lib/x86_64-linux-gnu"))
     if (path := next(filter(os.path.isfile, paths), None)) is None:
-        raise _not_available("cudadevrt")
+        raise RuntimeError(
+            "libcudadevrt.a was not found: upgrade the nvidia-cuda-runtime wheel, or use a CUDA toolkit."
+        )
     return path
 
 

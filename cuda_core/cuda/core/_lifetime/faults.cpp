@@ -170,8 +170,9 @@ std::string take_first(Wanted is_wanted) {
     auto listed = [](const unsigned* place) {
         return "(" + std::to_string(place[0]) + ", " + std::to_string(place[1]) + ", " + std::to_string(place[2]) + ")";
     };
-    return label + (" " + what) + " at line " + std::to_string(seen.line) + " of " + seen.file + ", in block " +
-           listed(seen.block) + ", thread " + listed(seen.thread) + ".";
+    const std::string where = seen.line ? " at line " + std::to_string(seen.line) + " of " + seen.file
+                                        : " at a line that this NVRTC tells only in C++20";
+    return label + (" " + what) + where + ", in block " + listed(seen.block) + ", thread " + listed(seen.thread) + ".";
 }
 
 template <class Wanted>

@@ -29,7 +29,6 @@ from cuda.core import (
     VirtualMemoryResource,
     VirtualMemoryResourceOptions,
     launch,
-    system,
     utils,
 )
 from cuda.core.graph import Graph, GraphBuilder, GraphCompleteOptions, GraphDebugPrintOptions
@@ -41,7 +40,18 @@ _warnings.warn(
 )
 
 # With these entries, `import cuda.core.experimental.utils` gives the real module too.
-_sys.modules.update({f"{__name__}.system": system, f"{__name__}.utils": utils})
+_sys.modules[f"{__name__}.utils"] = utils
+try:
+    from cuda.core import system
+
+    _sys.modules[f"{__name__}.system"] = system
+except ImportError:  # It alone needs a newer cuda-bindings, so only a program that uses it is told so.
+
+    def __getattr__(name: str) -> object:
+        if name == "system":
+            __import__("cuda.core.system")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "Buffer",

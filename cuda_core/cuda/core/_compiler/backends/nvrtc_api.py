@@ -1,8 +1,9 @@
 """The calls into NVRTC."""
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cuda.core._code import source_text
@@ -30,7 +31,8 @@ class Run:
         self._api, self._program = toolkit.bindings("nvrtc"), program
         for expression in expressions:
             _check(self._api.nvrtcAddNameExpression(program.value, source_text.encode(expression)))
-        (self.status,) = self._api.nvrtcCompileProgram(program.value, len(flags), list(map(os.fsencode, flags)))
+        with _locale_kept() if toolkit.load("nvrtc").version < (12, 6) else contextlib.nullcontext():
+            (self.status,) = self._api.nvrtcCompileProgram(program.value, len(flags), list(map(os.fsencode, flags)))
         self.log = _OUR_REMARK.sub("", source_text.from_c_string(self.output("ProgramLog")))
 
     def output(self, kind: str) -> bytes:
@@ -53,6 +55,19 @@ class Run:
             return False
         needed = _check(self._api.nvrtcGetPCHHeapSizeRequired(self._program.value))
         return not self._api.nvrtcSetPCHHeapSize(needed + needed // 2)[0]
+
+
+@contextlib.contextmanager
+def _locale_kept() -> Iterator[None]:
+    """NVRTC before 12.6 leaves the thread in the C locale, in which Python's `open` reads ASCII only."""
+    import ctypes
+
+    use_locale = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("uselocale", ctypes.CDLL(None)))
+    before = use_locale(None)
+    try:
+        yield
+    finally:
+        use_locale(before)
 
 
 def error(status: Any, details: str) -> NVRTCError:

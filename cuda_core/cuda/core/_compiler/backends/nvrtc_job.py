@@ -9,6 +9,7 @@ USES_FILES = re.compile(r"--?(time|fdevice-time-trace|pch|create-pch|use-pch)(=|
 UNCACHEABLE = re.compile(rf"{USES_FILES.pattern}|--?no-cache$")
 # With these flags the code records the working folder.
 RECORDS_FOLDER = re.compile(r"-G$|-lineinfo$|--device-debug$|--generate-line-info$")
+DIALECT = re.compile(r"--?std(=|$)")
 OLD_DIALECT = re.compile(r"(--?std=)?c\+\+(03|11)$")
 INCLUDE_PATH = re.compile(r"(?:--include-path|-I)(=|\s*)(.*)", re.DOTALL)
 PRE_INCLUDE = re.compile(r"(?:--pre-include|-include)(=|\s*)(.*)", re.DOTALL)

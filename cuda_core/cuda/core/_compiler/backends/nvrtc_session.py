@@ -8,6 +8,7 @@ from cuda.core._compiler.backends import nvrtc_api
 from cuda.core._compiler.backends.backend import OwnedHandle, Result
 from cuda.core._compiler.backends.nvrtc_job import (
     BUNDLED_HEADERS,
+    DIALECT,
     INCLUDE_PATH,
     MAKES_PCH,
     OLD_DIALECT,
@@ -48,6 +49,9 @@ class Session:
         self._copies = header_copies.Copies(self.scan)
         # NVRTC before 12.9 has no cache of its own to turn off.
         self.flags = [flag for flag in job.flags if flag != "--no-cache" or self.compiler.version >= (12, 9)]
+        # And it tells an Array the line of an access only in C++20.
+        if self.compiler.version < (12, 9) and "cuda_core/array" in self.scan.found and not job.has(DIALECT):
+            self.flags.append("--std=c++20")
         for name in job.values(PRE_INCLUDE):
             old, new = f"--pre-include={name}", f"--pre-include={self._copies.pre_include(name)}"
             self.flags = [new if flag == old else flag for flag in self.flags]
@@ -83,7 +87,8 @@ class Session:
         if self.job.has(UNCACHEABLE) or not self.scan.is_trackable or self.compiler.version < (12, 8):
             run = pch.compile_with(None, self.job.source, attempt)
             # The user's own precompiled header may not have fitted into NVRTC's heap at the first attempt.
-            return attempt(self.job.source, ()) if self.job.has(MAKES_PCH) and run.grow_pch_heap() else run
+            has_grown = self.job.has(MAKES_PCH) and self.compiler.version >= (12, 8) and run.grow_pch_heap()
+            return attempt(self.job.source, ()) if has_grown else run
         return pch.compile_with(pch_prefix.Environment(self.job.name, flags, self.scan), self.job.source, attempt)
 
     def quiet_flags(self) -> list[str]:
