@@ -115,6 +115,10 @@ def pytest_report_header(config):
     ]
 
 
+def pytest_ignore_collect(collection_path, config):
+    return (config.option.implementation == "nvidia" and collection_path.name == "ops") or None
+
+
 def pytest_collection_modifyitems(config, items):
     if config.option.implementation == "nvidia":
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("extension")])

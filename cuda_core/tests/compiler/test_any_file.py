@@ -147,6 +147,7 @@ def test_a_64_bit_dtype_is_the_compilers_own_int64_t(nvcc, device, head):
     assert Program(head + source).kernel("k", np.int64, np.uint64).num_arguments == 0
 
 
+@pytest.mark.toolkit(13, 0)
 def test_lto_code_from_nvcc_links(nvcc):
     options = ARCH | {"link_time_optimization": True}
     code = Program(HOST + PLAIN, options=options).compile("ltoir")
@@ -206,10 +207,10 @@ def test_ctrl_c_ends_nvcc_and_removes_its_folder(nvcc, tmp_path):
 def fatbin(tmp_path):
     """Made by the command line, with no driver."""
     (source := tmp_path / "kernels.cu").write_text(SCALE + PLAIN)
-    arguments = ["compile", str(source), "--arch", "sm_80,sm_90,sm_100", "-k", "scale<float>", "-o", f"{source}.fatbin"]
+    arguments = ["compile", str(source), "--arch", "sm_80,sm_86,sm_90", "-k", "scale<float>", "-o", f"{source}.fatbin"]
     script = f"from cuda.core._cli.commands import main\nraise SystemExit(main({arguments!r}))"
     output = run_script(script, driver="none").stdout
-    assert "fatbin for sm_80, sm_90, sm_100, compute_100" in output and "move(P*, float)" in output
+    assert "fatbin for sm_80, sm_86, sm_90, compute_90" in output and "move(P*, float)" in output
     return f"{source}.fatbin"
 
 
@@ -237,6 +238,7 @@ def test_a_fatbin_runs(fatbin):
     assert run_script(USE_FATBIN, fatbin).stdout.strip() == f"refused {[2.0, 6.0] * 2 + [1.0, 3.0] * 2}"
 
 
+@pytest.mark.toolkit(12, 9)
 def test_a_fatbin_for_other_gpus_names_what_it_has(device):
     code = Program(PLAIN, options={"arch": ["sm_100a", "sm_120a"]}).compile("fatbin")
     assert pickle.loads(pickle.dumps(code)).kernel_names == ["move"]
@@ -255,6 +257,7 @@ def hopper(device):
         pytest.skip("needs compute capability 9.0")
 
 
+@pytest.mark.toolkit(12, 9)
 def test_own_instructions_need_no_arch_but_respect_one(hopper):
     assert Program(WGMMA).compile().kernel_names == ["product"]
     assert b"sm_90a" in Program("#ifdef __CUDA_ARCH_FEAT_SM90_ALL\n#endif").compile("ptx").code
@@ -279,6 +282,7 @@ def test_a_gpu_newer_than_the_compiler_gets_the_newest_code_that_runs_there(monk
 
 
 @pytest.mark.parametrize("head", ["", HOST])
+@pytest.mark.toolkit(12, 9)
 def test_the_device_runtime_is_linked(request, head):
     if head:
         request.getfixturevalue("nvcc")

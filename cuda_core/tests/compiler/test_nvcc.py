@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 
 from cuda.core import Linker, NVRTCError, Program
-from cuda.core._code import images
-from cuda.core._code.mangling import demangle
-from cuda.core._support import tools
 from support import start_script
+
+# NVIDIA's package must be able to collect this file.
+images, mangling, tools = (
+    pytest.importorskip(f"cuda.core.{name}") for name in ("_code.images", "_code.mangling", "_support.tools")
+)
 
 pytestmark = pytest.mark.extension
 needs_nvcc = pytest.mark.skipif(not tools.find("nvcc"), reason="needs nvcc")
@@ -66,6 +68,7 @@ def test_each_include_finds_the_users_header(tmp_path, monkeypatch, compiler):
 
 
 @needs_nvcc
+@pytest.mark.toolkit(13, 0)
 def test_macros_and_reports_and_line_numbers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     header = "#include <string>\n__global__ void k(T* x) { assert(x[1]); x[0] = N; }"
@@ -100,18 +103,23 @@ def test_a_header_can_ask_for_the_gpus_own_instructions(hopper, tmp_path):
     assert values(Program("#include HEADER", options=by_macro)) == [7001]
 
 
+@pytest.mark.toolkit(12, 9)
+def test_a_fatbin_holds_no_ptx_that_launches_kernels(hopper):
+    assert images.architectures(Program(FAMILY).compile("fatbin").code) == ["sm_90"]
+    with pytest.raises(ValueError, match="launch kernels: replace compute_90"):
+        Program(FAMILY, options={"arch": ["compute_90"]}).compile()
+
+
 def test_a_fatbin_holds_only_code_that_can_run(hopper):
     for source in FEATURE, '__global__ void k() { asm volatile("wgmma.fence.sync.aligned;"); }':
         assert images.architectures(Program(source).compile("fatbin").code) == ["sm_90a"]
-    assert images.architectures(Program(FAMILY).compile("fatbin").code) == ["sm_90"]
     assert images.architectures(Program("__global__ void k() {}").compile("fatbin").code) == ["sm_90", "compute_90"]
-    with pytest.raises(ValueError, match="launch kernels: replace compute_90"):
-        Program(FAMILY, options={"arch": ["compute_90"]}).compile()
     with pytest.raises(ValueError, match="leave out link_time_optimization"):
         Program(FEATURE, options={"arch": ["sm_90"], "link_time_optimization": True}).compile()
 
 
 @needs_nvcc
+@pytest.mark.toolkit(13, 0)
 def test_hidden_kernels_keep_their_names_and_types_in_relocatable_code(device):
     source = """
         struct P { float x, y; };
@@ -147,7 +155,7 @@ def test_hidden_kernels_keep_their_names_and_types_in_relocatable_code(device):
     ],
 )
 def test_a_symbol_with_a_local_type_gives_all_its_types(symbol, parameters):
-    assert [each.spelling for each in demangle(symbol).parameters] == parameters
+    assert [each.spelling for each in mangling.demangle(symbol).parameters] == parameters
 
 
 @needs_nvcc

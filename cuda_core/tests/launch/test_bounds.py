@@ -238,7 +238,8 @@ def test_the_check_can_be_compiled_out():
 @pytest.mark.parametrize("std", ["c++11", "c++20"])
 def test_the_header_compiles_without_a_word(std, capsys):
     source = SOURCE + "__global__ void scalar(Array<float, 0> x) { x() = x.size(); }"
-    Program(source, options={"arch": "sm_90", "std": std}).compile(logs=sys.stdout)
+    macros = [(letter, 3) for letter in "NTU"]  # Tutorials define these.
+    Program(source, options={"arch": "sm_90", "std": std, "define_macro": macros}).compile(logs=sys.stdout)
     assert not capsys.readouterr().out.strip()
 
 

@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from cuda import core
-from cuda.core import Buffer, LaunchConfig, Program, host_launch, launch, ops
+from cuda.core import Buffer, LaunchConfig, Program, host_launch, launch
 from cuda.core.graph import GraphDefinition
 from cuda.core.utils import StridedMemoryView
 from support import compile_kernel, current_context
@@ -223,7 +223,7 @@ def paint_shaped(turn):
 
 @action
 def paint_by_operator(turn):
-    @ops.operator(mutates=["x"])
+    @core.ops.operator(mutates=["x"])
     def paint_all(op, x, value: int):
         for array in (op.zeros(PAINTED, "u1"), x):
             op.launch(turn.world.shaped.kernel("paint", x.dtype), array, value, grid=1, block=PAINTED)

@@ -1,6 +1,5 @@
 """Machine code as text."""
 
-import tempfile
 from pathlib import Path
 
 from cuda.core._code import images
@@ -15,7 +14,7 @@ def disassemble(image: bytes, label: str) -> str:
     if (program := tools.find("nvdisasm")) is None:
         raise RuntimeError("Disassembling needs nvdisasm: pip install nvidia-cuda-nvdisasm.")
     listings = []
-    with tempfile.TemporaryDirectory(prefix="cuda-core-sass-") as folder:
+    with tools.scratch_folder("cuda-core-sass-") as folder:
         for cubin in cubins:
             Path(folder, "code.cubin").write_bytes(cubin)
             status, text = tools.run([program, "--print-code", "--print-line-info", "code.cubin"], folder)

@@ -185,9 +185,15 @@ def architectures(fatbin: bytes) -> list[str]:
     return names
 
 
+def cubin_arch(cubin: bytes) -> str | None:
+    """The architecture that a cubin was assembled for, such as "sm_90a"."""
+    if cubin[8] < 8:  # Up to this version of the format, the flags hold the number and a bit for the "a".
+        return f"sm_{cubin[48]}{'a' if cubin[49] & 8 else ''}"
+    return found[1].decode() if (found := re.search(rb"-arch (sm_\d+[af]?) ", cubin)) else None
+
+
 def has_own_instructions(cubin: bytes) -> bool:
-    """Whether a cubin was assembled for an architecture such as sm_90a."""
-    return bool(re.search(rb"-arch sm_\d+a ", cubin))
+    return (cubin_arch(cubin) or "").endswith("a")
 
 
 def _entries(data: bytes) -> Iterator[tuple[bytes, bytes]]:

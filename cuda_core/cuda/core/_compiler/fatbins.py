@@ -13,7 +13,6 @@ from cuda.core._compiler.backends.backend import Backend, Result
 from cuda.core._compiler.flags import DeviceArch, as_list
 
 _ARCH = re.compile(r"(sm|compute)_(\d+)([af]?)")
-_CUBIN_ARCH = re.compile(rb"-arch (sm_\d+[af]?) ")
 _PTX_ARCH = re.compile(rb"^\.target sm_(\d+[af]?)", re.MULTILINE)
 _NEEDS_RUNTIME = re.compile(rb"^\.extern \.func\s+(?:\([^()]*\)\s*)?(?:__cudaCDP|cuda[A-Z])", re.MULTILINE)
 
@@ -58,7 +57,7 @@ def _lacks_runtime(backend: Backend, arch: str, part: Result) -> bool:
 
 def _arch_of(code: bytes, asked: str) -> str:
     if images.is_cubin(code):
-        return found[1].decode() if (found := _CUBIN_ARCH.search(code)) else asked
+        return images.cubin_arch(code) or asked
     return f"compute_{found[1].decode()}" if (found := _PTX_ARCH.search(code)) else asked
 
 
