@@ -283,3 +283,31 @@ except IndexError as error:
     print(type(error.__context__).__name__, error)
 """
     assert run_script(SCRIPT + script).stdout.startswith("CUDAError put(")
+
+
+@pytest.mark.gpu
+@pytest.mark.unsanitized
+def test_an_earlier_cooperative_launch_does_not_make_a_fault_fatal():
+    script = """
+for _ in range(50):
+    launch(stream, LaunchConfig(grid=2, block=1, is_cooperative=True), put, x, 1)
+    launch(stream, LaunchConfig(grid=1, block=1), put, x, 44)
+    try:
+        stream.sync()
+    except IndexError as error:
+        print(error.__context__)
+"""
+    assert run_script(SCRIPT + script).stdout.split() == ["None"] * 50
+
+
+@pytest.mark.fake
+def test_an_array_is_told_whether_its_launch_is_cooperative(device, stream, fake):
+    put, x = Program(SOURCE).kernel("put"), device.zeros(4, "i4", stream=stream)
+    node = (definition := GraphDefinition()).launch(LaunchConfig(grid=1, block=1), put, x, 1)
+    for is_cooperative in (True, False):
+        launch(stream, config := LaunchConfig(grid=1, block=1, is_cooperative=is_cooperative), put, x, 1)
+        assert fake.last_launch.arguments[0][-1] == 128 * is_cooperative
+        node.update(config=config)
+        definition.instantiate().launch(stream)
+        stream.sync()
+        assert fake.last_launch.arguments[0][-1] == 128 * is_cooperative

@@ -8,7 +8,7 @@ cimport cuda_h as cu
 from cuda_h cimport driver
 
 from cuda.core._code.kernel cimport Kernel
-from cuda.core._code.plan cimport MAX_PROVEN_BLOCKS, Accepted, Plan
+from cuda.core._code.plan cimport ANY_STRIDES, ARRAY, MAX_PROVEN_BLOCKS, Accepted, Plan
 from cuda.core._driver.runtime cimport check, driver_error
 from cuda.core._execution.batch cimport Batch, BatchBox
 from cuda.core._execution.stream cimport Stream, begin_bare_on
@@ -62,6 +62,8 @@ cdef int prepare(
         raise TypeError(f"kernel must be a Kernel, from Program.kernel(), not {type(kernel).__name__}")
     (<LaunchConfig>config).fill(native)
     pack_arguments(<Kernel>kernel, values, count, work, packed)
+    if (<Kernel>kernel).plan.shapes.size():
+        mark_arrays((<Kernel>kernel).plan, packed.bytes, (<LaunchConfig>config).is_cooperative)
     cdef Accepted* accepted = &(<Kernel>kernel).plan.accepted[work.context.device]
     if not (
         0 < threads_in(native) <= accepted.threads
@@ -78,6 +80,15 @@ cdef int prepare(
             _limits.check_attributes(kernel, config, work.context.device)
     native.hStream = work.handle
     return 0
+
+
+cdef void mark_arrays(Plan plan, char* arguments, bint is_cooperative) noexcept:
+    """Tell each `cuda_core::Array`, in the top bit of its label, whether a thread that ends can stall the grid."""
+    cdef size_t index
+    for index in range(plan.parameters.size()):
+        parameter = &plan.parameters[index]
+        if parameter.kind == ARRAY and parameter.shape.layout == ANY_STRIDES:
+            arguments[parameter.offset + parameter.size - 1] = <char>(128 if is_cooperative else 0)
 
 
 cdef int submit(
