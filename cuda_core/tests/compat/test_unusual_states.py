@@ -27,8 +27,9 @@ def test_a_tensor_map_reads_bytes_as_any_type(device, stream):
 @pytest.mark.gpu
 def test_a_kernel_that_mod_does_not_hold_gives_one_warning(device):
     kernel = code_of("first").get_kernel("first")
+    (other := code_of("second")).get_kernel("second")  # NVIDIA's package looks only at code that is loaded.
     with pytest.warns(UserWarning) as caught:
-        Kernel.from_handle(int(kernel.handle), code_of("second"))
+        Kernel.from_handle(int(kernel.handle), other)
     assert len(caught) == 1
 
 

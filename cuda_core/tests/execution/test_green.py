@@ -185,7 +185,7 @@ def test_a_structured_split_passes_each_group_s_settings(device, structured):
 
 
 @pytest.mark.fake
-@pytest.mark.bindings13
+@pytest.mark.skipif(driver.CUDA_VERSION < 13010, reason="needs cuda-bindings 13.1")
 def test_work_queue_settings_reach_the_context(device, structured):
     queues = device.resources.workqueue
     assert (queues.sharing_scope, queues.device) == (WorkqueueSharingScopeType.DEVICE_CTX, device)

@@ -11,13 +11,10 @@ from cuda.core._arrays.dlpack cimport DEVICE_CPU, DEVICE_CUDA
 from cuda.core._arrays.libraries cimport adapter_for, order_with_library, stream_libraries
 from cuda.core._driver.runtime cimport check
 from cuda.core._lifetime.handles cimport (
-    AFTER_WORK, Consumers, ContextRef, MemoryBox, PythonBox, StreamBox, bind, borrow_stream, current_context,
-    default_stream, device_context, drain,
+    AFTER_WORK, Consumers, ContextRef, MemoryBox, PythonBox, bind, borrow_stream, current_context, default_stream,
+    device_context, drain,
 )
 from cuda.core._lifetime.waiting cimport limit_backlog
-
-cdef extern from * nogil:
-    cu.CUresult wait_again "std::mem_fn(&cuda_core::StreamBox::wait_again)"(StreamBox* waiter, StreamBox& other)
 
 cdef const char* ORDERING = "Ordering an array's stream"
 cdef Adapter NO_LIBRARY = Adapter()
@@ -210,7 +207,7 @@ cdef int wait_for_stream(uintptr_t producer, uintptr_t stream, DLDevice device) 
         then.get().is_default() or not first.get().is_capturing()
     ):
         return 0  # A capture cannot depend on work outside it, and a default stream cannot join one.
-    return check(wait_again(then.get(), dereference(first.get())), ORDERING)
+    return check(then.get().wait_again(dereference(first.get())), ORDERING)
 
 
 cdef StreamRef stream_on(uintptr_t handle, DLDevice device) except *:

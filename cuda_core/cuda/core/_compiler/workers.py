@@ -15,6 +15,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 
 from cuda.core._code.object_code import ObjectCode
 from cuda.core._compiler import frontend, toolkit
@@ -108,7 +109,9 @@ def serve(descriptor: str, parent: str, compiler: str) -> None:
         os._exit(1)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    ctypes.CDLL(compiler)
+    # Some wheels of NVRTC cannot find their second library, unless it is loaded already.
+    for library in (compiler, *Path(compiler).parent.glob("libnvrtc-builtins.so.*")):
+        ctypes.CDLL(library)
     toolkit.load("nvrtc")
     channel = Connection(int(descriptor))
     channel.send(None)

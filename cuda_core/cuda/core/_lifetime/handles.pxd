@@ -99,6 +99,7 @@ cdef extern from "_lifetime/stream.hpp" namespace "cuda_core" nogil:
         cu.CUresult record(EventBox&)
         cu.CUresult wait(EventBox&)
         cu.CUresult wait(StreamBox&)
+        cu.CUresult wait_again(StreamBox&)
 
     ctypedef Ref[StreamBox] StreamRef
 

@@ -74,7 +74,7 @@ class Workspace:
             flags.append("--time=-" if path == "-" else "--time=times")
         for path in self._job.values(_TRACE)[-1:]:
             os.symlink(absolute(path.removesuffix(".json") + ".json"), f"{self.folder}/trace.json")
-            flags.append("--fdevice-time-trace=trace.json")
+            flags.append("--fdevice-time-trace=trace")  # nvcc adds the suffix, and 13.0 even if it is there.
         return flags
 
     def with_real_names(self, log: str) -> str:
