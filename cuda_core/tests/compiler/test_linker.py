@@ -107,15 +107,21 @@ def test_a_link_can_follow_one_whose_cubin_was_refused():
         from cuda.core import Linker, LinkerOptions, Program, ProgramOptions
 
         faulthandler.dump_traceback_later(30, exit=True)
-        for arch in ("sm_80", "sm_90", "sm_80", "sm_90"):
+        for arch in ("sm_86", "sm_80", "sm_86", "sm_80"):
             options = ProgramOptions(arch=arch, relocatable_device_code=True)
             code = Program("__global__ void k() {}", "c++", options).compile("cubin")
             try:
-                print(Linker(code, options=LinkerOptions(arch="sm_90")).link("cubin").code_type)
+                print(Linker(code, options=LinkerOptions(arch="sm_80")).link("cubin").code_type)
             except nvJitLinkError:
                 print("refused")
     """
     assert run_script(script).stdout.split() == ["refused", "cubin"] * 2
+
+
+@pytest.mark.extension
+def test_a_cubin_of_another_generation_never_reaches_nvjitlink():
+    with pytest.raises(nvjitlink.nvJitLinkError, match="is for sm_80, and cannot be linked for sm_90"):
+        link(program(SCALE, arch="sm_80", relocatable_device_code=True).compile("cubin"))
 
 
 def test_logs_of_a_finished_link_outlive_close():

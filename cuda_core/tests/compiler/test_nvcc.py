@@ -233,3 +233,11 @@ def test_nvcc_and_its_folder_do_not_outlive_a_killed_process(tmp_path):
     for process in (left := working_there()):
         os.kill(process, signal.SIGKILL)
     assert not left and not list(tmp_path.glob("cuda-core-nvcc*"))
+
+
+@needs_nvcc
+def test_a_literal_that_names_a_header_stays_as_it_is(tmp_path):
+    source = "template <int N> constexpr int size_of_include(const char (&)[N]) { return N; }\n"
+    source += 'static_assert(size_of_include("a.h") == 4 && FOUND);'
+    write(tmp_path, {"a.h": "#define FOUND 1", "k.cu": f'#if __has_include("a.h")\n# include"a.h"\n#endif\n{source}'})
+    assert Program.from_file(tmp_path / "k.cu", options=NVCC).compile("ptx").code

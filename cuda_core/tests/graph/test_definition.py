@@ -1,5 +1,6 @@
 """Building and editing graphs node by node, and updating executables."""
 
+import copy
 import ctypes
 import struct
 
@@ -433,3 +434,9 @@ def test_another_librarys_conditional_is_read_where_the_driver_can(version, expe
         print(type(node).__name__, len(node.branches))
     """
     assert run_script(source, driver_version=version).stdout.strip() == expected
+
+
+def test_a_copy_of_a_nodes_edges_is_live():
+    first = GraphDefinition().empty()
+    copied = copy.copy(first.succ)
+    assert {first.join()} == set(copied)

@@ -72,7 +72,8 @@ bool StagedCopy::find_ring(int device) {
 CUresult StagedCopy::resume(CUstream stream, int cpus) {
     return without_gil([&] {
         const uint64_t turns = ring.turns;
-        std::unique_lock guard(ring.lock, 2 * longest_turn);
+        // ThreadSanitizer does not see a wait on the steady clock.
+        std::unique_lock guard(ring.lock, std::chrono::system_clock::now() + 2 * longest_turn);
         if (!guard) return ring.turns == turns ? CUDA_ERROR_TIMEOUT : CUDA_ERROR_NOT_READY;
         ++ring.turns;
         const size_t left = size - copied;

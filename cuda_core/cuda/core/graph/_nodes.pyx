@@ -307,6 +307,9 @@ cdef class Edges:
             self.state.set_edge(self.record, record, self.is_forward, True)
         return 0
 
+    def __copy__(self) -> Self:
+        return self  # It holds nothing of its own.
+
     def __repr__(self) -> str:
         return "{" + ", ".join(map(repr, self)) + "}"
 

@@ -44,6 +44,10 @@ def start(options: LinkerOptions) -> "NvJitLink | DriverLink":
     return NvJitLink(options) if has_nvjitlink() else DriverLink(options)
 
 
+def _major(arch: str) -> str:
+    return "".join(filter(str.isdigit, arch))[:-1]
+
+
 class NvJitLink:
     """A link in nvJitLink.
 
@@ -58,6 +62,7 @@ class NvJitLink:
         flags = nvjitlink_flags(options)
         self._api = api = toolkit.bindings("nvJitLink")
         self._thread = thread = OwnThread.take("nvJitLink", flags)
+        self._arch = flags[0].removeprefix("-arch=")
         self._names: list[bytes] = []
         self._is_complete = False
         self._failures: list[int] = []  # Statuses, shared with `destroy`, which must not refer to `self`.
@@ -79,6 +84,9 @@ class NvJitLink:
             raise with_log(error, f"nvJitLink refused the options {' '.join(flags)}") from None
 
     def add(self, image: bytes, code_type: str, name: str) -> None:
+        # nvJitLink does not recover from refusing a cubin, so the usual cause is found here.
+        if images.is_cubin(image) and (arch := images.cubin_arch(image)) and _major(arch) != _major(self._arch):
+            raise self.refusal(f"{name!r} is for {arch}, and cannot be linked for {self._arch}.")
         if images.is_executable(image):
             message = f"nvJitLink leaves out the finished cubin {name!r}. Compile it with relocatable_device_code=True."
             warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -14,10 +14,11 @@ from cuda.core._compiler.backends.nvrtc_job import PRE_INCLUDE, RECORDS_FOLDER, 
 from cuda.core._compiler.headers.includes import MAIN, PRE_INCLUDES, Scan
 from cuda.core._compiler.nvcc.search_path import absolute
 
+_GAP = r"(?:[ \t]|\\\n|/\*.*?\*/)*+"
 # Comments and literals are matched in order to pass over them. This also finds the operand of __has_include.
 _INCLUDE = re.compile(
     source_text.COMMENT_OR_LITERAL.pattern
-    + r'|(?P<start>include(?:[ \t(]|\\\n|/\*.*?\*/)*+)(?P<name><[^<>\n]++>|"[^"\n]++")',
+    + rf'|(?P<start>(?:(?:#|%:){_GAP}include|\b__has_include{_GAP}\(){_GAP})(?P<name><[^<>\n]++>|"[^"\n]++")',
     re.DOTALL,
 )
 
