@@ -186,7 +186,9 @@ def architectures(fatbin: bytes) -> list[str]:
 
 
 def cubin_arch(cubin: bytes) -> str | None:
-    """The architecture that a cubin was assembled for, such as "sm_90a"."""
+    """The architecture that a cubin was assembled for, such as "sm_90a". A host's object file has none."""
+    if cubin[18:20] != _CUDA_EXECUTABLE[2:]:
+        return None
     if cubin[8] < 8:  # Up to this version of the format, the flags hold the number and a bit for the "a".
         return f"sm_{cubin[48]}{'a' if cubin[49] & 8 else ''}"
     return found[1].decode() if (found := re.search(rb"-arch (sm_\d+[af]?) ", cubin)) else None

@@ -110,7 +110,7 @@ def serve(descriptor: str, parent: str, compiler: str) -> None:
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     # Some wheels of NVRTC cannot find their second library, unless it is loaded already.
-    for library in (compiler, *Path(compiler).parent.glob("libnvrtc-builtins.so.*")):
+    for library in (compiler, *map(str, Path(compiler).parent.glob("libnvrtc-builtins.so.*"))):
         ctypes.CDLL(library)
     toolkit.load("nvrtc")
     channel = Connection(int(descriptor))
