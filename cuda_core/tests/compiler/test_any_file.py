@@ -234,6 +234,7 @@ def test_a_fatbin_is_checked_with_no_compiler(fatbin):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_a_fatbin_runs(fatbin):
     assert run_script(USE_FATBIN, fatbin).stdout.strip() == f"refused {[2.0, 6.0] * 2 + [1.0, 3.0] * 2}"
 
