@@ -12,7 +12,8 @@ from cuda.core import LaunchConfig, Program, launch, ops
 from ops import kit
 from support import gpu_library, import_library, run_script
 
-pytestmark = [pytest.mark.extension, pytest.mark.keeps("library")]
+# Under compute-sanitizer, XLA's compiler can hang.
+pytestmark = [pytest.mark.extension, pytest.mark.keeps("library"), pytest.mark.unsanitized]
 X, W = kit.numbers((3, 6)), kit.numbers(6, 1)
 
 

@@ -79,6 +79,7 @@ def statuses(step):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_data_is_changed_exactly_once_and_the_fastest_wins(tuned, x):
     step = tuned(V=[1, 0])
     step(x[10:90:2])
@@ -89,6 +90,7 @@ def test_data_is_changed_exactly_once_and_the_fastest_wins(tuned, x):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_candidates_that_are_wrong_slow_or_fail_are_reported(tuned, x):
     step = tuned(V=[-1, 0, 1, 2, 3])
     with pytest.warns(RuntimeWarning, match="V=2 is rejected: beside V=0, 1 of the 100 elements of .* differ"):
