@@ -291,7 +291,7 @@ def shaped_types(rng):
     for cpp in mangling.demangle(spliced(rng, symbol, words)).parameters or []:
         found += [(size, shaped.shape) for size in range(8, 72, 8) if (shaped := shapes.read(cpp, size))]
     assert all(
-        shape.size() == size and len(shape.extents) <= 64 and min(shape.extents, default=0) >= -1
+        shape.has_size(size) and len(shape.extents) <= 64 and min(shape.extents, default=0) >= -1
         for size, shape in found
     )
     return bool(found)

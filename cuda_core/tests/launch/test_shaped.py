@@ -110,16 +110,19 @@ def test_the_bytes_of_each_kind(fake, stream, make, name, change, layout, number
         ("span<float>", {"data()": 0, "size()": 8}),
         ("mdspan<float, dextents<int, 2>, layout_left>", {"data_handle()": 0, "extent(0)": 8, "extent(1)": 12}),
         ("mdspan<float, extents<long, 3, dynamic_extent>>", {"extent(1)": 8}),
+        ("mdspan<float, extents<int, 3, 4>>", {"data_handle()": 0}),
+        ("mdspan<float, extents<int>, layout_stride>", {"data_handle()": 0}),
         ("mdspan<float, extents<short, 3, 2>, layout_stride>", {"stride(0)": 8, "stride(1)": 10}),
         ("mdspan<float, extents<int, dynamic_extent, 2>, layout_stride>", {"extent(0)": 8, "stride(1)": 16}),
     ],
 )
-def test_the_installed_cccl_reads_each_field_where_it_is_written(parameter, reads):
+@pytest.mark.parametrize("std", ["c++17", "c++20"])
+def test_the_installed_cccl_reads_each_field_where_it_is_written(parameter, reads, std):
     kernels = [
         f'extern "C" __global__ void k{at}({parameter} x, decay_t<decltype(x.{call})>* out) {{ *out = x.{call}; }}\n'
         for call, at in reads.items()
     ]
-    code = Program(HEAD + "".join(kernels), options={"arch": "compute_90"}).compile("ptx")
+    code = Program(HEAD + "".join(kernels), options={"arch": "compute_90", "std": std}).compile("ptx")
     for at in reads.values():
         body = code.code.decode().partition(f".entry k{at}(")[2].partition("ret;")[0]
         stored = re.search(r"st\.global\.\w+\s+\[.*\], (%\w+);", body)[1]

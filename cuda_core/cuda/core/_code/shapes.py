@@ -27,13 +27,15 @@ class Shape(NamedTuple):
         fits = len(self.extents) <= MAX_RANK and all(DYNAMIC <= extent < 1 << 63 for extent in self.extents)
         return self.layout in LAYOUTS and is_index and fits
 
-    def size(self) -> int:
-        """The parameter's bytes: a pointer, the dynamic extents, and all the strides if the layout leaves them open."""
+    def has_size(self, size: int) -> bool:
+        """Whether that is a pointer, the dynamic extents, and all the strides if the layout leaves them open."""
         rank = len(self.extents)
         if self.layout == "any":
-            return 8 * (2 * rank + 3)
+            return size == 8 * (2 * rank + 3)
         numbers = self.extents.count(DYNAMIC) + rank * (self.layout == "stride")
-        return 8 + -(-numbers * int(self.index_type.lstrip("uint")) // 64) * 8
+        if not numbers and self.layout != "span":
+            return size in (8, 16)  # In CUDA 12, empty members may take room after the pointer.
+        return size == 8 + -(-numbers * int(self.index_type.lstrip("uint")) // 64) * 8
 
 
 class Shaped(NamedTuple):
@@ -58,7 +60,7 @@ def read(cpp: Type, size: int) -> Shaped | None:
                 return None
     except ValueError:
         return None
-    return found if found.shape.is_valid() and found.shape.size() == size and not found.element.is_opaque else None
+    return found if found.shape.is_valid() and found.shape.has_size(size) and not found.element.is_opaque else None
 
 
 def _mdspan(element: Type, extents: Type, layout: Type, accessor: Type) -> Shaped:

@@ -104,7 +104,7 @@ def _from_json(kinds: Any, answer: Any) -> KernelFacts:
             raise ValueError
         if not all(0 <= number < 1 << 63 for number in (size, each.lanes, each.pointee_size, each.pointee_alignment)):
             raise ValueError
-        if (each.kind == "array") != bool(each.shape and each.shape.is_valid() and each.shape.size() == size):
+        if (each.kind == "array") != bool(each.shape and each.shape.is_valid() and each.shape.has_size(size)):
             raise ValueError
     return KernelFacts(kinds, Answer(tuple(sizes), parameters, bool(is_partial)))
 
