@@ -118,7 +118,8 @@ def headlines(run: Run, shared: Shared) -> str:
 {table(["Time", *COLUMNS.values(), "CuPy"], "lrrrr", rows)}
 Measured on {run.machine}.
 These are a selection. {shared.summary()}
-[Performance](cuda_core/docs/performance.md) lists those, and every other place where a peer is ahead.
+[Performance](cuda_core/docs/performance.md) lists those, every other place where a peer is ahead,
+and each target that is missed.
 
 """
 
