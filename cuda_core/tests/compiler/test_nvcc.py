@@ -101,6 +101,19 @@ def test_a_header_can_ask_for_the_gpus_own_instructions(hopper, tmp_path):
         assert values(Program('#include "k.cuh"', options=options)) == [7001]
     by_macro = {"include_path": tmp_path, "define_macro": ("HEADER", '"k.cuh"')}
     assert values(Program("#include HEADER", options=by_macro)) == [7001]
+    write(tmp_path, {"first.h": '#define A "second.h"\n#include A', "second.h": '#define B "k.cuh"\n#include B'})
+    assert values(Program('#include "first.h"', options={"include_path": tmp_path})) == [7001]
+
+
+@needs_nvcc
+def test_a_neighbour_never_replaces_a_given_header_in_silence(tmp_path):
+    write(tmp_path, {"outer.h": '#include "given.h"', "given.h": "#define VALUE 7001"})
+    options = NVCC | {"include_path": tmp_path, "headers": {"given.h": "#define VALUE 7002"}}
+    program = Program(f'#define OUTER "outer.h"\n#include OUTER\n{KERNEL}', options=options)
+    with pytest.raises(NVRTCError, match=r"given\.h in place of headers\['given\.h'\]"):
+        program.compile("ptx")
+    (tmp_path / "given.h").unlink()
+    assert values(program) == [7002]
 
 
 @pytest.mark.toolkit(12, 9)

@@ -74,13 +74,16 @@ class CppBackend(NvrtcBackend):
     def _asks_for_own_instructions(self) -> bool:
         """Whether any text of the user's tests for them. The toolkit's headers always do."""
         job = self._job()
-        texts = [job.source, *job.flags, *job.headers.values()]
-        # The scan does not follow an #include that names its header by a macro.
-        includes = "".join(f"\n#include {name}" for text in texts for name in _HEADER_IN_MACRO.findall(text))
-        job = job._replace(source=job.source + includes)
-        scan = _search_path.scan(job) if self.options.compiler == "nvcc" else _session.scan_headers(job, ())
-        files = (dependencies.read(path) for path in scan.first_route if not scan.is_toolkit(path))
-        texts += [file[1].replace(b"\0", b"").decode("latin-1") for file in files if file]
+        given = texts = [job.source, *job.flags, *job.headers.values()]
+        named: set[str] | None = None
+        # The scan does not follow an #include that names its header by a macro, so it is given each such name.
+        while named != (named := {name for text in texts for name in _HEADER_IN_MACRO.findall(text)}):
+            wider = job._replace(source=job.source + "".join(f"\n#include {name}" for name in sorted(named)))
+            scan = _search_path.scan(wider) if self.options.compiler == "nvcc" else _session.scan_headers(wider, ())
+            files = (dependencies.read(path) for path in scan.first_route if not scan.is_toolkit(path))
+            texts = [*given, *(file[1].replace(b"\0", b"").decode("latin-1") for file in files if file)]
+            if scan.is_trackable:
+                break
         return any(map(_ASKS_FOR_OWN_INSTRUCTIONS.search, texts))
 
     def _check_is_real(self, target: str) -> None:

@@ -65,6 +65,7 @@ class Session:
         status, log = self._run(flags, f'#line 1 "name expressions"\n{wanted}')
         if status:
             raise self._error(log)
+        self._check_given_headers_won()
         code, (headers, toolkit_headers) = self._workspace.read("code"), self._headers()
         ptx = self._workspace.read(f"{STEM}.ptx") if target == "cubin" else code if target == "ptx" else b""
         listing = self.parse("", names) if names or not ptx else None
@@ -109,6 +110,19 @@ class Session:
             both = f"static_cast<{kind}>({address})", address
             subjects[symbol] = [each.replace("_NV_ANON_NAMESPACE::", "") for each in both]
         return subjects
+
+    def _check_given_headers_won(self) -> None:
+        """A file that only a macro leads to was not redirected, so it takes its neighbour before one in `headers=`."""
+        if self.scan.is_trackable or not self.job.headers:
+            return
+        scanned, installed = set(map(os.path.realpath, self.scan.first_route)), search_path.installed_roots()
+        for path in map(os.path.realpath, self._workspace.files_read()):
+            hidden = [name for name in self.job.headers if path.endswith(f"/{name}")]
+            if hidden and path not in scanned and not path.startswith(installed):
+                raise self._error(
+                    f"It read {path} in place of headers[{hidden[0]!r}], from a file that a macro names. "
+                    "Write that #include out, or rename one of the two."
+                )
 
     def _error(self, log: str) -> Exception:
         if problem := installation.problem(log):
