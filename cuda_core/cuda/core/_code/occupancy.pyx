@@ -5,7 +5,7 @@ from cpython.number cimport PyNumber_Index as index
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport ContextRef, ContextScope, RelaxedCapture, current_context
+from cuda.core._lifetime.handles cimport ContextRef, ContextScope, current_context
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport any_context
 
@@ -26,19 +26,15 @@ cdef class KernelOccupancy:
     cdef cu.CUfunction function(self, ContextScope& scope, size_t shared_bytes) except NULL:
         """The kernel in the current context, allowed that much shared memory so that the answer matches a launch."""
         cdef ContextRef context
-        cdef RelaxedCapture relaxed
-        cdef cu.CUfunction function
         if self.plan is None:
             self.__init__()
         check(current_context(context), "Occupancy")
         if context.get() == NULL:
             context = any_context("Occupancy")
             check(scope.enter(context), "Occupancy")
-        relaxed.enter()
-        check(driver.cuKernelGetFunction(&function, self.plan.kernel), "Occupancy")
         if shared_bytes:
             self.plan.allow_shared_memory(context.get().device, shared_bytes)
-        return function
+        return self.plan.function_in(context.get())
 
     def max_active_blocks_per_multiprocessor(self, block_size: int, dynamic_shared_memory_size: int) -> int:
         """Return how many blocks can run at once on one multiprocessor.

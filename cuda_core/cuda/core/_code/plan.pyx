@@ -63,6 +63,20 @@ cdef class Plan:
                 self.is_made.store(True)
         return 0
 
+    cdef cu.CUfunction function_in(self, ContextBox* context) except NULL:
+        """The kernel as it is loaded in `context`, which must be current."""
+        cdef RelaxedCapture relaxed
+        cdef cu.CUfunction function
+        with cython.critical_section(self):
+            if self.function_context == context:
+                return self.function
+        relaxed.enter()
+        check(driver.cuKernelGetFunction(&function, self.kernel), "Loading a kernel")
+        if context.is_immortal():
+            with cython.critical_section(self):
+                self.function, self.function_context = function, context
+        return function
+
     cdef int attribute(self, int attribute, int device) except? -2:
         cdef RelaxedCapture relaxed
         cdef int value

@@ -37,6 +37,10 @@ Refusal load() {
 #define ENTRY(name, version, gil) resolve(driver.name);
 #include "entry_points.def"
 #undef ENTRY
+    if (loaded_version >= 12080) {  // The later form has the same signature, and does not query both events first.
+        driver.cuEventElapsedTime.version = 12080;
+        resolve(driver.cuEventElapsedTime);
+    }
     os::after_fork_in_child([] { gate |= forked; });
     if (CUresult status = init(0)) return {Refusal::init_failed, status};
     gate &= ~uint64_t{not_loaded};

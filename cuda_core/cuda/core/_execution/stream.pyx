@@ -249,17 +249,23 @@ cdef int begin_outside_capture(Submission& work, object stream, const char* oper
     """Begin work that cannot be captured. The driver's own refusal would invalidate the capture, or even crash."""
     begin_on(work, stream, operation)
     if work.is_capturing:
-        raise CUDAError(
-            f"{operation.decode()}: the stream is capturing a graph, which cannot hold this "
-            "(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED). End the capture first, or use another stream.",
-            <int>cu.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
-        )
+        raise capture_error(operation)
     return 0
+
+
+cdef object capture_error(const char* operation):
+    return CUDAError(
+        f"{operation.decode()}: the stream is capturing a graph, which cannot hold this "
+        "(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED). End the capture first, or use another stream.",
+        <int>cu.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+    )
 
 
 cdef int sync_stream(object stream, const char* operation) except -1:
     cdef Submission work
-    begin_outside_capture(work, stream, operation)
+    begin_bare_on(work, stream, operation)  # The wait enters the context.
+    if work.is_capturing:
+        raise capture_error(operation)
     return wait_for(work.stream.get(), operation)
 
 

@@ -98,7 +98,7 @@ void StreamBox::share() {
 bool StreamBox::is_capturing() const {
     ContextScope scope;
     CUstreamCaptureStatus state = CU_STREAM_CAPTURE_STATUS_NONE;
-    if (scope.insist(context)) return false;
+    if (is_default() && scope.insist(context)) return false;
     SharedCaptureLock capture_lock;
     CUresult status = driver.cuStreamIsCapturing(reachable_handle(), &state);
     if (!status) return state != CU_STREAM_CAPTURE_STATUS_NONE;

@@ -99,12 +99,13 @@ CUresult Tracked::order_before(StreamBox& follower, std::vector<StreamRef>* wait
         CUDA_CORE_TRY(send_pending(*stream));
         if (stream->same_as(follower)) continue;
         follow_faults(follower, stream->queue());
+        // Asking costs a small part of what an event and a wait for it do.
+        const bool is_idle = !stream->may_vanish() && stream->is_idle();
         // On a capturing stream only the work from before the capture runs, and our builders record its end.
-        if ((stream.get() != own.get() && stream->may_vanish()) || stream->is_capturing()) {
+        if (!is_idle && ((stream.get() != own.get() && stream->may_vanish()) || stream->is_capturing())) {
             if (EventRef event = stream->last_use()) CUDA_CORE_TRY(follower.wait(*event));
         } else {
-            // Asking costs a small part of what an event and a wait for it do.
-            if (stream->may_vanish() || !stream->is_idle()) CUDA_CORE_TRY(follower.wait(*stream));
+            if (!is_idle) CUDA_CORE_TRY(follower.wait(*stream));
             if (waited_for) waited_for->push_back(stream);
         }
     }
