@@ -3,6 +3,7 @@
 from cython.operator cimport dereference
 
 cimport cuda_h as cu
+from cuda_h cimport driver
 
 from cuda.core._arrays.array cimport UNORDERED
 from cuda.core._arrays.dlpack cimport DEVICE_CPU, DEVICE_CUDA, DEVICE_CUDA_HOST
@@ -13,7 +14,7 @@ from cuda.core._execution.batch cimport Batch
 from cuda.core._execution.stream cimport (
     Stream, begin_on, begin_on_either, default_stream_of, default_stream_on, wrap_stream,
 )
-from cuda.core._lifetime.handles cimport Submission
+from cuda.core._lifetime.handles cimport RelaxedCapture, Submission
 from cuda.core._lifetime.waiting cimport wait_for
 from cuda.core._memory.blocking cimport check_can_block, check_for_batch, finish_copy
 from cuda.core._memory.exchange cimport array_for
@@ -80,9 +81,16 @@ def download(result: numpy.ndarray, StridedMemoryView source not None, stream: o
     check_can_block(work, True, operation)
     if stream is None:
         check(source.pin().get().order_before(dereference(work.stream.get())), operation)
-    wait_for(work.stream.get(), operation)  # The driver's own wait inside the copy would ignore Ctrl-C.
+    if is_busy(work.handle):
+        wait_for(work.stream.get(), operation)  # The driver's own wait inside the copy would ignore Ctrl-C.
     queue_copy(work, <size_t>target.view.buf, source.address, target.view.len, True, operation)
     finish_copy(work, True, True, operation)
+
+
+cdef bint is_busy(cu.CUstream stream) noexcept:
+    cdef RelaxedCapture relaxed
+    relaxed.enter()
+    return driver.cuStreamQuery(stream) != cu.CUDA_SUCCESS
 
 
 cdef StridedMemoryView glimpse(obj):
