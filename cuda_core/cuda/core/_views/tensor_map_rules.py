@@ -44,6 +44,13 @@ class TensorMapDescriptorOptions:
         self.box_dim = as_integers("box_dim", self.box_dim, 1, 256)
         if self.element_strides is not None:
             self.element_strides = as_integers("element_strides", self.element_strides, 1, 8)
+        if (
+            type(self.interleave) is TensorMapInterleave
+            and type(self.swizzle) is TensorMapSwizzle
+            and type(self.l2_promotion) is TensorMapL2Promotion
+            and type(self.oob_fill) is TensorMapOOBFill
+        ):
+            return
         self.interleave = as_member("interleave", TensorMapInterleave, self.interleave, TypeError)
         self.swizzle = as_member("swizzle", TensorMapSwizzle, self.swizzle, TypeError)
         self.l2_promotion = as_member("l2_promotion", TensorMapL2Promotion, self.l2_promotion, TypeError)
