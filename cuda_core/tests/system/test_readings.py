@@ -104,6 +104,7 @@ def test_unusual_answer_is_understood(stand_in, answer, source, expected):
         ("device.get_clock('sm').get_offsets(16)", ValueError, "16"),
         ("device.get_fan(2)", ValueError, "fan 2"),
         ("device.get_fan(-1)", ValueError, "fan -1"),
+        extension("system.NvlinkInfo(device, -1)", ValueError, "link"),
         ("device.get_nvlink(3)", ValueError, "NVLink 3"),
         ("device.get_field_values(['a'])", ValueError, "'a'"),
         ("device.get_field_values([(1, 2, 3)])", ValueError, "(1, 2, 3)"),
@@ -140,6 +141,22 @@ def test_pickled_device_is_found_again_by_uuid(stand_in):
     assert UUIDS[GPU1] in stand_in.value("pickle.dumps(device)")
     assert stand_in.value("b'cuda.core.system' in pickle.dumps(device) and b'._device' not in pickle.dumps(device)")
     assert stand_in.value("pickle.loads(pickle.dumps(device)) == device")
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize("source", ["memory_info", "cooler", "dynamic_pstates_info", "get_field_values([1, 8])"])
+def test_pickled_record_keeps_its_values(stand_in, source):
+    copy, original = stand_in.value(f"it = device.{source}; repr(pickle.loads(pickle.dumps(it))), repr(it)")
+    assert copy == original
+
+
+def test_records_keep_the_values_of_their_moment(stand_in):
+    source = """
+load, sensors = device.utilization, device.temperature.get_thermal_settings("all")
+answers.update(DeviceGetUtilizationRates=(1, 2), DeviceGetThermalSettings=(1, *[0] * 10))
+later = device.utilization, device.temperature.get_thermal_settings("all")
+load.gpu, sensors[0].current_temp, later[0].gpu, later[1][0].current_temp"""
+    assert stand_in.value(source) == (70, 45, 1, 0)
 
 
 @pytest.mark.extension

@@ -5,8 +5,7 @@ from typing import Any
 from cuda.bindings import nvml
 
 from cuda.core.system._calls import NvmlObject, pair
-from cuda.core.system._nvml import Field, Reading, Record
-from cuda.core.system.typing import InforomObject
+from cuda.core.system._nvml import Field, Item, Record
 
 
 class DeviceAttributes(Record):
@@ -54,7 +53,7 @@ class RepairStatus(Record):
     tpc_repair_pending = Field(bool, "b_tpc_repair_pending", "Whether a texture processing cluster is.")
 
 
-class ProcessInfo(Record):
+class ProcessInfo(Item):
     """A process that has a compute context on a device."""
 
     pid = Field(int, "pid", "Its process id.")
@@ -75,27 +74,8 @@ class ProcessInfo(Record):
         return self._instance(1)
 
     def _instance(self, which: int) -> int:
-        if not self._device._call("is_mig_device_handle"):
+        if not self._device._call("device_is_mig_device_handle"):
             error = nvml.NotSupportedError(nvml.Return.ERROR_NOT_SUPPORTED)
             error.args = (f"Process {self.pid} has no instance ids, because its device is not a MIG device.",)
             raise error
         return self._instances[which]
-
-
-class InforomInfo(NvmlObject):
-    """A board's non-volatile store of configuration and error counts."""
-
-    image_version = Reading(str, "inforom_image_version", "The version of the whole image.")
-    configuration_checksum = Reading(int, "inforom_configuration_checksum", "Equal on boards that are set up alike.")
-    board_part_number = Reading(str, "board_part_number", "The board's part number.")
-    bbx_flush_time = Reading(
-        pair, "last_bbx_flush_time", "When the black box was last flushed, and microseconds taken."
-    )
-
-    def get_version(self, inforom: InforomObject | str) -> str:
-        """The version of one section."""
-        return str(self._call("get_inforom_version", InforomObject._encode(inforom)))
-
-    def validate(self) -> None:
-        """Verify the checksums, raising `CorruptedInforomError` if one is wrong."""
-        self._call("validate_inforom")

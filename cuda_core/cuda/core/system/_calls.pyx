@@ -1,16 +1,23 @@
-# cython: binding=True
 """The one way into NVML. It is compiled because most readings take NVML less time than a few steps of Python."""
 
-cimport cython
+from cpython.object cimport PyObject, PyTypeObject
 
 import os
 from sys import intern
 
 from cuda.bindings import nvml
 
-cdef object functions = nvml  # Quicker to reach than a global.
+from cuda.core._support.values import as_integer
+
+cdef extern from "Python.h":
+    object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
+
+cdef tuple UUID_PREFIXES = ("GPU-", "MIG-", "DLA-")
+cdef dict functions = vars(nvml)
+cdef dict codes_of = {}  # For each `Choice`, NVML's numbers by member.
+cdef object ABSENT = object()  # An argument that is left out. Passing `*arguments` on would cost two tuples a call.
+cdef tuple NO_ARGUMENTS = ()
 cdef bint is_started = False
-cdef dict device_functions = {}  # The full name for each that `NvmlObject._call` has been given.
 
 
 def _start_again() -> None:
@@ -33,14 +40,25 @@ cdef int start() except -1:
     return 0
 
 
-cdef object call_with(str function, tuple arguments):
-    for argument in arguments:
-        if isinstance(argument, float) and not argument.is_integer():  # cuda-bindings would drop the fraction.
+cdef object call_with(str function, object first, object second, object third, object fourth):
+    cdef PyObject* given[4]
+    cdef size_t count = 0, index
+    given[:] = [<PyObject*>first, <PyObject*>second, <PyObject*>third, <PyObject*>fourth]
+    for index in range(4):
+        if given[index] == <PyObject*>ABSENT:
+            continue
+        argument = <object>given[index]
+        # cuda-bindings would drop a fraction.
+        if type(argument) is not int and isinstance(argument, float) and not argument.is_integer():
             raise TypeError(f"NVML's {function} takes whole numbers, not {argument}.")
+        given[count] = <PyObject*>argument
+        count += 1
     try:
         if not is_started:
             start()
-        return getattr(functions, function)(*arguments)
+        if (found := functions.get(function)) is None:
+            found = getattr(nvml, function)
+        return PyObject_Vectorcall(found, given, count, NULL)
     except nvml.NvmlError as error:
         error.args = (f"{error} (in NVML's {function})",)
         raise
@@ -50,65 +68,139 @@ cdef object call_with(str function, tuple arguments):
         raise
 
 
-cdef str full_name(str function):
-    if (name := device_functions.get(function)) is None:
-        name = device_functions[function] = intern(f"device_{function}")
-    return name
-
-
-def call(function: str, *arguments: object) -> Any:
+def call(function: str, first: object = ABSENT, second: object = ABSENT, third: object = ABSENT, /) -> Any:
     """Call a function of `cuda.bindings.nvml`. NVML's errors are a bare "Not Supported", so add what was asked."""
-    return call_with(function, arguments)
+    return call_with(function, first, second, third, ABSENT)
 
 
 cdef class NvmlObject:
-    """A device or a part of one, such as a fan. `key` holds the leading arguments of every NVML call about it."""
+    """A device, or a part of one such as a fan. Every NVML call about it starts with the handle and any `number`."""
 
-    cdef readonly tuple _key
+    def __init__(self, handle: int, number: object = ABSENT) -> None:
+        self._handle, self.number = handle, number
 
-    def __init__(self, *key: int) -> None:
-        self._key = key
+    def _call(self, function: str, first: object = ABSENT, second: object = ABSENT, /) -> Any:
+        return self.ask(function, first, second)
 
-    @cython.binding(False)
-    def _call(self, function: str, *arguments: object) -> Any:
-        return call_with(full_name(function), self._key + arguments)
+    cdef object ask(self, str function, object first=ABSENT, object second=ABSENT):
+        return call_with(function, self._handle, self.number, first, second)
 
 
-def handle_of(device: object) -> int:
-    if not isinstance(device, NvmlObject):
+cdef class BaseLink(NvmlObject):
+    """BaseLink(device, link)\n--\n\nThe constructor of `NvlinkInfo`."""
+
+    def __init__(self, device: object, link: int) -> None:
+        self._handle = handle_of(device)
+        self.number = link if type(link) is int and 0 <= link <= 0xFFFF else as_integer("link", link, 0)
+
+
+cpdef object make(object kind, object handle, object number=ABSENT):
+    """An `NvmlObject` of class `kind`, without a call of its `__init__`."""
+    if not isinstance(kind, type):
+        raise TypeError(f"Expected a class, not {kind!r}.")
+    cdef NvmlObject made = (<PyTypeObject*>kind).tp_new(kind, <PyObject*>NO_ARGUMENTS, NULL)
+    made._handle, made.number = handle, number
+    return made
+
+
+cpdef object handle_of(object device):
+    if not isinstance(device, NvmlObject) or (<NvmlObject>device)._handle is None:
         raise TypeError(f"Expected a cuda.core.system.Device, not {device!r}. A CUDA device has to_system_device().")
-    return (<NvmlObject>device)._key[0]
+    return (<NvmlObject>device)._handle
 
 
-def pair(values: Any) -> tuple[int, int]:
+cpdef object code_of(object kind, object value):
+    """NVML's number for a member of the `Choice` class `kind`, or for its string."""
+    if (codes := codes_of.get(kind)) is None:
+        codes = codes_of[kind] = {member.value: member._code for member in kind}
+    if isinstance(value, str) and (code := (<dict>codes).get(value)) is not None:
+        return code
+    return kind(value)._code
+
+
+def pair(values: Any, /) -> tuple[int, int]:
     first, second = values
-    return int(first), int(second)
+    return values if type(values) is tuple and type(first) is type(second) is int else (int(first), int(second))
 
 
-class BaseRecord:
-    """Copies the members of a structure that `_sources` names: an item of an array need not keep the array alive."""
+def without_prefix(uuid: str, /) -> str:
+    cdef str text = uuid
+    return text[4:] if text.startswith(UUID_PREFIXES) else text
+
+
+def find_by_uuid(uuid: str, /) -> int:
+    # CUDA's UUIDs lack the prefix that NVML's have.
+    for prefix in () if (<str?>uuid).startswith(UUID_PREFIXES) else UUID_PREFIXES:
+        try:
+            return call_with("device_get_handle_by_uuid", prefix + uuid, ABSENT, ABSENT, ABSENT)
+        except (nvml.NotFoundError, nvml.InvalidArgumentError):
+            continue
+    return find_device("device_get_handle_by_uuid", uuid)
+
+
+def find_device(function: str, key: int | str | None, /) -> int:
+    """The handle that one of NVML's `device_get_handle_by_` functions gives."""
+    try:
+        return call_with(function, key, ABSENT, ABSENT, ABSENT)
+    except (nvml.NotFoundError, nvml.InvalidArgumentError) as error:
+        error.args = (f"NVML has no device {key!r}: {error}",)
+        raise
+
+
+def as_requests(field_ids: Iterable[int | tuple[int, int]], /) -> list[tuple[int, int]]:
+    """Make each request a pair, because cuda-bindings 13.3 leaves the scope of a bare id uninitialised."""
+    requests = []
+    for entry in field_ids:
+        if type(entry) is int and 0 <= entry <= 0xFFFF:
+            requests.append((entry, 0))
+            continue
+        field, scope = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, 0)
+        if not (isinstance(field, int) and isinstance(scope, int) and 0 <= field < 2**32 and 0 <= scope < 2**32):
+            raise ValueError(f"{entry!r} is neither a FieldId nor a (FieldId, scope) pair.")
+        requests.append((field, scope))
+    return requests
+
+
+cdef class BaseRecord(NvmlObject):
+    """Holds a structure that NVML has filled. One that has a `Reading` too must be given the device's handle."""
+
+    cdef readonly object _structure
 
     def __init__(self, structure: Any) -> None:
-        self._members = {source: getattr(structure, source) for source in (<dict?>self._sources).values()}
+        self._structure = structure
 
 
 cdef class BaseRow:
-    """Reads `device_get_<source>` of an `NvmlObject` or, with no `arguments`, that member of a `Record`."""
+    """Gives `convert` of what an NVML `function` returns, or of a `member` of that.
+
+    With no function, the member is that of a record's structure. With neither, `convert` is a part of the device.
+    """
 
     cdef readonly object _convert
-    cdef readonly str _source
-    cdef tuple arguments
+    cdef readonly str _member
     cdef str function
+    cdef object argument
+    cdef bint gives_record
 
-    def __init__(self, convert: Any, source: str, arguments: tuple[int, ...] | None) -> None:
-        self._convert, self._source, self.arguments = convert, source, arguments
-        self.function = intern(f"device_get_{source}")
+    def __init__(self, convert: Any, function: str, member: str, argument: object = ABSENT) -> None:
+        self._convert, self.function, self._member, self.argument = convert, intern(function), intern(member), argument
+        is_record = isinstance(convert, type) and issubclass(convert, BaseRecord)
+        self.gives_record = is_record and convert.__init__ is BaseRecord.__init__
 
     def __get__(self, instance: Any, owner: Any) -> Any:
         if instance is None:
             return self
-        if self.arguments is None:
-            value = (<dict?>instance._members)[self._source]
+        cdef NvmlObject subject = instance
+        if self.function:
+            value = call_with(self.function, subject._handle, subject.number, self.argument, ABSENT)
+        elif self._member:
+            value = (<BaseRecord?>subject)._structure
         else:
-            value = call_with(self.function, (<NvmlObject?>instance)._key + self.arguments)
+            return make(self._convert, subject._handle)
+        if self._member:
+            value = getattr(value, self._member)
+        if self.gives_record:  # As `convert(value)`, in half the time.
+            record = make(self._convert, None)
+            (<BaseRecord>record)._structure = value
+            return record
         return value if type(value) is self._convert else self._convert(value)

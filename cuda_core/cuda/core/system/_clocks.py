@@ -1,10 +1,9 @@
 """Clocks and performance states."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from cuda.core.system._calls import NvmlObject, pair
-from cuda.core.system._nvml import Field, Record, Records, embedded_items
-from cuda.core.system.typing import ClockId
+from cuda.core.system._nvml import Field, Item, Record, Records, embedded_items
 
 PSTATES = range(16)
 
@@ -31,31 +30,7 @@ class ClockOffsets(Record):
     max_offset_mhz = Field(int, "max_clock_offset_m_hz", "The highest offset allowed.")
 
 
-class ClockInfo(NvmlObject):
-    """One clock domain of a device, from `Device.get_clock`."""
-
-    def get_current_mhz(self, clock_id: ClockId | str = ClockId.CURRENT) -> int:
-        """The clock's speed now, or the other value that `clock_id` names."""
-        return int(self._call("get_clock", ClockId._encode(clock_id)))
-
-    def get_max_mhz(self) -> int:
-        """The clock's top speed."""
-        return int(self._call("get_max_clock_info"))
-
-    def get_max_customer_boost_mhz(self) -> int:
-        """The top boost speed that the board's maker set."""
-        return int(self._call("get_max_customer_boost_clock"))
-
-    def get_min_max_clock_of_pstate_mhz(self, pstate: int) -> tuple[int, int]:
-        """The clock's range in a performance state (0 to 15)."""
-        return pair(self._call("get_min_max_clock_of_p_state", checked_pstate(pstate)))
-
-    def get_offsets(self, pstate: int) -> ClockOffsets:
-        """The clock's offset and its limits in a performance state (0 to 15)."""
-        return ClockOffsets(self._call("get_clock_offsets", checked_pstate(pstate)))
-
-
-class GpuDynamicPstatesUtilization(Record):
+class GpuDynamicPstatesUtilization(Item):
     """The load on one domain, which steers the performance state."""
 
     is_present = Field(bool, "b_is_present", "Whether the GPU has this domain.")
@@ -67,6 +42,5 @@ class GpuDynamicPstatesUtilization(Record):
 class GpuDynamicPstatesInfo(Records[GpuDynamicPstatesUtilization]):
     """The load on each domain: graphics, frame buffer, video, bus, then spare ones."""
 
-    def __init__(self, structure: Any) -> None:
-        domains = embedded_items(structure, "utilization", count=8, itemsize=16)
-        super().__init__(map(GpuDynamicPstatesUtilization, domains))
+    def _unpack(self, structure: Any) -> Iterable[GpuDynamicPstatesUtilization]:
+        return map(GpuDynamicPstatesUtilization, embedded_items(structure, "utilization", count=8, itemsize=16))

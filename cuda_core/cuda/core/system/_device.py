@@ -13,31 +13,39 @@ from cuda.core._execution.device import Device as CudaDevice
 from cuda.core.system._board import (
     BAR1MemoryInfo,
     DeviceAttributes,
-    InforomInfo,
     MemoryInfo,
     ProcessInfo,
     RepairStatus,
     Utilization,
 )
-from cuda.core.system._calls import NvmlObject, call, pair
-from cuda.core.system._clocks import ClockInfo, GpuDynamicPstatesInfo, known_pstate, known_pstates
+from cuda.core.system._calls import (
+    NvmlObject,
+    as_requests,
+    call,
+    code_of,
+    find_by_uuid,
+    find_device,
+    make,
+    pair,
+    without_prefix,
+)
+from cuda.core.system._clocks import GpuDynamicPstatesInfo, known_pstate, known_pstates
 from cuda.core.system._events import DeviceEvents, event_mask
-from cuda.core.system._fields import FieldValues, as_requests
+from cuda.core.system._fields import only_value
 from cuda.core.system._links import NvlinkInfo, PciInfo
-from cuda.core.system._nvml import Reading, Setting, as_number, check_index, items, set_bits
+from cuda.core.system._nvml import Part, Reading, Setting, as_number, check_index, items, set_bits
+from cuda.core.system._parts import BaseGpu, InforomInfo
 from cuda.core.system._thermal import CoolerInfo, FanInfo, Temperature
 from cuda.core.system.typing import (
     AddressingMode,
     AffinityScope,
     ClocksEventReasons,
-    ClockType,
     DeviceArch,
     EventType,
     FieldId,
     GpuTopologyLevel,
 )
 
-UUID_PREFIXES = ("GPU-", "MIG-", "DLA-")
 BRANDS = (
     "Unknown", "Quadro", "Tesla", "NVS", "GRID", "GeForce", "Titan", "NVIDIA vApps", "NVIDIA VPC", "NVIDIA VCS",
     "NVIDIA VWS", "NVIDIA vGaming", "Quadro RTX", "NVIDIA RTX", "NVIDIA", "GeForce RTX", "Titan RTX", "NVIDIA DLA",
@@ -54,10 +62,6 @@ def architecture(code: int) -> DeviceArch:
     return next((arch for arch in DeviceArch if arch == code), DeviceArch.UNKNOWN)
 
 
-def without_prefix(uuid: str) -> str:
-    return uuid[4:] if uuid.startswith(UUID_PREFIXES) else uuid
-
-
 def as_text(name: str, value: bytes | str) -> str:
     if isinstance(value, str):
         return value
@@ -66,17 +70,45 @@ def as_text(name: str, value: bytes | str) -> str:
     raise TypeError(f"{name} must be a str or bytes, not {value!r}.")
 
 
-def find_by_uuid(uuid: str) -> int:
-    # CUDA's UUIDs lack the prefix that NVML's have.
-    for prefix in () if uuid.startswith(UUID_PREFIXES) else UUID_PREFIXES:
-        try:
-            return int(call("device_get_handle_by_uuid", prefix + uuid))
-        except (nvml.NotFoundError, nvml.InvalidArgumentError):
-            continue
-    return int(call("device_get_handle_by_uuid", uuid))
+class MigInfo(NvmlObject):
+    """How a GPU is divided into MIG (Multi-Instance GPU) devices."""
+
+    is_mig_device = Reading(bool, "is_mig_device_handle", "Whether this is a MIG device and not a whole GPU.")
+    pending_mode = Reading(lambda modes: bool(modes[1]), "mig_mode", "What `mode` will be after the next reset.")
+    device_count = Reading(int, "max_mig_device_count", "How many MIG devices the GPU has room for.")
+    parent = Reading(
+        lambda handle: Device._from_handle(handle),
+        "device_handle_from_mig_device_handle",
+        "The GPU that a MIG device is part of.",
+    )
+
+    @property
+    def mode(self) -> bool:
+        """Whether MIG is on. Setting it needs root and may reset the GPU; it warns if the change is left pending."""
+        return bool(self._call("device_get_mig_mode")[0])
+
+    @mode.setter
+    def mode(self, on: bool) -> None:
+        if status := self._call("device_set_mig_mode", bool(as_number("MigInfo.mode", on))):
+            reason = nvml.error_string(status)
+            warnings.warn(f"The new MIG mode is pending, not active: {reason}.", RuntimeWarning, stacklevel=2)
+
+    def get_device_by_index(self, index: int) -> Device:
+        """The MIG device in one of the `device_count` places. Raises `NotFoundError` if that place is empty."""
+        device: Device = make(Device, self._call("device_get_mig_device_handle_by_index", index))
+        return device
+
+    def get_all_devices(self) -> Iterator[Device]:
+        """The MIG devices that exist on this GPU."""
+        for index in range(self.device_count):
+            try:
+                device = self.get_device_by_index(index)
+            except nvml.NotFoundError:
+                continue
+            yield device
 
 
-class Device(NvmlObject):
+class Device(BaseGpu):
     """A GPU or MIG instance, for monitoring and management. It needs no CUDA context, and makes none.
 
     Give exactly one of `index`, `uuid` (with or without its "GPU-" prefix) and `pci_bus_id`. NVML ignores
@@ -98,10 +130,8 @@ class Device(NvmlObject):
     minor_number = Reading(int, "minor_number", "The N of /dev/nvidiaN.")
     numa_node_id = Reading(int, "numa_node_id", "Its NUMA node, where GPUs are NUMA nodes themselves.")
     attributes = Reading(DeviceAttributes, "attributes_v2", "The engines and memory of a MIG device.")
-    addressing_mode = Reading(
-        lambda mode: AddressingMode._find(mode.value), "addressing_mode", "How it reaches pageable memory, or None."
-    )
-    is_c2c_enabled = Reading(lambda mode: bool(mode.is_c2c_enabled), "c2c_mode_info_v", "Whether NVLink-C2C is on.")
+    addressing_mode = Reading(AddressingMode._find, "addressing_mode.value", "How it reaches pageable memory, or None.")
+    is_c2c_enabled = Reading(bool, "c2c_mode_info_v.is_c2c_enabled", "Whether NVLink-C2C is on.")
     is_display_connected = Reading(bool, "display_mode", "Whether a monitor is plugged in.")
     is_display_active = Reading(bool, "display_active", "Whether it holds a screen, with or without a monitor.")
     is_persistence_mode_enabled = Setting(
@@ -114,6 +144,9 @@ class Device(NvmlObject):
     repair_status = Reading(RepairStatus, "repair_status", "Repairs that are pending.")
     cooler = Reading(CoolerInfo, "cooler_info", "Its cooler.")
     num_fans = Reading(int, "num_fans", "How many fans it has.")
+    temperature = Part(Temperature, "Its temperatures and their thresholds.")
+    inforom = Part(InforomInfo, "Its board's InfoROM.")
+    mig = Part(MigInfo, "Its MIG mode and instances.")
 
     performance_state = Reading(known_pstate, "performance_state", "From 0 (fastest) to 15, or None if unknown.")
     supported_pstates = Reading(known_pstates, "supported_performance_states", "Its performance states.")
@@ -135,29 +168,29 @@ class Device(NvmlObject):
     ) -> None:
         if (index is None) + (uuid is None) + (pci_bus_id is None) != 2:
             raise ValueError(f"Give exactly one of index, uuid and pci_bus_id, not {index=}, {uuid=}, {pci_bus_id=}.")
-        try:
-            if uuid is not None:
-                handle = find_by_uuid(as_text("uuid", uuid))
-            elif pci_bus_id is not None:
-                handle = call("device_get_handle_by_pci_bus_id_v2", as_text("pci_bus_id", pci_bus_id))
-            else:
-                handle = call("device_get_handle_by_index_v2", index)
-        except (nvml.NotFoundError, nvml.InvalidArgumentError) as error:
-            error.args = (f"NVML has no device {uuid or pci_bus_id or index!r}: {error}",)
-            raise
-        super().__init__(handle)
+        if uuid is not None:
+            handle = find_by_uuid(as_text("uuid", uuid))
+        elif pci_bus_id is not None:
+            handle = find_device("device_get_handle_by_pci_bus_id_v2", as_text("pci_bus_id", pci_bus_id))
+        else:
+            handle = find_device("device_get_handle_by_index_v2", index)
+        NvmlObject.__init__(self, handle)
 
     @classmethod
     def _from_handle(cls, handle: int) -> Device:
-        device = cls.__new__(cls)
-        NvmlObject.__init__(device, int(handle))
+        device: Device = make(cls, int(handle))
+        return device
+
+    @classmethod
+    def _from_uuid(cls, uuid: str) -> Device:
+        device: Device = make(cls, find_by_uuid(uuid))
         return device
 
     def __eq__(self, other: object) -> bool:
-        return self._key == other._key if isinstance(other, Device) else NotImplemented
+        return self._handle == other._handle if isinstance(other, Device) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return hash(self._handle)
 
     def __reduce__(self) -> tuple[Callable[[], Device], tuple[()]]:
         # A handle is an address in this process only.
@@ -180,7 +213,7 @@ class Device(NvmlObject):
 
     def get_topology_nearest_gpus(self, level: GpuTopologyLevel | str) -> Iterator[Device]:
         """The GPUs that are joined to this one at `level`."""
-        return map(self._from_handle, self._call("get_topology_nearest_gpus", GpuTopologyLevel._encode(level)))
+        return map(self._from_handle, self._call("device_get_topology_nearest_gpus", code_of(GpuTopologyLevel, level)))
 
     def to_cuda_device(self) -> CudaDevice:
         """The `cuda.core.Device` with this UUID. Raises `RuntimeError` if CUDA sees none."""
@@ -194,7 +227,7 @@ class Device(NvmlObject):
     def pci_info(self) -> PciInfo:
         """Its PCI identity and link. Raises `RuntimeError` for a device that has none, such as a MIG device."""
         try:
-            return PciInfo(self._call("get_pci_info_ext"), *self._key)
+            return PciInfo(self._call("device_get_pci_info_ext"), self._handle)
         except nvml.InvalidArgumentError as error:
             raise RuntimeError("This device is not on a PCI bus. If it is a MIG device, ask mig.parent.") from error
 
@@ -204,37 +237,18 @@ class Device(NvmlObject):
         return self.pci_info.bus_id
 
     @property
-    def temperature(self) -> Temperature:
-        """Its temperatures and their thresholds."""
-        return Temperature(*self._key)
-
-    @property
-    def inforom(self) -> InforomInfo:
-        """Its board's InfoROM."""
-        return InforomInfo(*self._key)
-
-    @property
-    def mig(self) -> MigInfo:
-        """Its MIG mode and instances."""
-        return MigInfo(*self._key)
-
-    @property
     def compute_running_processes(self) -> list[ProcessInfo]:
         """The processes that have a compute context on it; those that only draw are left out."""
-        return [ProcessInfo(process, self) for process in items(self._call("get_compute_running_processes_v3"))]
-
-    def get_clock(self, clock_type: ClockType | str) -> ClockInfo:
-        """One of its clocks."""
-        return ClockInfo(*self._key, ClockType._encode(clock_type))
+        return [ProcessInfo(process, self) for process in items(self._call("device_get_compute_running_processes_v3"))]
 
     def get_fan(self, fan: int = 0) -> FanInfo:
         """One of its `num_fans` fans."""
         check_index("fan", fan, self.num_fans)
-        return FanInfo(*self._key, fan)
+        return FanInfo(self._handle, fan)
 
     def get_nvlink_count(self) -> int:
         """How many NVLinks it has, up or down."""
-        return int(self.get_field_values([FieldId.DEV_NVLINK_LINK_COUNT])[0].value)
+        return int(only_value(self._call("device_get_field_values", [(FieldId.DEV_NVLINK_LINK_COUNT, 0)])))
 
     def get_nvlink(self, link: int) -> NvlinkInfo:
         """One of its NVLinks."""
@@ -245,79 +259,35 @@ class Device(NvmlObject):
         """All its NVLinks."""
         return (NvlinkInfo(self, link) for link in range(self.get_nvlink_count()))
 
-    def get_field_values(self, field_ids: Iterable[int | tuple[int, int]]) -> FieldValues:
-        """Read several fields in one call. Each is a `FieldId`, or a (`FieldId`, scope) pair."""
-        requests = as_requests(field_ids)
-        return FieldValues(self._call("get_field_values", requests) if requests else ())
-
     def clear_field_values(self, field_ids: Iterable[int | tuple[int, int]]) -> None:
         """Reset counters for every user of the GPU. They are named as for `get_field_values`."""
         if requests := as_requests(field_ids):
-            self._call("clear_field_values", requests)
+            self._call("device_clear_field_values", requests)
 
     def get_cpu_affinity(self, scope: AffinityScope | str = AffinityScope.NODE) -> list[int]:
         """The CPUs that are closest to it."""
-        return self._affinity("get_cpu_affinity_within_scope", scope)
+        return self._affinity("device_get_cpu_affinity_within_scope", scope)
 
     def get_memory_affinity(self, scope: AffinityScope | str = AffinityScope.NODE) -> list[int]:
         """The NUMA nodes, or the sockets, whose memory is closest to it."""
-        return self._affinity("get_memory_affinity", scope)
+        return self._affinity("device_get_memory_affinity", scope)
 
     def _affinity(self, function: str, scope: str) -> list[int]:
         words = (os.sysconf("SC_NPROCESSORS_CONF") + 63) // 64
-        return set_bits(self._call(function, words, AffinityScope._encode(scope)))
+        return set_bits(self._call(function, words, code_of(AffinityScope, scope)))
 
     def set_cpu_affinity(self) -> None:
         """Bind the calling thread to the CPUs that are closest to this device."""
-        self._call("set_cpu_affinity")
+        self._call("device_set_cpu_affinity")
 
     def clear_cpu_affinity(self) -> None:
         """Let the calling thread run on any CPU again."""
-        self._call("clear_cpu_affinity")
+        self._call("device_clear_cpu_affinity")
 
     def get_supported_event_types(self) -> list[EventType]:
         """What `register_events` can record on this device."""
-        return EventType._unpack(self._call("get_supported_event_types"))
+        return EventType._unpack(self._call("device_get_supported_event_types"))
 
     def register_events(self, events: EventType | str | Iterable[EventType | str]) -> DeviceEvents:
         """Start recording events of these types. Take them with the result's `wait`."""
         return DeviceEvents(self, event_mask(EventType, events))
-
-
-class MigInfo(NvmlObject):
-    """How a GPU is divided into MIG (Multi-Instance GPU) devices."""
-
-    pending_mode = Reading(lambda modes: bool(modes[1]), "mig_mode", "What `mode` will be after the next reset.")
-    device_count = Reading(int, "max_mig_device_count", "How many MIG devices the GPU has room for.")
-    parent = Reading(
-        Device._from_handle, "device_handle_from_mig_device_handle", "The GPU that a MIG device is part of."
-    )
-
-    @property
-    def is_mig_device(self) -> bool:
-        """Whether this is a MIG device and not a whole GPU."""
-        return bool(self._call("is_mig_device_handle"))
-
-    @property
-    def mode(self) -> bool:
-        """Whether MIG is on. Setting it needs root and may reset the GPU; it warns if the change is left pending."""
-        return bool(self._call("get_mig_mode")[0])
-
-    @mode.setter
-    def mode(self, on: bool) -> None:
-        if status := self._call("set_mig_mode", bool(as_number("MigInfo.mode", on))):
-            reason = nvml.error_string(status)
-            warnings.warn(f"The new MIG mode is pending, not active: {reason}.", RuntimeWarning, stacklevel=2)
-
-    def get_device_by_index(self, index: int) -> Device:
-        """The MIG device in one of the `device_count` places. Raises `NotFoundError` if that place is empty."""
-        return Device._from_handle(self._call("get_mig_device_handle_by_index", index))
-
-    def get_all_devices(self) -> Iterator[Device]:
-        """The MIG devices that exist on this GPU."""
-        for index in range(self.device_count):
-            try:
-                device = self.get_device_by_index(index)
-            except nvml.NotFoundError:
-                continue
-            yield device

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import nvml
 
-from cuda.core.system._calls import call
+from cuda.core.system._calls import call, code_of
 from cuda.core.system._nvml import Choice, Field, Record
 from cuda.core.system.typing import EventType
 
@@ -23,7 +23,7 @@ WAIT_SLICE_MS = 100  # Python sees Ctrl-C only between calls.
 def event_mask(kind: type[Choice], events: str | Iterable[str]) -> int:
     if not isinstance(events, Iterable):
         raise TypeError(f"events must be one {kind.__name__}, its string or a list of those, not {events!r}.")
-    return sum({kind._encode(event) for event in ([events] if isinstance(events, str) else events)})
+    return sum({code_of(kind, event) for event in ([events] if isinstance(events, str) else events)})
 
 
 def free(function: str, handle: int, owner_pid: int) -> None:
@@ -93,7 +93,7 @@ class DeviceEvents(EventSet):
     def __init__(self, device: Device, mask: int) -> None:
         super().__init__("event_set")
         self._device = device
-        device._call("register_events", mask, self._handle)
+        device._call("device_register_events", mask, self._handle)
 
     def wait(self, timeout_ms: int = 0) -> EventData:
         """Take the next event, or raise `NvmlTimeoutError` if none comes within `timeout_ms`."""

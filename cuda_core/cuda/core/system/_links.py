@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import warnings
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import nvml
 
-from cuda.core._support.values import as_integer
-from cuda.core.system._calls import NvmlObject, handle_of
+from cuda.core.system._calls import BaseLink, NvmlObject
 from cuda.core.system._nvml import Field, Reading, Record
 
 if TYPE_CHECKING:
@@ -18,15 +18,15 @@ TRANSMITTED, RECEIVED = 0, 1
 NVLINK_VERSIONS = {1: (1, 0), 2: (2, 0), 3: (2, 2), 4: (3, 0), 5: (3, 1), 6: (4, 0), 7: (5, 0), 8: (6, 0)}
 
 
-class PciInfo(Record, NvmlObject):
+class PciInfo(Record):
     """A device's PCI identity, and the present state of its link."""
 
     bus_id = Field(str, "bus_id", "The address, as domain:bus:device.function.")
     domain = Field(int, "domain", "The domain of the address.")
     bus = Field(int, "bus", "The bus of the address.")
     device = Field(int, "device_", "The device of the address.")
-    vendor_id = Field(lambda ids: int(ids) & 0xFFFF, "pci_device_id", "The vendor: 0x10DE for NVIDIA.")
-    device_id = Field(lambda ids: int(ids) >> 16, "pci_device_id", "The vendor's number for the product.")
+    vendor_id = Field(int, "vendor_id", "The vendor: 0x10DE for NVIDIA.")
+    device_id = Field(int, "device_id", "The vendor's number for the product.")
     subsystem_id = Field(int, "pci_sub_system_id", "The subsystem's device and vendor ids.")
     base_class = Field(int, "base_class", "The class code.")
     sub_class = Field(int, "sub_class", "The subclass code.")
@@ -41,7 +41,10 @@ class PciInfo(Record, NvmlObject):
     tx_throughput = Reading(int, "pcie_throughput", "KB/s sent, measured over 20 ms.", TRANSMITTED)
 
     def __init__(self, structure: Any, handle: int) -> None:
-        Record.__init__(self, structure)
+        device_id, vendor_id = divmod(structure.pci_device_id, 1 << 16)
+        halves = {"vendor_id": vendor_id, "device_id": device_id}
+        others = {member: getattr(structure, member) for member in self._sources.values() if member not in halves}
+        super().__init__(SimpleNamespace(**halves, **others))
         NvmlObject.__init__(self, handle)
 
 
@@ -59,11 +62,12 @@ class NvlinkInfoType(type):
         return int(nvml.NVLINK_MAX_LINKS)
 
 
-class NvlinkInfo(NvmlObject, metaclass=NvlinkInfoType):
+class NvlinkInfo(BaseLink, metaclass=NvlinkInfoType):
     """One NVLink of a device."""
 
     state = Reading(bool, "nvlink_state", "Whether the link is up.")
     version = Reading(nvlink_version, "nvlink_version", "The NVLink version, as (major, minor).")
 
-    def __init__(self, device: Device, link: int) -> None:
-        super().__init__(handle_of(device), as_integer("link", link, 0))
+    if TYPE_CHECKING:
+
+        def __init__(self, device: Device, link: int) -> None: ...

@@ -6,10 +6,10 @@ from contextlib import suppress
 from cuda.bindings import nvml
 
 from cuda.core._support.values import as_integer
-from cuda.core.system._calls import call, handle_of
+from cuda.core.system._calls import call, code_of, handle_of
 from cuda.core.system._device import Device
 from cuda.core.system._events import EventSet, event_mask
-from cuda.core.system._nvml import Field, Record, Records, items
+from cuda.core.system._nvml import Field, Item, Records, items
 from cuda.core.system.typing import GpuP2PCapsIndex, GpuP2PStatus, GpuTopologyLevel, SystemEventType
 
 
@@ -46,7 +46,7 @@ def get_process_name(pid: int) -> str:
     # NVML may know the name only once it has listed the process on a device.
     for index in range(get_num_devices()):
         with suppress(nvml.NvmlError):
-            Device(index=index)._call("get_compute_running_processes_v3")
+            Device(index=index)._call("device_get_compute_running_processes_v3")
     return str(call("system_get_process_name", pid))
 
 
@@ -63,11 +63,11 @@ def get_p2p_status(device1: Device, device2: Device, index: GpuP2PCapsIndex | st
         device2: Its peer.
         index: The kind of access, such as "read" or "nvlink".
     """
-    status = call("device_get_p2p_status", handle_of(device1), handle_of(device2), GpuP2PCapsIndex._encode(index))
+    status = call("device_get_p2p_status", handle_of(device1), handle_of(device2), code_of(GpuP2PCapsIndex, index))
     return GpuP2PStatus._decode(status)
 
 
-class SystemEvent(Record):
+class SystemEvent(Item):
     """The driver took on a GPU, or let one go."""
 
     event_type = Field(SystemEventType._decode, "event_type", "Which of the two.")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copyreg
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import StrEnum
 from functools import cache
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Never, Self, TypeVar, overload
 
 from cuda.core.system._calls import BaseRecord, BaseRow, NvmlObject
@@ -45,14 +47,6 @@ class Choice(StrEnum):
         raise ValueError(f"{value!r} is not a valid {cls.__name__}. Use one of: {', '.join(cls)}.")
 
     @classmethod
-    def _encode(cls, value: str) -> int:
-        """Return NVML's number for a member or its string."""
-        try:
-            return cls._value2member_map_[value]._code  # type: ignore[attr-defined,no-any-return]
-        except (KeyError, TypeError):
-            return cls(value)._code
-
-    @classmethod
     @cache
     def _codes(cls) -> dict[Any, int]:
         return {member: member._code for member in cls}
@@ -63,6 +57,7 @@ class Choice(StrEnum):
         return next((member for member in cls if member._code == code), None)
 
     @classmethod
+    @cache
     def _decode(cls, code: int) -> Self:
         """Return the member for one of NVML's numbers, or UNKNOWN if the enum has that."""
         member = cls._find(code) or cls.__members__.get("UNKNOWN")
@@ -79,8 +74,8 @@ class Choice(StrEnum):
 class Row(BaseRow, Generic[T]):
     """A read-only attribute that is declared in one line. Its value and type come from `convert`."""
 
-    def __init__(self, convert: Callable[[Any], T], source: str, doc: str, arguments: Any = None) -> None:
-        super().__init__(convert, source, arguments)
+    def __init__(self, convert: Callable[[Any], T], doc: str, function: str, member: str, *arguments: int) -> None:
+        super().__init__(convert, function, member, *arguments)
         self.__doc__ = doc
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -99,52 +94,103 @@ class Row(BaseRow, Generic[T]):
 
 
 class Reading(Row[T]):
-    """An attribute of a `NvmlObject` object that calls NVML's `device_get_<source>` each time it is read."""
+    """An attribute of a `NvmlObject` that calls NVML's `device_get_<source>` each time it is read.
+
+    A source such as "is_on" calls `device_is_on`, and one such as "mode.value" takes that member of the result.
+    """
 
     def __init__(self, convert: Callable[[Any], T], source: str, doc: str, *arguments: int) -> None:
-        super().__init__(convert, source, doc, arguments)
+        self._source, _, member = source.partition(".")
+        prefix = "device_" if source.startswith("is_") else "device_get_"
+        super().__init__(convert, doc, prefix + self._source, member, *arguments)
 
 
 class Setting(Reading[T]):
     """A `Reading` that is assigned through `device_set_<source>`."""
 
     def __set__(self, instance: NvmlObject, value: T) -> None:
-        instance._call(f"set_{self._source}", self._convert(as_number(self._name, value)))
+        instance._call(f"device_set_{self._source}", self._convert(as_number(self._name, value)))
+
+
+class Part(Row[T]):
+    """An attribute of a device that is another `NvmlObject`, of class `kind`, with the same handle."""
+
+    def __init__(self, kind: type[T], doc: str) -> None:
+        super().__init__(kind, doc, "", "")
 
 
 class Field(Row[T]):
-    """An attribute of a `Record`: the member `source` of its NVML structure."""
+    """An attribute of a `Record`: that `member` of its NVML structure."""
+
+    def __init__(self, convert: Callable[[Any], T], member: str, doc: str) -> None:
+        super().__init__(convert, doc, "", member)
 
 
 class Record(BaseRecord):
     """Values that NVML reported at one moment."""
 
     _sources: ClassVar[dict[str, str]] = {}  # The member that each `Field` reads.
-    _members: dict[str, Any]
 
     def __init_subclass__(cls) -> None:
-        if own := {name: row._source for name, row in vars(cls).items() if isinstance(row, Field)}:
+        if own := {name: row._member for name, row in vars(cls).items() if isinstance(row, Field)}:
             cls._sources = own
+
+    @classmethod
+    def _copy(cls, structure: Any) -> dict[str, Any]:
+        return {member: getattr(structure, member) for member in cls._sources.values()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._handle is not None:  # It is an address in this process only.
+            raise TypeError(f"cannot pickle {type(self).__name__!r} object")
+        state = vars(self) | {"_members": self._copy(self._structure)}
+        return copyreg.__newobj__, (type(self),), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        BaseRecord.__init__(self, SimpleNamespace(**vars(self).pop("_members")))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self._sources)})"
 
 
-class Records(Sequence[T]):
-    """A fixed sequence of records."""
+class Item(Record):
+    """A record from an array. It copies its members, as an item of an array need not keep the array alive."""
 
-    def __init__(self, records: Iterable[T]) -> None:
-        self._records = tuple(records)
+    def __init__(self, structure: Any) -> None:
+        super().__init__(SimpleNamespace(**self._copy(structure)))
+
+
+class Records(BaseRecord, Sequence[T]):
+    """A fixed sequence of records. Unpacking them can take longer than NVML took, so it waits for the first use."""
+
+    _records: tuple[T, ...]  # A default here, or a cached property, would slow each read.
+
+    def _unpack(self, structure: Any) -> Iterable[T]:
+        return list(structure)
+
+    def _unpacked(self) -> tuple[T, ...]:
+        if not hasattr(self, "_records"):
+            self._records = tuple(self._unpack(self._structure))
+        return self._records
 
     def __len__(self) -> int:
-        return len(self._records)
+        try:
+            return len(self._records)
+        except AttributeError:
+            return len(self._unpacked())
 
     @overload
     def __getitem__(self, index: int) -> T: ...
     @overload
     def __getitem__(self, index: slice) -> Sequence[T]: ...
     def __getitem__(self, index: int | slice) -> T | Sequence[T]:
-        return self._records[index]
+        try:
+            return self._records[index]
+        except AttributeError:
+            return self._unpacked()[index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ((),), {"_records": self._unpacked()}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({list(self)})"

@@ -1,9 +1,11 @@
 """Temperatures, fans and coolers."""
 
 import warnings
+from collections.abc import Iterable
+from typing import Any
 
-from cuda.core.system._calls import NvmlObject, call, pair
-from cuda.core.system._nvml import Field, Reading, Record, Records, Setting, embedded_items
+from cuda.core.system._calls import NvmlObject, call, code_of, pair
+from cuda.core.system._nvml import Field, Item, Reading, Record, Records, Setting, embedded_items
 from cuda.core.system.typing import (
     CoolerControl,
     CoolerTarget,
@@ -16,6 +18,7 @@ from cuda.core.system.typing import (
 
 GPU_DIE_SENSOR = 0
 MAX_SENSORS = 3
+LAST_DEPRECATED, DEPRECATED_FROM = TemperatureThresholds.GPU_MAX._code, DeviceArch.ADA.value
 
 
 class FanInfo(NvmlObject):
@@ -29,11 +32,11 @@ class FanInfo(NvmlObject):
     @property
     def min_max_speed(self) -> tuple[int, int]:
         """The percentages between which `speed` can be set."""
-        return pair(call("device_get_min_max_fan_speed", self._key[0]))
+        return pair(call("device_get_min_max_fan_speed", self._handle))
 
     def set_default_speed(self) -> None:
         """Hand the fan back to automatic control. Needs root."""
-        self._call("set_default_fan_speed_v2")
+        self._call("device_set_default_fan_speed_v2")
 
 
 class CoolerInfo(Record):
@@ -43,7 +46,7 @@ class CoolerInfo(Record):
     target = Field(CoolerTarget._unpack, "target", "What it cools.")
 
 
-class ThermalSensor(Record):
+class ThermalSensor(Item):
     """One thermal sensor. Temperatures are in degrees Celsius."""
 
     controller = Field(ThermalController._decode, "controller", "The chip that reads it.")
@@ -56,6 +59,10 @@ class ThermalSensor(Record):
 class ThermalSettings(Records[ThermalSensor]):
     """The sensors that `Temperature.get_thermal_settings` found."""
 
+    def _unpack(self, structure: Any) -> Iterable[ThermalSensor]:
+        count = min(structure.count, MAX_SENSORS)
+        return map(ThermalSensor, embedded_items(structure, "sensor", count, itemsize=20))
+
 
 class Temperature(NvmlObject):
     """A device's temperatures, in degrees Celsius."""
@@ -64,22 +71,21 @@ class Temperature(NvmlObject):
 
     def get_sensor(self) -> int:
         """The temperature of the GPU die."""
-        return int(self._call("get_temperature_v", GPU_DIE_SENSOR))
+        degrees: int = self._call("device_get_temperature_v", GPU_DIE_SENSOR)
+        return degrees
 
     def get_threshold(self, threshold_type: TemperatureThresholds | str) -> int:
         """A threshold. From Ada on, NVML deprecates the shutdown, slowdown and maximum ones, and this warns."""
-        code = TemperatureThresholds._encode(threshold_type)
-        if code <= TemperatureThresholds.GPU_MAX._code and self._call("get_architecture") >= DeviceArch.ADA:
+        code = code_of(TemperatureThresholds, threshold_type)
+        if code <= LAST_DEPRECATED and self._call("device_get_architecture") >= DEPRECATED_FROM:
             warnings.warn(
                 f"NVML deprecates the {threshold_type} threshold from Ada on. "
                 "Pass a FieldId.DEV_TEMPERATURE_* to Device.get_field_values instead.",
                 DeprecationWarning,
                 stacklevel=2,
             )
-        return int(self._call("get_temperature_threshold", code))
+        return int(self._call("device_get_temperature_threshold", code))
 
     def get_thermal_settings(self, sensor_index: ThermalTarget | str) -> ThermalSettings:
         """Read thermal sensors; "all" reads every one."""
-        settings = self._call("get_thermal_settings", ThermalTarget._encode(sensor_index))
-        sensors = embedded_items(settings, "sensor", count=min(settings.count, MAX_SENSORS), itemsize=20)
-        return ThermalSettings(map(ThermalSensor, sensors))
+        return ThermalSettings(self._call("device_get_thermal_settings", code_of(ThermalTarget, sensor_index)))
