@@ -1,13 +1,16 @@
 """Contexts."""
 
+cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._driver.runtime cimport binding, check
+from cuda.core._driver.runtime cimport binding, check, require_driver
 from cuda.core._lifetime.handles cimport (
     ContextScope, current_context, device_context, drain, may_call_driver, primary_context,
 )
 
 from cuda.core._support import upward
+
+cdef cu.CUdevResource BLANK  # C sets a global to zeros.
 
 
 cdef class Context(Handle):
@@ -35,7 +38,9 @@ cdef class Context(Handle):
     @property
     def resources(self) -> DeviceResources:
         """The multiprocessors and work queues that this context may use."""
-        return upward.green.context_resources(self)
+        cdef DeviceResources resources = DeviceResources.__new__(DeviceResources)
+        resources.device_id, resources.context = self.device_id, self.pin()
+        return resources
 
     def create_stream(self, options: StreamOptions | dict[str, Any] | None = None) -> Stream:
         """Create a stream whose work runs in this green context."""
@@ -54,6 +59,45 @@ cdef class Context(Handle):
 
     def __repr__(self) -> str:
         return f"<Context handle={0 if self.closed else self.address:#x} device={self.device_id}>"
+
+
+cdef class DeviceResources:
+    """What a device has, or what a context was given. Each read of an attribute gives a new object."""
+
+    cdef ContextRef context
+    cdef int device_id
+    cdef object __weakref__
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise RuntimeError("DeviceResources objects are not constructed directly: use Device.resources.")
+
+    cdef bytes query(self, cu.CUdevResourceType kind):
+        cdef cu.CUdevResource resource = BLANK
+        cdef ContextBox* context = self.context.get()
+        if context == NULL:
+            check(driver.cuDeviceGetDevResource(self.device_id, &resource, kind), "Device.resources")
+        elif context.green != NULL:
+            check(driver.cuGreenCtxGetDevResource(context.green, &resource, kind), "Context.resources")
+        else:
+            check(driver.cuCtxGetDevResource(context.handle, &resource, kind), "Context.resources")
+        return (<char*>&resource)[:sizeof(resource)]
+
+    @property
+    def sm(self) -> SMResource:
+        """The multiprocessors."""
+        return upward.green.multiprocessors(self.query(cu.CU_DEV_RESOURCE_TYPE_SM), self.device_id)
+
+    @property
+    def workqueue(self) -> WorkqueueResource:
+        """The work queues' settings. They need a driver for CUDA 13.1."""
+        require_driver(13010, "A work queue resource")
+        return upward.green.workqueue(self.query(cu.CU_DEV_RESOURCE_TYPE_WORKQUEUE_CONFIG), self.device_id)
+
+
+def device_resources(device_id: int) -> DeviceResources:
+    cdef DeviceResources resources = DeviceResources.__new__(DeviceResources)
+    resources.device_id = device_id
+    return resources
 
 
 cdef Context wrap_context(ContextRef box):

@@ -23,6 +23,7 @@ import sys
 from _thread import _local
 
 from cuda.core._driver.errors import CUDAError
+from cuda.core._execution.context import device_resources
 from cuda.core._support import upward
 from cuda.core._support.lazy import LazyModule, publish
 
@@ -58,6 +59,7 @@ cdef object read_property(AttributeOwner owner, int code):
 @cython.final
 cdef class ThreadState:
     cdef dict devices
+    cdef tuple all_devices
     cdef Context context  # As it was given to `set_current`.
 
 
@@ -67,7 +69,7 @@ cdef inline ThreadState thread_state():
         return <ThreadState>this_thread.state
     except AttributeError:
         state = this_thread.state = ThreadState()
-        state.devices = {}
+        state.devices, state.all_devices = {}, ()
         return state
 
 
@@ -77,9 +79,9 @@ cdef object device_at(object cls, object device_id):
         count = device_count()
         if not 0 <= device_id < count:
             raise ValueError(f"There is no device {device_id}: device_id must be from 0 to {count - 1}.")
-        device = devices[device_id] = object.__new__(cls)
-        device._id, device._uuid = device_id, (None, None)
-        device._memory_resource = device._properties = device._compute_capability = device._resources = None
+        device = devices[device_id] = BaseDevice.__new__(cls)
+        device._id = (<BaseDevice>device).ordinal = device_id
+        device._properties = device._compute_capability = device._resources = None
     return device
 
 
@@ -88,7 +90,48 @@ cdef bint may_have_unseen_work() except -1:
     return any_shared_stream.load() or "torch" in modules or "cupy" in modules or "jax" in modules or "numba" in modules
 
 
-class Device:
+cdef str text_of(cu.CUuuid* uuid):
+    digits = (<char*>uuid)[:sizeof(cu.CUuuid)].hex()
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+
+
+cdef class BaseDevice:
+    """The attributes of `Device` that cost less than Python's own `property` does."""
+
+    cdef int ordinal
+    cdef object resource
+    cdef cu.CUuuid known_uuid
+    cdef str uuid_text
+
+    @property
+    def uuid(self) -> str:
+        """The UUID, as nvidia-smi shows it but without a prefix. A MIG instance has its own."""
+        cdef cu.CUuuid uuid
+        check(driver.cuDeviceGetUuid(&uuid, self.ordinal), "Device.uuid")
+        with cython.critical_section(self):
+            # A checkpoint can be restored on another GPU.
+            if self.uuid_text is None or memcmp(&self.known_uuid, &uuid, sizeof(uuid)):
+                self.uuid_text, self.known_uuid = text_of(&uuid), uuid
+            return self.uuid_text
+
+    @property
+    def memory_resource(self) -> MemoryResource:
+        """Where `allocate` takes memory from: the device's pool, unless another resource has been assigned."""
+        with cython.critical_section(self):
+            resource = self.resource
+        if resource is None:
+            resource = self.memory_resource = upward.pool.default_resource(self)
+        return resource
+
+    @memory_resource.setter
+    def memory_resource(self, mr: MemoryResource) -> None:
+        if mr is None or mr is not self.resource:
+            upward.pool.checked_resource(mr)
+            with cython.critical_section(self):
+                self.resource = mr
+
+
+class Device(BaseDevice):
     """A GPU, and the starting point for its streams, events and memory.
 
     `Device(i)` is the same object each time on one thread. `Device()` is the device of the current context, or
@@ -105,7 +148,7 @@ class Device:
         0
     """
 
-    __slots__ = ("__weakref__", "_compute_capability", "_id", "_memory_resource", "_properties", "_resources", "_uuid")
+    __slots__ = ("__weakref__", "_compute_capability", "_id", "_properties", "_resources")
 
     def __new__(cls, device_id: Device | int | None = None) -> Device:
         if device_id is None:
@@ -121,7 +164,11 @@ class Device:
     @classmethod
     def get_all_devices(cls) -> tuple[Device, ...]:
         """Every GPU that this process can use."""
-        return tuple([device_at(cls, device_id) for device_id in range(device_count())])
+        cdef ThreadState state = thread_state()
+        cdef int count = device_count()
+        if len(state.all_devices) != count:
+            state.all_devices = tuple([device_at(cls, device_id) for device_id in range(count)])
+        return state.all_devices
 
     @property
     def device_id(self) -> int:
@@ -134,19 +181,6 @@ class Device:
         cdef char[256] name
         check(driver.cuDeviceGetName(name, sizeof(name), self._id), "Device.name")
         return (<char*>name).decode()
-
-    @property
-    def uuid(self) -> str:
-        """The UUID, as nvidia-smi shows it but without a prefix. A MIG instance has its own."""
-        cdef cu.CUuuid uuid
-        check(driver.cuDeviceGetUuid(&uuid, self._id), "Device.uuid")
-        raw, text = self._uuid
-        if raw is None or memcmp(<char*>raw, &uuid, sizeof(uuid)):  # A checkpoint can be restored on another GPU.
-            raw = (<char*>&uuid)[:sizeof(uuid)]
-            digits = raw.hex()
-            text = f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
-            self._uuid = raw, text
-        return text
 
     @property
     def pci_bus_id(self) -> str:
@@ -322,17 +356,6 @@ class Device:
         cdef ContextRef context = context_on(self._id, "Device.create_event")
         return new_event(context, options)
 
-    @property
-    def memory_resource(self) -> MemoryResource:
-        """Where `allocate` takes memory from: the device's pool, unless another resource has been assigned."""
-        if self._memory_resource is None:
-            self._memory_resource = upward.pool.default_resource(self)
-        return self._memory_resource
-
-    @memory_resource.setter
-    def memory_resource(self, mr: MemoryResource) -> None:
-        self._memory_resource = mr if mr is self._memory_resource is not None else upward.pool.checked_resource(mr)
-
     def allocate(self, size: int, *, stream: IsStreamType) -> Buffer:
         """Allocate uninitialised memory from `memory_resource`.
 
@@ -351,8 +374,7 @@ class Device:
             ...     buffer.size
             1024
         """
-        resource = self._memory_resource
-        return (self.memory_resource if resource is None else resource).allocate(size, stream=stream)
+        return self.memory_resource.allocate(size, stream=stream)
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike, *, stream: IsStreamType) -> DeviceArray:
         """Allocate a C-order array on this device, without initialising it.
@@ -400,7 +422,7 @@ class Device:
     def resources(self) -> DeviceResources:
         """The device's multiprocessors and work queues, to divide among green contexts."""
         if (known := self._resources) is None:
-            known = self._resources = upward.green.device_resources(self._id)
+            known = self._resources = device_resources(self._id)
         return known
 
     def create_context(self, options: ContextOptions | dict[str, Any] | None = None) -> Context:
@@ -435,7 +457,7 @@ class Device:
 
     def to_system_device(self) -> SystemDevice:
         """The same GPU as NVML sees it."""
-        return upward._device.Device(uuid=self.uuid)
+        return upward._device.Device._from_uuid(self.uuid)
 
     def __int__(self) -> int:
         return self._id

@@ -1,5 +1,6 @@
 """Green contexts, and the parts of a device that they are made from."""
 
+cimport cython
 from libcpp.vector cimport vector
 
 cimport cuda_h as cu
@@ -14,15 +15,54 @@ from collections.abc import Sequence
 from math import gcd
 
 from cuda.core._driver.errors import CUDAError
-from cuda.core._driver.runtime import driver_version
 from cuda.core._execution.device import Device
-from cuda.core._execution.green_options import ContextOptions, SMResourceOptions, WorkqueueResourceOptions, groups_of
+from cuda.core._execution.green_options import ContextOptions, SMResourceOptions, WorkqueueResourceOptions
 from cuda.core._support.enums import WorkqueueSharingScopeType
 from cuda.core._support.options import as_options
-from cuda.core._support.values import rechecked
+from cuda.core._support.values import as_integer, rechecked
+
+cdef extern from "_driver/driver.hpp":
+    int driver_version "cuda_core::driver_version"()  # Whatever has resources has loaded the driver.
 
 cdef list SCOPES = list(WorkqueueSharingScopeType)  # In the order of CUdevWorkqueueConfigScope.
 cdef cu.CUdevResource BLANK  # C sets a global to zeros.
+
+
+@cython.final
+cdef class Group:
+    """One group of a split. Zero leaves a number to the driver."""
+
+    cdef unsigned int size, coscheduled, preferred
+    cdef bint backfill
+
+
+cdef Group new_group(unsigned int size, unsigned int coscheduled, unsigned int preferred, bint backfill):
+    cdef Group group = Group.__new__(Group)
+    group.size, group.coscheduled, group.preferred, group.backfill = size, coscheduled, preferred, backfill
+    return group
+
+
+cdef list groups_of(object options):
+    usual = options.coscheduled_sm_count is options.preferred_coscheduled_sm_count is None and options.backfill is False
+    if usual and type(options.count) is int:
+        return [new_group(as_integer("count", options.count, 0), 0, 0, False)]
+    length = len(options.count) if isinstance(options.count, Sequence) else 1
+    if not length:
+        raise ValueError("count is empty, but a split makes at least one group.")
+    numbers = [
+        [0 if value is None else as_integer(name, value, 0) for value in column(options, name, length)]
+        for name in ("count", "coscheduled_sm_count", "preferred_coscheduled_sm_count")
+    ]
+    return [new_group(row[0], row[1], row[2], row[3]) for row in zip(*numbers, column(options, "backfill", length))]
+
+
+cdef object column(object options, str name, Py_ssize_t length):
+    values = getattr(options, name)
+    if not isinstance(values, Sequence):
+        return [values] * length
+    if len(values) != length or not isinstance(options.count, Sequence):
+        raise ValueError(f"{name} is {values}, which does not match count={options.count} group for group.")
+    return values
 
 
 cdef class DevicePart:
@@ -79,6 +119,7 @@ cdef class SMResource(DevicePart):
         cdef vector[cu.CU_DEV_SM_RESOURCE_GROUP_PARAMS] wanted
         cdef vector[cu.CUdevResource] made
         cdef size_t index, count = len(groups)
+        cdef Group group
         wanted.resize(count)
         made.resize(count + 1)
         for index, group in enumerate(groups):
@@ -107,14 +148,15 @@ cdef class SMResource(DevicePart):
         cdef vector[cu.CUdevResource] made
         cdef cu.CUdevResource remainder = BLANK
         cdef unsigned int flags = 0, piece, count
+        cdef Group group
         step = self.coscheduled_alignment
         for group in groups:
             if group.coscheduled not in (0, 2, step) or group.preferred not in (0, group.coscheduled or step):
                 require_driver(13010, f"Co-scheduling other than 2 or {step} SMs")
         least = self.min_partition_size
-        if all([group.coscheduled == 2 < step or group.backfill for group in groups]):
+        if all([(<Group>each).coscheduled == 2 < step or (<Group>each).backfill for each in groups]):
             flags, step, least = cu.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING, 2, 2
-        sizes = [group.size or least for group in groups]
+        sizes = [(<Group>each).size or least for each in groups]
         if len(set(sizes)) > 1:
             sizes = [max(least, (size + step - 1) // step * step) for size in sizes]
         if sum(sizes) > self.sm_count:
@@ -142,7 +184,7 @@ cdef class SMResource(DevicePart):
 
     cdef str rules(self, list groups):
         return (
-            f"Groups of {[group.size or None for group in groups]} were asked of {self.sm_count} SMs. Without "
+            f"Groups of {[(<Group>group).size or None for group in groups]} were asked of {self.sm_count} SMs. Without "
             f"backfill, each needs at least {self.min_partition_size} in multiples of {self.coscheduled_alignment}, "
             "and some SMs can only go to the remainder. A group or a remainder must become a context to be split again."
         )
@@ -156,7 +198,10 @@ cdef SMResource sm_resource(cu.CUdevResource* parts, size_t count, int device_id
     resource.parts.assign(parts, parts + count)
     resource.device_id, resource.sm_count = device_id, parts.sm.smCount * count
     # Drivers before 13.0 report 0 for these two, as does an even split, so we fall back on the documented values.
-    cdef int major = Device(device_id).compute_capability[0]
+    cdef int major = 0
+    if not (parts.sm.minSmPartitionSize and parts.sm.smCoscheduledAlignment):
+        check(driver.cuDeviceGetAttribute(&major, cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device_id),
+              "Reading a device property")
     resource.min_partition_size = parts.sm.minSmPartitionSize or (8 if major >= 9 else 4 if major == 8 else 2)
     resource.coscheduled_alignment = parts.sm.smCoscheduledAlignment or (8 if major >= 9 else 2)
     resource.flags = parts.sm.flags if driver_version() >= 13010 else 0
@@ -193,53 +238,15 @@ cdef class WorkqueueResource(DevicePart):
         return Device(self.device_id)
 
 
-cdef class DeviceResources:
-    """What a device has, or what a context was given. Each read of an attribute gives a new object."""
-
-    cdef ContextRef context
-    cdef int device_id
-    cdef object __weakref__
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        raise RuntimeError("DeviceResources objects are not constructed directly: use Device.resources.")
-
-    cdef cu.CUdevResource query(self, cu.CUdevResourceType kind) except *:
-        cdef cu.CUdevResource resource = BLANK
-        cdef ContextBox* context = self.context.get()
-        if context == NULL:
-            check(driver.cuDeviceGetDevResource(self.device_id, &resource, kind), "Device.resources")
-        elif context.green != NULL:
-            check(driver.cuGreenCtxGetDevResource(context.green, &resource, kind), "Context.resources")
-        else:
-            check(driver.cuCtxGetDevResource(context.handle, &resource, kind), "Context.resources")
-        return resource
-
-    @property
-    def sm(self) -> SMResource:
-        """The multiprocessors."""
-        cdef cu.CUdevResource resource = self.query(cu.CU_DEV_RESOURCE_TYPE_SM)
-        return sm_resource(&resource, 1, self.device_id)
-
-    @property
-    def workqueue(self) -> WorkqueueResource:
-        """The work queues' settings. They need a driver for CUDA 13.1."""
-        require_driver(13010, "A work queue resource")
-        cdef WorkqueueResource resource = WorkqueueResource.__new__(WorkqueueResource)
-        resource.parts[0] = self.query(cu.CU_DEV_RESOURCE_TYPE_WORKQUEUE_CONFIG)
-        resource.device_id = self.device_id
-        return resource
+# `DeviceResources` hands these two the bytes of the `CUdevResource` that the driver gave it.
+def multiprocessors(bytes found not None, int device_id, /) -> SMResource:
+    return sm_resource(<cu.CUdevResource*><char*>found, 1, device_id)
 
 
-def device_resources(device_id: int) -> DeviceResources:
-    cdef DeviceResources resources = DeviceResources.__new__(DeviceResources)
-    resources.device_id = device_id
-    return resources
-
-
-def context_resources(Context context not None) -> DeviceResources:
-    cdef DeviceResources resources = device_resources(context.device_id)
-    resources.context = context.pin()
-    return resources
+def workqueue(bytes found not None, int device_id, /) -> WorkqueueResource:
+    cdef WorkqueueResource resource = WorkqueueResource.__new__(WorkqueueResource)
+    resource.parts[0], resource.device_id = (<cu.CUdevResource*><char*>found)[0], device_id
+    return resource
 
 
 def create_stream(Context context not None, options: object) -> Stream:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 from cuda.core._support.construction import quickly_constructed
 from cuda.core._support.enums import WorkqueueSharingScopeType
@@ -61,38 +61,6 @@ class WorkqueueResourceOptions:
             self.sharing_scope = as_member("sharing_scope", WorkqueueSharingScopeType, self.sharing_scope)
         if self.concurrency_limit is not None:
             self.concurrency_limit = as_integer("concurrency_limit", self.concurrency_limit, 1)
-
-
-class Group(NamedTuple):
-    """One group of a split, in the order of `SMResourceOptions`. Zero leaves a number to the driver."""
-
-    size: int
-    coscheduled: int
-    preferred: int
-    backfill: bool
-
-
-def groups_of(options: SMResourceOptions) -> list[Group]:
-    usual = options.coscheduled_sm_count is options.preferred_coscheduled_sm_count is None and options.backfill is False
-    if usual and type(options.count) is int:
-        return [Group(as_integer("count", options.count, 0), 0, 0, False)]
-    length = len(options.count) if isinstance(options.count, Sequence) else 1
-    if not length:
-        raise ValueError("count is empty, but a split makes at least one group.")
-
-    def column(name: str) -> Sequence[Any]:
-        values = getattr(options, name)
-        if not isinstance(values, Sequence):
-            return [values] * length
-        if len(values) != length or not isinstance(options.count, Sequence):
-            raise ValueError(f"{name} is {values}, which does not match count={options.count} group for group.")
-        return values
-
-    def numbers(name: str) -> list[int]:
-        return [0 if value is None else as_integer(name, value, 0) for value in column(name)]
-
-    counts = numbers("count"), numbers("coscheduled_sm_count"), numbers("preferred_coscheduled_sm_count")
-    return list(map(Group, *counts, map(bool, column("backfill"))))
 
 
 publish(ContextOptions, SMResourceOptions, WorkqueueResourceOptions)
