@@ -427,3 +427,28 @@ def test_ptx_from_elsewhere_gives_only_what_it_proves():
 def test_back_references_are_spelt_out():
     parameters = mangling.demangle("_Z1k1PIiiES_IS0_S0_ES_IS1_S1_E").parameters
     assert [each.spelling.count("int") for each in parameters] == [2, 4, 8]
+
+
+BUILT_IN = "bool, char, signed char, unsigned short, int, unsigned, long, unsigned long long, float, double, size_t"
+
+
+def test_built_in_types_are_learnt_without_measuring_them(compiles, monkeypatch):
+    from cuda.core._compiler.probing import type_learning
+
+    forms = ["{}", "{}*", "const {}* __restrict__", "volatile {}*", "const {}* const*"]
+    lists = [", ".join(map(form.format, BUILT_IN.split(", ") + ["void"] * ("*" in form))) for form in forms]
+    source = "".join(f'extern "C" __global__ void k{n}({each}) {{}}\n' for n, each in enumerate([*lists, "void"]))
+    with monkeypatch.context() as patch:
+        patch.delattr(type_learning, "Probe")
+        unmeasured = program(source, no_cache=True).compile()
+    monkeypatch.setattr(type_learning, "ShortProbe", lambda guesses: type_learning.Probe([], guesses))
+    measured = program(source, no_cache=True).compile()
+    assert len(compiles) == 2
+    assert all(known.answer for known in measured._kernel_facts().values())
+    assert unmeasured.code == measured.code
+
+
+def test_a_type_that_only_looks_built_in_is_measured():
+    source = 'struct Point { float x, y, z; };\n#define int Point\nextern "C" __global__ void k(int* points) {}'
+    (points,) = program(source).compile()._kernel_facts()["k"].answer.parameters
+    assert (points.spelling, points.scalar, points.lanes, points.pointee_size) == ("Point*", "float32", 3, 12)

@@ -21,6 +21,8 @@ _C_BLOCK = re.compile(r'\s*+extern\s*+"C"\s*+\{')
 # Static kernels are not guessed, because naming one would silence the warning that it is unused. Any word but these
 # could be a macro for `static`.
 _PLAIN_WORDS = frozenset({"extern", "C", "__global__", "void"})
+_BUILT_IN = r"const|volatile|__restrict__|void|bool|char|short|int|long|float|double|(?:un)?signed|size_t|u?int\d+_t"
+_BUILT_IN_PARAMETERS = re.compile(rf"(?:\s*+(?:(?:{_BUILT_IN})\b[\s*]*+)++\w*+\s*+,?)*+\s*+\)")
 
 
 class Guess(NamedTuple):
@@ -35,11 +37,15 @@ class Guess(NamedTuple):
 
 
 class Guesses(NamedTuple):
-    """`is_complete` says that the text can hold no other kernel, except for instances that name expressions ask for."""
+    """`is_complete` says that the text can hold no other kernel, except for instances that name expressions ask for.
+
+    `look_built_in` says that the parameters of `kernels` read like built-in types and pointers to them.
+    """
 
     kernels: list[Guess]
     is_complete: bool
     templates: tuple[Guess, ...] = ()
+    look_built_in: bool = False
 
 
 def guess_kernels(source: str) -> Guesses:
@@ -50,7 +56,7 @@ def guess_kernels(source: str) -> Guesses:
     code = source_text.COMMENT_OR_LITERAL.sub(lambda found: found[0] if found[0] == '"C"' else "0", text)
     blocks: list[tuple[str, str] | str] = []  # Each is a namespace, "C" or "other".
     declared: list[tuple[Guess, bool]] = []  # Each guess, and whether it is a definition that could be an overload.
-    templates, refused = [], set()
+    templates, refused, with_other_types = [], set(), set()
     for statement in re.split(r"(?<=[;{}])", _ATTRIBUTE.sub(" ", _DIRECTIVE.sub("", code))):
         if kernel := _KERNEL.search(statement):
             words = set(re.findall(r"\w+", statement[: kernel.start(1)]))
@@ -61,6 +67,8 @@ def guess_kernels(source: str) -> Guesses:
                 declared.append((guess, statement.endswith("{") and "C" not in words and "C" not in blocks))
                 if "static" in words or not (words <= _PLAIN_WORDS or "C" in words):
                     refused.add(guess)
+                if not _BUILT_IN_PARAMETERS.match(statement, kernel.end()):
+                    with_other_types.add(guess)
         if statement.endswith("{"):
             namespace = _NAMESPACE.fullmatch(statement)
             blocks.append((namespace[1], namespace[2]) if namespace else "C" if _C_BLOCK.match(statement) else "other")
@@ -73,4 +81,5 @@ def guess_kernels(source: str) -> Guesses:
     kernels = [guess for guess, _ in declared if guess not in refused]
     uses = Counter(re.findall(r"\w+", text)) if templates else Counter()
     is_complete = marks == len(kernels) + sum(uses[name] == 1 for name in names)
-    return Guesses(list(dict.fromkeys(kernels)), is_complete, tuple(dict.fromkeys(templates)))
+    look_built_in = with_other_types.isdisjoint(kernels)
+    return Guesses(list(dict.fromkeys(kernels)), is_complete, tuple(dict.fromkeys(templates)), look_built_in)

@@ -6,7 +6,7 @@ run, which only parses.
 """
 
 import re
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from cuda.core._cache import dependencies
@@ -19,7 +19,7 @@ from cuda.core._compiler.backends.nvrtc_job import OLD_DIALECT, USES_FILES
 from cuda.core._compiler.backends.nvrtc_session import Session
 from cuda.core._compiler.headers.includes import Scan
 from cuda.core._compiler.probing import kernel_scan, type_probe
-from cuda.core._compiler.probing.type_probe import Probe, Question
+from cuda.core._compiler.probing.type_probe import Probe, Question, ShortProbe
 
 MAX_ROUNDS = 12
 
@@ -50,22 +50,31 @@ def run_with_probe(session: Session, names: Sequence[str]) -> tuple[Run, dict[st
 
     Return the run, and the answers by symbol. They are None if the probe could not be used.
     """
-    guesses = kernel_scan.guess_kernels(session.job.source).kernels
-    if not names and not guesses:
+    guesses = kernel_scan.guess_kernels(session.job.source)
+    if not names and not guesses.kernels:
         return session.run(names), {}
-    if not session.job.has(USES_FILES) and not session.job.has(OLD_DIALECT):
-        probe = Probe(map(Question, names), guesses)
+    for probe in _probes(session, names, guesses):
         run = session.run(probe.expressions, probe.text)
         # The user must see the log that the source alone gives.
-        if not type_probe.is_mentioned(run.log):
-            if run.status:
-                return run, None
-            answers = dict(probe.answers(run.lowered).values())
+        if type_probe.is_mentioned(run.log):
+            break
+        if run.status:
+            return run, None
+        if (found := probe.answers(run.lowered)) is not None:
+            answers = dict(found.values())
             # Debug information would describe a pointee that only the probe has instantiated.
             if session.job.has(_DEBUG) and any(map(_may_instantiate, answers.values())):
                 run = session.run(names)
             return run, answers
     return session.run(names), None
+
+
+def _probes(session: Session, names: Sequence[str], guesses: kernel_scan.Guesses) -> Iterator[Probe | ShortProbe]:
+    """Yield the probes that the compile itself can carry, the cheapest first."""
+    if not session.job.has(USES_FILES) and not session.job.has(OLD_DIALECT):
+        if guesses.look_built_in and not names:
+            yield ShortProbe(guesses.kernels)
+        yield Probe(map(Question, names), guesses.kernels)
 
 
 def complete(session: Session, run: Run, lowered: Mapping[str, str], answers: dict[str, Answer] | None) -> Facts:

@@ -38,13 +38,14 @@ _SCALARS = {
     "__nv_bfloat16": "__CUDA_BF16_TYPES_EXIST__",
     **dict.fromkeys(("__nv_fp8_e4m3", "__nv_fp8_e5m2"), "__CUDA_FP8_TYPES_EXIST__"),
 }
+# A mangled name tells all about these, as no source can give their names to types of its own.
+_BUILT_IN = {"void", "char", *(name for name, macro in _SCALARS.items() if not macro)}
 _CLASS, _ENUM, _POINTER, _CONST, _ALL_BITS_COUNT, _HAS_FLOATS_OR_GAPS, _HAS_ELEMENTS = 1, 2, 4, 8, 16, 32, 64
 
 # Each $ becomes a prefix that keeps a name clear of the user's macros. The assertion ends any unfinished declaration.
-_TEMPLATES = """static_assert(true, "");
-namespace $ {
+_OPENING = 'static_assert(true, "");\nnamespace $ { template <class> __global__ void $answer(); }\n'
+_TEMPLATES = """namespace $ {
 typedef decltype(sizeof 0) $N;
-template <class> __global__ void $answer();
 template <$N...> struct $numbers;
 template <$N $V> struct $is { enum : $N { $v = $V }; };
 template <class $T> struct $as { typedef $T $t; };
@@ -209,12 +210,13 @@ def _prelude() -> str:
     for index, (name, macro) in enumerate(_SCALARS.items(), 1):
         line = f"template <> struct $index<{name}> : $is<{index}> {{}};\n"
         scalars += f"#ifdef {macro}\n{line}#endif\n" if macro else line
-    text = _prefixed(_TEMPLATES.replace("SCALARS", scalars).replace("MAX_LANES", str(MAX_LANES)))
+    text = _prefixed(_OPENING + _TEMPLATES.replace("SCALARS", scalars).replace("MAX_LANES", str(MAX_LANES)))
     refusal = f"#if {' || '.join(f'defined({word})' for word in KEYWORDS)}\n#error\n#endif\n"
     return f'\n\n#line 1 "{_SCOPE}"\n{refusal}{text}'
 
 
 _PRELUDE = _prelude()
+_SHORT_PRELUDE = f'\n\n#line 1 "{_SCOPE}"\n{_prefixed(_OPENING)}'
 ANSWER_BODY = _prefixed("\nnamespace $ { template <class> __global__ void $answer() {} }\n")
 
 
@@ -277,6 +279,31 @@ class Probe:
         return {question.subject for number, question in enumerate(self.questions) if number in numbers}
 
 
+class ShortProbe:
+    """Asks only for the kernels' types, which is enough if those are built in.
+
+    The compiler takes 8 ms over the templates that measure a type, which is a fifth of a small compile.
+    """
+
+    def __init__(self, guesses: Sequence[Guess]) -> None:
+        self.text = "\n".join([_SHORT_PRELUDE, *map(_decoy, guesses, range(len(guesses)))]) + "\n"
+        subjects = (guess.expression for guess in guesses)
+        self._expressions = {each: f"{_SCOPE}::{_PREFIX}answer<decltype({each})>" for each in subjects}
+        self.expressions = [*self._expressions, *self._expressions.values()]
+
+    def answers(self, lowered: Callable[[str], str]) -> dict[Question, tuple[str, Answer]] | None:
+        """Return what `Probe.answers` would, or None if some type has to be measured after all."""
+        answers = {}
+        for subject, expression in self._expressions.items():
+            if _SCOPE not in (symbol := lowered(subject)):
+                pointers = demangle(lowered(expression)).arguments
+                types = next((each.target.parameters for each in pointers if each.target), None)
+                if types is None or len(rows := list(filter(None, map(_built_in_row, types)))) < len(types):
+                    return None
+                answers[Question(subject)] = symbol, _answer(types, rows, {}, is_partial=False)
+        return answers
+
+
 def is_mentioned(log: str) -> bool:
     """Whether a log has a diagnostic that the probe caused."""
     return _SCOPE in log or "__nv_name_map" in log
@@ -330,10 +357,25 @@ def _read(symbol: str, rows_symbol: str, function_symbol: str) -> Answer:
         types = demangle(symbol).parameters or []
     if is_partial := len(types) != count:  # A type such as a lambda's has no spelling, but it was measured.
         types = [_unspelt(row) for row in rows]
-    parameters = tuple(map(_parameter, types, rows, (entries.get(index, []) for index in range(count))))
+    return _answer(types, rows, entries, is_partial=is_partial)
+
+
+def _answer(types: list[Type], rows: list[_Row], entries: dict[int, list[int]], *, is_partial: bool) -> Answer:
+    parameters = tuple(map(_parameter, types, rows, (entries.get(index, []) for index in range(len(rows)))))
     # The device passes some of the remaining types, such as long double, in fewer bytes than sizeof says.
     sizes = tuple(0 if each.kind == "unknown" else row.size for each, row in zip(parameters, rows, strict=True))
     return Answer(sizes, parameters, is_partial)
+
+
+def _built_in_row(cpp: Type) -> _Row | None:
+    """Return the measures that matter of a built-in type, or of a pointer to one or to a pointer."""
+    item = cpp.target or cpp
+    if item.repeats != 1 or not (item.target or item.bare in _BUILT_IN):
+        return None
+    if (element := element_of(item)) is None:
+        return _Row(8, 0, 0, 0, 0, 0)
+    flags = _ALL_BITS_COUNT if element.kind == "integer" else 0
+    return _Row(8 if cpp.target else element.size, flags, element.size, element.alignment, element.size, 0)
 
 
 def _unspelt(row: _Row) -> Type:
