@@ -1,7 +1,7 @@
 """The bounds check of an ELF file. It is compiled because in Python it takes longer than the driver's loading."""
 
 from libc.stdint cimport uint16_t, uint32_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memchr, memcpy
 
 
 cdef extern from "<elf.h>":
@@ -35,19 +35,7 @@ def check(bytes data not None) -> tuple[int, int]:
     cdef Elf64_Shdr first, section
     cdef uint64_t index
     cdef uint32_t last_name = 0
-    read(data, 0, &header, sizeof(header), "the ELF header")
-    if (
-        header.e_ident[EI_CLASS] != ELFCLASS64
-        or header.e_ident[EI_DATA] != ELFDATA2LSB
-        or header.e_shentsize != sizeof(section)
-        or (header.e_phnum and header.e_phentsize != sizeof(segment))
-    ):
-        raise ValueError("it is not a 64-bit little-endian ELF file")
-    # Numbers too large for the header are kept in section 0.
-    read(data, header.e_shoff, &first, sizeof(first), "the section table")
-    cdef Table table = Table(header.e_shoff, header.e_shnum or first.sh_size)
-    if table.count > (len(data) - table.offset) // sizeof(section):
-        raise truncated(data, table.offset, <object>table.count * sizeof(section), "the section table")
+    cdef Table table = read_table(data, &header, &first)
     if not fits(data, header.e_phoff, header.e_phnum * sizeof(segment)):
         raise truncated(data, header.e_phoff, header.e_phnum * sizeof(segment), "the segment table")
     for index in range(header.e_phnum):
@@ -67,6 +55,43 @@ def check(bytes data not None) -> tuple[int, int]:
     check_names(data, table, first.sh_link if header.e_shstrndx == SHN_XINDEX else header.e_shstrndx, last_name)
     check_symbols(data, table)
     return table.offset, table.count
+
+
+def symbols(bytes data not None) -> tuple[bytes, bytes] | None:
+    """Return the rows of the symbol table of a checked file and the table of their names, if it has one."""
+    cdef Elf64_Ehdr header
+    cdef Elf64_Shdr first, rows, names
+    cdef Table table = read_table(data, &header, &first)
+    cdef uint64_t index
+    for index in range(1, table.count):
+        rows = section_at(data, table, index)
+        if rows.sh_type == SHT_SYMTAB and rows.sh_link < table.count:
+            names = section_at(data, table, rows.sh_link)
+            return contents(data, rows), contents(data, names)
+    return None
+
+
+cdef bytes contents(bytes data, Elf64_Shdr section):
+    if not fits(data, section.sh_offset, section.sh_size):
+        raise truncated(data, section.sh_offset, section.sh_size, "a section")
+    return (<const char*>data + section.sh_offset)[:section.sh_size]
+
+
+cdef Table read_table(bytes data, Elf64_Ehdr* header, Elf64_Shdr* first) except *:
+    """Read the header, and section 0, which keeps the numbers that are too large for the header."""
+    read(data, 0, header, sizeof(Elf64_Ehdr), "the ELF header")
+    if (
+        header.e_ident[EI_CLASS] != ELFCLASS64
+        or header.e_ident[EI_DATA] != ELFDATA2LSB
+        or header.e_shentsize != sizeof(Elf64_Shdr)
+        or (header.e_phnum and header.e_phentsize != sizeof(Elf64_Phdr))
+    ):
+        raise ValueError("it is not a 64-bit little-endian ELF file")
+    read(data, header.e_shoff, first, sizeof(Elf64_Shdr), "the section table")
+    cdef Table table = Table(header.e_shoff, header.e_shnum or first.sh_size)
+    if table.count > (len(data) - table.offset) // sizeof(Elf64_Shdr):
+        raise truncated(data, table.offset, <object>table.count * sizeof(Elf64_Shdr), "the section table")
+    return table
 
 
 cdef int check_symbols(bytes data, Table table) except -1:
@@ -94,14 +119,16 @@ cdef int check_names(bytes data, Table table, uint64_t index, uint32_t last_name
     if index >= table.count or section_at(data, table, index).sh_type != SHT_STRTAB:
         raise ValueError("it is corrupt: a table of names is missing")
     cdef Elf64_Shdr strings = section_at(data, table, index)
-    if data.find(0, strings.sh_offset + last_name, strings.sh_offset + strings.sh_size) < 0:
+    cdef const char* start = <const char*>data + strings.sh_offset
+    if last_name >= strings.sh_size or not memchr(start + last_name, 0, strings.sh_size - last_name):
         raise ValueError("it is corrupt: a name lies outside its table")
     return 0
 
 
-cdef inline Elf64_Shdr section_at(bytes data, Table table, uint64_t index) except *:
+cdef inline Elf64_Shdr section_at(bytes data, Table table, uint64_t index) noexcept:
+    """`index` must be less than `table.count`."""
     cdef Elf64_Shdr section
-    read(data, table.offset + index * sizeof(section), &section, sizeof(section), "the section table")
+    memcpy(&section, <const char*>data + table.offset + index * sizeof(section), sizeof(section))
     return section
 
 

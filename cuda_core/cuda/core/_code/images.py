@@ -20,7 +20,7 @@ _FATBIN_HEADER = struct.Struct("<6xHQ")
 _FATBIN_ENTRY = struct.Struct("<4xIQ")
 _FATBIN_TARGET = struct.Struct("<H26xI8xQ")  # The kind of an entry, its architecture and its flags.
 _NEW_SECTION = struct.Struct("<II16xQQ8xQ8x")  # Name, kind, offset, size and alignment, and no flags.
-_PROGBITS, _SYMTAB = 1, 2
+_PROGBITS = 1
 _FUNCTION, _CUDA_ENTRY, _EXTENDED = 2, 0x10, 0xFFFF
 _FIRST_RESERVED_INDEX = 0xFF00
 
@@ -73,15 +73,14 @@ def kernel_symbols(image: bytes) -> list[str] | None:
         return lists[0] if len({frozenset(each or ()) for each in lists}) == 1 else None
     if not image.startswith(_ELF):
         return list(ptx.parameter_kinds(image)) if ptx.version(image[:65536]) else None
-    sections, symbols, name_bytes = _sections(image), [], 0
-    for table in (section for section in sections if section.kind == _SYMTAB):
-        for name, info, other, section_index in _symbols(image, table):
-            if info & 0xF == _FUNCTION and other & _CUDA_ENTRY and section_index:
-                start = sections[table.link].offset + name
-                symbols.append(source_text.from_c_string(image[start : image.index(0, start)]))
-                # Names may share their bytes, so a small file could yield an enormous list.
-                if (name_bytes := name_bytes + len(symbols[-1])) > len(image):
-                    raise ValueError("it is corrupt: its kernels' names are longer than the file")
+    elf.check(image)
+    (rows, names), symbols, name_bytes = elf.symbols(image) or (b"", b""), [], 0
+    for start, info, other, section_index in _SYMBOL.iter_unpack(rows):
+        if info & 0xF == _FUNCTION and other & _CUDA_ENTRY and section_index:
+            symbols.append(source_text.from_c_string(names[start : names.index(0, start)]))
+            # Names may share their bytes, so a small file could yield an enormous list.
+            if (name_bytes := name_bytes + len(symbols[-1])) > len(image):
+                raise ValueError("it is corrupt: its kernels' names are longer than the file")
     return symbols
 
 
@@ -163,10 +162,6 @@ def _sections(data: bytes) -> list[_Section]:
     """Return the sections of an ELF file, after checking that everything it points to lies inside it."""
     start, count = elf.check(data)
     return list(map(_Section._make, _SECTION.iter_unpack(data[start : start + count * _SECTION.size])))
-
-
-def _symbols(data: bytes, table: _Section) -> Iterator[tuple[int, ...]]:
-    return _SYMBOL.iter_unpack(data[table.offset : table.offset + table.size])
 
 
 def parts(data: bytes) -> Iterator[bytes]:

@@ -18,6 +18,8 @@ from cuda.core._driver.runtime cimport binding, check, driver_error, skip_driver
 from cuda.core._execution.context cimport any_context
 from cuda.core._memory.buffer cimport Buffer, wrap_buffer
 
+from cuda.core._code import elf
+
 
 cdef extern from "_code/library.hpp" namespace "cuda_core" nogil:
     cdef cppclass LibraryBox(Resource):
@@ -37,6 +39,15 @@ cdef bint mentions(bytes image, const char* word) except -1:
     return memmem(<const char*>image, len(image), word, strlen(word)) != NULL
 
 
+cdef bint may_print(bytes image) except -1:
+    if image.startswith(b"\x7fELF"):
+        if (symbols := elf.symbols(image)) is not None:
+            image = symbols[1]  # Only the names need be searched, as a cubin calls these functions by symbol.
+    elif b".version" not in image[:4096]:  # A fatbin may be compressed.
+        return True
+    return mentions(image, "vprintf") or mentions(image, "__assertfail")
+
+
 cdef class Library:
     """A cubin, fatbin or PTX image, loaded for every context. Its bounds must have been checked."""
 
@@ -45,8 +56,7 @@ cdef class Library:
     cdef dict plans  # By the names that have found them, and by their handles.
 
     def __cinit__(self, bytes image not None):
-        is_plain = image.startswith(b"\x7fELF") or b".version" in image[:4096]  # A fatbin may be compressed.
-        self.plans, self.may_print = {}, not is_plain or mentions(image, "vprintf") or mentions(image, "__assertfail")
+        self.plans, self.may_print = {}, may_print(image)
         self.box.reset(new LibraryBox(not image.startswith(b"\x7fELF")))
         self.found(self.box.get().load(<const char*>image, len(image)), "Loading device code")
 
