@@ -275,6 +275,19 @@ class TestFailure:
         assert not body.is_building
         assert_works(device, stream)
 
+    def test_what_a_node_has_reported_goes_with_a_failed_graph(self, device):
+        builder = device.create_graph_builder().begin_building()
+        launch(builder, ONE, kernel("nothing"))
+        body = builder.if_then(builder.create_condition())
+        nodes = {type(node).__name__: node for node in builder.end_building().graph_definition.nodes()}
+        reads = [lambda: nodes["KernelNode"].grid, lambda: nodes["KernelNode"].kernel, lambda: nodes["IfNode"].then]
+        assert all(reading() for reading in reads)
+        with pytest.raises(ZeroDivisionError), body.begin_building():
+            raise ZeroDivisionError
+        for reading in reads:
+            with pytest.raises(RuntimeError, match="no longer valid"):
+                reading()
+
     def test_a_graph_is_not_completed_while_a_body_captures(self, device):
         builder = device.create_graph_builder().begin_building()
         body = builder.if_then(builder.create_condition(1)).begin_building()

@@ -131,6 +131,41 @@ def test_replaced_callbacks_outlast_queued_launches_only(stream):
     assert log == ["a", "b", "e", "d"]
 
 
+@pytest.mark.fake
+@pytest.mark.parametrize("kind", ["launch", "memset", "memcpy", "embed"])
+def test_an_export_waits_for_a_graph_whose_node_was_given_the_buffer(device, stream, fake, kind):
+    old, new, other, add = *(zeros(device, stream) for _ in range(3)), kernel("add")
+    arguments = {
+        "launch": lambda buffer: {"config": ONE, "kernel": add, "args": (buffer, 1)},
+        "memset": lambda buffer: {"dst": buffer, "value": 1, "width": 4},
+        "memcpy": lambda buffer: {"dst": other, "src": buffer, "size": 4},
+        "embed": lambda buffer: {"child": WAYS["memset"](device, buffer)},
+    }[kind]
+    definition, runner, consumer = GraphDefinition(), device.create_stream(), device.create_stream()
+    node = definition.launch(ONE, add, old, 1) if kind == "launch" else getattr(definition, kind)(**arguments(old))
+    graph = definition.instantiate()
+    for buffer, must_wait in [(old, False), (new, True)]:
+        graph[node].update(**arguments(buffer))
+        with fake.held(runner):
+            graph.launch(runner)
+            new.__dlpack__(stream=int(consumer.handle))
+            assert consumer.record().is_done != must_wait
+        device.sync()
+
+
+@pytest.mark.fake
+def test_an_executable_keeps_the_event_of_an_update(device, fake):
+    node, event = GraphDefinition().record(device.create_event()), device.create_event()
+    graph, handle = node.graph.instantiate(), event.handle
+    graph[node].update(event)
+    event.close()
+    fake.settle()
+    assert fake.is_live(handle)
+    graph.close()
+    fake.settle()
+    assert not fake.is_live(handle)
+
+
 def test_a_definition_lets_go_of_an_updated_or_destroyed_node(device, stream):
     (a, first), (b, second) = (owned(zeros(device, stream)) for _ in range(2))
     first, second = weakref.ref(first), weakref.ref(second)
@@ -273,6 +308,24 @@ def test_closing_a_builder_under_a_call_that_waits_for_a_graph_raises_there():
         print(call.exception())
     """)
     assert "closed" in result.stdout
+
+
+def test_threads_take_turns_with_a_graph():
+    graph, inside, most = GraphDefinition(), [], []
+
+    def new_nodes():  # It runs during the turn, and takes it again.
+        inside.append(None)
+        yield graph.empty()
+        most.append(len(inside))
+        inside.pop()
+
+    def edit(node):
+        for _ in range(100):
+            node.pred = new_nodes()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(edit, [graph.empty() for _ in range(4)]))
+    assert (most, len(graph.nodes()), len(graph.edges())) == ([1] * 400, 404, 4)
 
 
 def test_a_signal_interrupts_the_wait_for_a_graph_that_another_thread_is_using():

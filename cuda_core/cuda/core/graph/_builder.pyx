@@ -64,15 +64,15 @@ cdef class GraphBuilder(StreamHolder):
             "GraphBuilder objects are not constructed directly: use create_graph_builder() of a Device or a Stream."
         )
 
+    @cython.final
     cdef Stream held_stream(self):
         with cython.critical_section(self):
-            stream = self.own_stream
-        if stream is None:
-            raise RuntimeError(
-                "This GraphBuilder has been closed, and cannot be used any more. `with builder:` closes it; "
-                "to capture, write `with builder.begin_building():`."
-            )
-        return stream
+            if self.own_stream is not None:
+                return self.own_stream
+        raise RuntimeError(
+            "This GraphBuilder has been closed, and cannot be used any more. `with builder:` closes it; "
+            "to capture, write `with builder.begin_building():`."
+        )
 
     cdef GraphState held_state(self):
         """None until a capture begins. Keep the result, as another thread may close the builder."""
@@ -96,9 +96,10 @@ cdef class GraphBuilder(StreamHolder):
 
     cdef GraphState built(self):
         state = self.held_state()
+        cdef Ref[Capture] capture = self.capture.pin()
         if self.role == FORK:
             raise RuntimeError("A builder from split() has no graph of its own: use the builder that it came from.")
-        if state is None or self.is_open():
+        if state is None or (capture.get() != NULL and capture.get().is_open.load()):
             raise RuntimeError(f"This {UNFINISHED}")
         state.pin()
         return state
@@ -336,12 +337,12 @@ cdef class GraphBuilder(StreamHolder):
         """The graph itself, to inspect or extend. A conditional's body has one before it begins, too."""
         state = self.built()
         with cython.critical_section(self):
-            definition = self.definition
-        if definition is None:
-            definition = state.definition()
-            with cython.critical_section(self):
-                self.held_stream()
-                self.definition = definition
+            if self.definition is not None:
+                return self.definition
+        definition = state.definition()
+        with cython.critical_section(self):
+            self.held_stream()
+            self.definition = definition
         return definition
 
     @property

@@ -1,5 +1,6 @@
 """Executable graphs."""
 
+cimport cython
 from cpython.dict cimport PyDict_Values
 from cpython.object cimport PyObject
 from libc.string cimport memset
@@ -20,10 +21,10 @@ from cuda.core._lifetime.handles cimport (
 from cuda.core._lifetime.waiting cimport check_for_fault
 from cuda.core.graph._kernels cimport executable_kernel_operation
 from cuda.core.graph._operations cimport (
-    callback_operation, child_operation, event_operation, memcpy_operation, memset_operation,
+    callback_operation, child_operation, executable_event_operation, memcpy_operation, memset_operation,
 )
 from cuda.core.graph._state cimport BoxHolder, GraphState, KernelUses, NodeRecord, Operation, Place, finished_state
-from cuda.core.graph.boxes cimport ExecBox, Locked
+from cuda.core.graph.boxes cimport ExecBox, Locked, have_same_items
 
 import weakref
 
@@ -74,13 +75,15 @@ cdef class Graph(Handle):
     cdef bint is_launched  # Whether it has been launched since the last update.
     cdef bint is_exposed  # Whether it can be launched without our knowing.
 
-    cdef Ref[ExecBox] pin(self) except *:
+    @cython.final
+    cdef inline Ref[ExecBox] pin(self) except *:
         cdef Ref[ExecBox] box = self.slot.pin()
         if box.get() == NULL:
             raise self.closed_error()
         return box
 
-    cdef ExecBox* lock(self, Locked& locked) except NULL:
+    @cython.final
+    cdef inline ExecBox* lock(self, Locked& locked) except NULL:
         """The box, which `locked` keeps. Nothing can close the graph until that lets go."""
         cdef Ref[ExecBox] box = self.pin()
         locked.lock(box.get())
@@ -114,6 +117,7 @@ cdef class Graph(Handle):
         check(driver.cuGraphUpload(box.get().handle, work.handle), "Graph.upload")
         check(work.finish(), "Graph.upload")
 
+    @cython.final
     cdef inline int use_in(self, ExecBox* box, Submission& work, const char* operation) except -1:
         if not work.is_capturing:
             self.is_launched = True
@@ -221,7 +225,10 @@ cdef class Graph(Handle):
         state.lock(source_lock)
         check(driver.cuGraphExecNodeSetParams(box.handle, state.node_of(record), &operation.params), what)
         old, self.uses[record.key] = self.uses.get(record.key), operation.uses
-        self.register_use(box, record.key, operation.uses)
+        if operation.params.type not in (
+            cu.CU_GRAPH_NODE_TYPE_HOST, cu.CU_GRAPH_NODE_TYPE_EVENT_RECORD, cu.CU_GRAPH_NODE_TYPE_WAIT_EVENT,
+        ) and not has_same_boxes(operation.uses, old):
+            self.register_use(box, record.key, operation.uses)
         return self.keep_replaced(box, old)
 
     cdef int expose(self, ExecBox* box) except -1:
@@ -274,20 +281,24 @@ cdef class ExecutableGraphNode:
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise RuntimeError(f"{type(self).__name__} objects are not constructed directly: use graph[node].")
 
-    cdef Graph owner(self):
+    @cython.final
+    cdef inline int check_made(self) except -1:
         if self.graph is None:
             self.__init__()
-        return self.graph
+        return 0
 
-    cdef GraphState held_state(self):
-        self.owner()
+    @cython.final
+    cdef inline GraphState held_state(self):
+        self.check_made()
         return self.state
 
-    cdef int apply(self, Operation operation) except -1:
+    @cython.final
+    cdef inline int apply(self, Operation operation) except -1:
         return self.graph.update_node(self.state, self.record, operation)
 
     def __repr__(self) -> str:
-        address = 0 if self.owner().closed else self.graph.address
+        self.check_made()
+        address = 0 if self.graph.closed else self.graph.address
         return f"<{type(self).__name__} graph={address:#x} node={<size_t>self.record.node:#x}>"
 
 
@@ -302,7 +313,8 @@ cdef class SwitchableNode(ExecutableGraphNode):
 
     cdef int set_enabled(self, bint is_enabled) except -1:
         cdef Locked own_lock, source_lock
-        cdef ExecBox* box = self.owner().lock(own_lock)
+        self.check_made()
+        cdef ExecBox* box = self.graph.lock(own_lock)
         self.state.lock(source_lock)
         node = self.state.node_of(self.record)
         return check(driver.cuGraphNodeSetEnabled(box.handle, node, is_enabled), "Switching a node")
@@ -312,7 +324,8 @@ cdef class SwitchableNode(ExecutableGraphNode):
         """Whether launches run the node."""
         cdef Locked own_lock, source_lock
         cdef unsigned is_enabled
-        cdef ExecBox* box = self.owner().lock(own_lock)
+        self.check_made()
+        cdef ExecBox* box = self.graph.lock(own_lock)
         self.state.lock(source_lock)
         check(driver.cuGraphNodeGetEnabled(box.handle, self.state.node_of(self.record), &is_enabled), "is_enabled")
         return is_enabled != 0
@@ -355,7 +368,7 @@ cdef class ExecutableEventRecordNode(ExecutableGraphNode):
 
     def update(self, event: Event) -> None:
         """Record another event."""
-        self.apply(event_operation(self.held_state(), self.record, event, False))
+        self.apply(executable_event_operation(self.held_state(), self.record, event, False))
 
 
 cdef class ExecutableEventWaitNode(ExecutableGraphNode):
@@ -363,7 +376,7 @@ cdef class ExecutableEventWaitNode(ExecutableGraphNode):
 
     def update(self, event: Event) -> None:
         """Wait for another event."""
-        self.apply(event_operation(self.held_state(), self.record, event, True))
+        self.apply(executable_event_operation(self.held_state(), self.record, event, True))
 
 
 cdef class ExecutableChildGraphNode(ExecutableGraphNode):
@@ -386,6 +399,22 @@ cdef dict NODE_CLASSES = dict(  # By the kind of the definition's node.
     EventWaitNode=ExecutableEventWaitNode,
     ChildGraphNode=ExecutableChildGraphNode,
 )
+
+
+cdef bint has_same_boxes(object new, object old) except -1:
+    """Whether what a node now uses needs no registering, because what it used before had the same boxes."""
+    if type(new) is not type(old):
+        return False
+    if type(new) is KernelUses:
+        return have_same_items((<KernelUses>new).box.get(), (<KernelUses>old).box.get())
+    if type(new) is tuple:  # The two ends of a copy.
+        return has_same_boxes((<tuple>new)[0], (<tuple>old)[0]) and has_same_boxes((<tuple>new)[1], (<tuple>old)[1])
+    if type(new) is dict:  # A child's snapshot.
+        for key, used in (<dict>new).items():
+            if used is not (<dict>old).get(key):
+                return False
+        return len(<dict>new) == len(<dict>old)
+    return (<BoxHolder?>new).box.get() == (<BoxHolder>old).box.get()
 
 
 cdef list find_held_objects(object used, ExecBox* box):

@@ -1,5 +1,6 @@
 """The parameters of kernel nodes."""
 
+cimport cython
 from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.string cimport memset
 from libcpp.vector cimport vector
@@ -20,6 +21,7 @@ from cuda.core.graph._state cimport GraphState, KernelUses, NodeRecord, Operatio
 from cuda.core.graph.boxes cimport Locked
 
 
+@cython.no_gc
 cdef class KernelOperation(Operation):
     cdef vector[char] arguments
     cdef vector[void*] pointers

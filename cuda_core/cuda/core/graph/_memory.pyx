@@ -9,10 +9,10 @@ from cuda_h cimport driver
 from cuda.core._driver.attribute_rows cimport AttributeOwner, attribute_owner
 from cuda.core._driver.runtime cimport as_address, check
 from cuda.core._execution.stream cimport begin_on
-from cuda.core._lifetime.handles cimport IN_STREAM, MemoryBox, MemoryRef, RelaxedCapture, Submission, drain_all
+from cuda.core._lifetime.handles cimport MemoryRef, RelaxedCapture, Submission, drain_all
 from cuda.core._memory.buffer cimport Buffer, as_size, wrap_buffer
 from cuda.core.graph._state cimport hold_box
-from cuda.core.graph.boxes cimport GraphAllocation
+from cuda.core.graph.boxes cimport GraphAllocation, GraphMemory
 
 from cuda.core._execution.device import Device
 from cuda.core._memory.resource import MemoryResource
@@ -56,7 +56,7 @@ class GraphMemoryResource(MemoryResource):
             raise ValueError(f"This resource is on device {self._device_id}, but the stream on {work.context.device}.")
         if nbytes:
             check(driver.cuMemAllocAsync(&address, nbytes, work.handle), "allocate")
-        memory.reset(new MemoryBox(address, nbytes, IN_STREAM, work.stream))
+        memory.reset(new GraphMemory(address, nbytes, work.stream))
         memory.get().reachable_from.store(work.context.device)
         cdef Buffer buffer = wrap_buffer(Buffer, memory.get(), self)
         if nbytes:

@@ -13,7 +13,7 @@ from cuda.core.graph._operations cimport (
     free_operation, is_on_host, memcpy_operation, memset_operation, read_alloc, read_callback, read_event, read_free,
     read_memcpy, read_memset,
 )
-from cuda.core.graph._state cimport GraphState, NodeRecord, Operation, Place, finished_state, register_class
+from cuda.core.graph._state cimport GraphState, NodeRecord, Operation, Place, finished_state, is_watched, register_class
 from cuda.core.graph.boxes cimport Locked
 
 from collections.abc import MutableSet
@@ -142,28 +142,44 @@ cdef class GraphNode(_NodeAdder):
         """The object that this kind of node refers to, such as its kernel or its bodies."""
         raise NotImplementedError
 
+    # The next three take no reference but the one that they return: each costs a fifth of a property's time.
     @cython.final
-    cdef tuple parameters(self):
-        """The same as `read_parameters`, which is called again only if the node may have changed."""
+    cdef object parameter(self, Py_ssize_t index):
+        """An item of `read_parameters`, which is called again only if the node may have changed."""
+        if is_watched(self):
+            with cython.critical_section(self):
+                if self.known_parameters is not None:
+                    return self.known_parameters[index]
+        return self.learn_parameters()[index]
+
+    @cython.final
+    cdef object target(self):
+        """Likewise for `read_target`."""
+        if is_watched(self):
+            with cython.critical_section(self):
+                if self.known_target is not None:
+                    return self.known_target
+        return self.learn_target()
+
+    @cython.final
+    cdef object branch(self, Py_ssize_t index):
+        """Likewise for an item of a conditional node's target."""
+        if is_watched(self):
+            with cython.critical_section(self):
+                if self.known_target is not None:
+                    return (<tuple>self.known_target)[index]
+        return self.learn_target()[index]
+
+    cdef tuple learn_parameters(self):
         cdef Locked locked
-        with cython.critical_section(self):
-            known = <tuple>self.known_parameters
-        if known is not None and self.is_watched():
-            return known
         self.held_state().lock(locked)  # No update can come between the reading and the keeping.
         known = self.last_parameters or self.read_parameters()
         with cython.critical_section(self):
             self.known_parameters = known
         return known
 
-    @cython.final
-    cdef object target(self):
-        """Likewise for `read_target`."""
+    cdef object learn_target(self):
         cdef Locked locked
-        with cython.critical_section(self):
-            known = self.known_target
-        if known is not None and self.is_watched():
-            return known
         self.held_state().lock(locked)
         known = self.read_target()
         with cython.critical_section(self):
@@ -336,17 +352,17 @@ cdef class KernelNode(GraphNode):
     @property
     def grid(self) -> tuple[int, int, int]:
         """Blocks in the grid."""
-        return self.parameters()[0]
+        return self.parameter(0)
 
     @property
     def block(self) -> tuple[int, int, int]:
         """Threads in a block."""
-        return self.parameters()[1]
+        return self.parameter(1)
 
     @property
     def shmem_size(self) -> int:
         """Bytes of dynamic shared memory for each block."""
-        return self.parameters()[2]
+        return self.parameter(2)
 
     @property
     def kernel(self) -> Kernel:
@@ -367,7 +383,7 @@ cdef class KernelNode(GraphNode):
         self.state.update(self._record, kernel_update(self.state, self._record, config, kernel, args))
 
     cdef str details(self):
-        return f" kernel={self.parameters()[3]:#x}"
+        return f" kernel={self.parameter(3):#x}"
 
 
 cdef class MemsetNode(GraphNode):
@@ -382,32 +398,32 @@ cdef class MemsetNode(GraphNode):
     @property
     def dptr(self) -> int:
         """The address of the first row."""
-        return self.parameters()[0]
+        return self.parameter(0)
 
     @property
     def value(self) -> int:
         """The bits of each element."""
-        return self.parameters()[1]
+        return self.parameter(1)
 
     @property
     def element_size(self) -> int:
         """Bytes in an element: 1, 2 or 4."""
-        return self.parameters()[2]
+        return self.parameter(2)
 
     @property
     def width(self) -> int:
         """Elements in a row."""
-        return self.parameters()[3]
+        return self.parameter(3)
 
     @property
     def height(self) -> int:
         """The number of rows."""
-        return self.parameters()[4]
+        return self.parameter(4)
 
     @property
     def pitch(self) -> int:
         """Bytes from the start of one row to the next."""
-        return self.parameters()[5]
+        return self.parameter(5)
 
     def update(
         self,
@@ -435,17 +451,17 @@ cdef class MemcpyNode(GraphNode):
     @property
     def dst(self) -> int:
         """The address that is written."""
-        return self.parameters()[0]
+        return self.parameter(0)
 
     @property
     def src(self) -> int:
         """The address that is read."""
-        return self.parameters()[1]
+        return self.parameter(1)
 
     @property
     def size(self) -> int:
         """Bytes copied."""
-        return self.parameters()[2]
+        return self.parameter(2)
 
     def update(
         self,
@@ -479,27 +495,27 @@ cdef class AllocNode(GraphNode):
     @property
     def dptr(self) -> int:
         """The address."""
-        return self.parameters()[0]
+        return self.parameter(0)
 
     @property
     def bytesize(self) -> int:
         """The size in bytes."""
-        return self.parameters()[1]
+        return self.parameter(1)
 
     @property
     def device_id(self) -> int:
         """The device that holds the memory."""
-        return self.parameters()[2]
+        return self.parameter(2)
 
     @property
     def memory_type(self) -> str:
         """One of "device", "host" and "managed"."""
-        return self.parameters()[3]
+        return self.parameter(3)
 
     @property
     def peer_access(self) -> tuple[int, ...]:
         """The devices that were given access."""
-        return self.parameters()[4]
+        return self.parameter(4)
 
 
 cdef class FreeNode(GraphNode):
@@ -514,7 +530,7 @@ cdef class FreeNode(GraphNode):
     @property
     def dptr(self) -> int:
         """The address that is freed."""
-        return self.parameters()[0]
+        return self.parameter(0)
 
 
 cdef class _EventNode(GraphNode):
@@ -634,7 +650,7 @@ cdef class IfNode(ConditionalNode):
     @property
     def then(self) -> GraphDefinition:
         """The body."""
-        return (<tuple>self.target())[0]
+        return self.branch(0)
 
 
 cdef class IfElseNode(ConditionalNode):
@@ -645,12 +661,12 @@ cdef class IfElseNode(ConditionalNode):
     @property
     def then(self) -> GraphDefinition:
         """What runs if the condition is not zero."""
-        return (<tuple>self.target())[0]
+        return self.branch(0)
 
     @property
     def else_(self) -> GraphDefinition:
         """What runs if the condition is zero."""
-        return (<tuple>self.target())[1]
+        return self.branch(1)
 
 
 cdef class WhileNode(ConditionalNode):
@@ -661,7 +677,7 @@ cdef class WhileNode(ConditionalNode):
     @property
     def body(self) -> GraphDefinition:
         """What repeats. One of its kernels must in the end clear the condition."""
-        return (<tuple>self.target())[0]
+        return self.branch(0)
 
 
 cdef class SwitchNode(ConditionalNode):

@@ -7,6 +7,7 @@ cdef Operation memset_operation(GraphState state, NodeRecord record, dst, value,
 cdef Operation memcpy_operation(GraphState state, NodeRecord record, dst, src, size, dst_owner, src_owner)
 cdef Operation callback_operation(GraphState state, NodeRecord record, fn, user_data)
 cdef Operation event_operation(GraphState state, NodeRecord record, event, bint is_wait)
+cdef Operation executable_event_operation(GraphState state, NodeRecord record, event, bint is_wait)
 cdef Operation child_operation(GraphState state, NodeRecord record, GraphState child)
 cdef Operation conditional_operation(GraphState state, condition, str kind, count)
 cdef Operation alloc_operation(GraphState state, size, device, memory_type, peer_access)

@@ -38,9 +38,11 @@ cdef Operation empty_operation(GraphState state):
 
 
 cdef class Operand(BoxHolder):
-    """The memory at one end of a fill or a copy. `room` is its size, or None if that is unknown."""
+    """The memory at one end of a fill or a copy. `room` is its size, if `is_sized`."""
 
-    cdef object owner, room
+    cdef object owner
+    cdef size_t room
+    cdef bint is_sized
 
 
 cdef Operand operand(str role, object memory, object owner, Operand old, cu.CUdeviceptr* address):
@@ -55,7 +57,7 @@ cdef Operand operand(str role, object memory, object owner, Operand old, cu.CUde
     cdef Operand made = Operand.__new__(Operand)
     if isinstance(memory, Buffer):
         made.box.reset((<Buffer>memory).pin().get())
-        address[0], made.room = (<Buffer>memory).address, (<Buffer>memory).nbytes
+        address[0], made.room, made.is_sized = (<Buffer>memory).address, (<Buffer>memory).nbytes, True
         return made
     if isinstance(owner, Buffer):
         made.box.reset((<Buffer>owner).pin().get())
@@ -69,7 +71,7 @@ cdef Operand UNKNOWN = Operand()  # Of a node that was captured, cloned or added
 
 
 cdef int require_room(Operand memory, str role, object needed) except -1:
-    if memory.room is not None and needed > memory.room:
+    if memory.is_sized and needed > memory.room:
         raise InvalidNodeError(f"The node needs {needed} bytes, but {role} has only {memory.room}.")
     return 0
 
@@ -196,6 +198,14 @@ cdef object read_callback(GraphState state, NodeRecord record):
 
 
 cdef Operation event_operation(GraphState state, NodeRecord record, event, bint is_wait):
+    operation = executable_event_operation(state, record, event, is_wait)
+    box = <EventBox*>(<BoxHolder>operation.uses).box.get()
+    operation.uses = events.get(<size_t>box.handle) or events.setdefault(<size_t>box.handle, wrap_event(box))
+    return operation
+
+
+cdef Operation executable_event_operation(GraphState state, NodeRecord record, event, bint is_wait):
+    """An executable's node is never read back, so its event need not be in `events`."""
     if not isinstance(event, Event):
         raise TypeError(f"event must be an Event, not {type(event).__name__}")
     cdef EventRef box = (<Event>event).pin()
@@ -207,8 +217,7 @@ cdef Operation event_operation(GraphState state, NodeRecord record, event, bint 
     else:
         operation = begin(state, record, cu.CU_GRAPH_NODE_TYPE_EVENT_RECORD)
         operation.params.eventRecord.event = box.get().handle
-    known = events.get(<size_t>box.get().handle)
-    operation.uses = known or events.setdefault(<size_t>box.get().handle, wrap_event(box.get()))
+    operation.uses = hold_box(box.get())
     return operation
 
 

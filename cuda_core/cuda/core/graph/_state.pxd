@@ -12,6 +12,7 @@ cdef class BoxHolder:
     cdef ResourceRef box
 
 
+@cython.final
 cdef class Tree:
     cdef Ref[GraphBox] box
     cdef object key
@@ -43,6 +44,7 @@ cdef class NodeRecord:
     cdef object key, graph_key, wrapper
 
 
+@cython.no_gc
 cdef class Operation:
     cdef cu.CUgraphNodeParams params
     cdef ContextRef context
@@ -57,12 +59,11 @@ cdef class GraphState:
     cdef Tree tree
     cdef cu.CUgraph graph
     cdef ContextRef context
-    cdef dict index
+    cdef dict index  # None until it is needed, as is the next.
     cdef list unindexed
     cdef object key, inherited
     cdef object wrapper
 
-    cdef int lock(self, Locked& locked) except -1
     cdef bint is_valid(self) noexcept
     cdef cu.CUgraph pin(self) except NULL
     cdef cu.CUgraph pin_finished(self) except NULL
@@ -87,16 +88,30 @@ cdef class GraphState:
     cdef int adopt_bodies(self, NodeRecord record, cu.CUgraphNodeParams* params) except -1
     cdef int forget_bodies(self, NodeRecord record) except -1
 
+    cdef inline int lock(self, Locked& locked) except -1:
+        return locked.lock(self.tree.box.get())
+
 
 cdef class Place:
     cdef GraphState state
     cdef NodeRecord _record  # `record` is a public method.
-    cdef object known_parameters, known_target  # What a node has read. They are None again once it changes.
+    # What a node has read. They are None again once it changes.
+    cdef tuple known_parameters
+    cdef object known_target
     cdef object __weakref__
 
     cdef GraphState held_state(self)
     cdef bint exists(self) noexcept
-    cdef bint is_watched(self) noexcept
+
+
+cdef inline bint is_watched(Place node) noexcept:
+    """Whether a node exists and can change only through us, so that what it has read is still true."""
+    return (
+        node._record is not None
+        and node._record.node != NULL
+        and not node.state.tree.may_change_unseen
+        and node.state.tree.box.get().is_usable()
+    )
 
 
 cdef object untracked(object container)

@@ -78,6 +78,8 @@ cdef class KernelUses(BoxHolder):
     """What a kernel node uses, and the ids of the launch attributes that we gave it."""
 
 
+@cython.final
+@cython.freelist(8)
 cdef class Tree:
     """What an outermost graph shares with its children and bodies.
 
@@ -90,6 +92,8 @@ cdef class NodeRecord:
     """One node. `kind` names its public class, and `wrapper` refers weakly to the instance."""
 
 
+@cython.no_gc
+@cython.freelist(8)
 cdef class Operation:
     """The checked parameters of a node, and what they use."""
 
@@ -132,11 +136,9 @@ register_packer(GraphCondition, ConditionPacker())
 
 
 @cython.final
+@cython.freelist(8)
 cdef class GraphState:
     """One graph. The driver does not synchronise graphs, so every use of one holds its tree's lock."""
-
-    cdef int lock(self, Locked& locked) except -1:
-        return locked.lock(self.tree.box.get())
 
     cdef bint is_valid(self) noexcept:
         return self.graph != NULL and self.tree.box.get().is_usable()
@@ -252,6 +254,8 @@ cdef class GraphState:
             raise
         cdef NodeRecord record = new_record(self, node, operation.params.type)
         record.context = operation.context
+        if self.unindexed is None:
+            self.unindexed = []
         self.unindexed.append(record)
         if operation.uses is not None:
             self.tree.uses[record.key] = operation.uses
@@ -328,9 +332,12 @@ cdef class GraphState:
     cdef dict records(self):
         """The records by address. They are indexed only on demand, as most graphs are never searched."""
         cdef NodeRecord record
-        for record in self.unindexed:
-            self.index[<size_t>record.node] = record
-        self.unindexed.clear()
+        if self.index is None:
+            self.index = {}
+        if self.unindexed:
+            for record in self.unindexed:
+                self.index[<size_t>record.node] = record
+            self.unindexed.clear()
         return self.index
 
     cdef NodeRecord record_of(self, cu.CUgraphNode node):
@@ -475,10 +482,6 @@ cdef class Place:
     cdef bint exists(self) noexcept:
         return self.state is not None and self.state.is_valid() and (self._record is None or self._record.node != NULL)
 
-    cdef bint is_watched(self) noexcept:
-        """Whether it exists and can change only through us, so that what it has read is still true."""
-        return Place.exists(self) and not self.state.tree.may_change_unseen
-
     @property
     def is_valid(self) -> bool:
         """False once this, or the node that held its graph, is destroyed or replaced, or its capture has failed."""
@@ -522,7 +525,7 @@ cdef GraphState new_state(Tree tree, cu.CUgraph graph, ContextRef context, objec
     """`inherited` keeps alive what cloned and captured nodes use, as those have no entries of their own."""
     cdef GraphState state = GraphState.__new__(GraphState)
     state.tree, state.graph, state.context, state.inherited = tree, graph, context, inherited
-    state.key, state.index, state.unindexed = next(keys), {}, []
+    state.key = tree.key if graph == tree.box.get().handle else next(keys)
     return state
 
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <condition_variable>
 #include <mutex>
 
 #include "_lifetime/submission.hpp"
@@ -12,7 +13,7 @@ namespace cuda_core {
 struct CaptureState {
     CUresult read(const StreamBox& stream) {
         ContextScope scope;
-        CUDA_CORE_TRY(scope.insist(stream.context));
+        if (stream.is_default()) CUDA_CORE_TRY(scope.insist(stream.context));
         SharedCaptureLock capture_lock;
         CUstream handle = stream.reachable_handle();
         return driver.cuStreamGetCaptureInfo(handle, &status, &id, &graph, &tips, &edges, &count);
@@ -64,32 +65,66 @@ private:
 };
 
 // A graph or an executable. The driver does not synchronise either, so threads take turns through `Locked`.
-struct Lockable : Resource {
-    std::recursive_timed_mutex mutex;
+// Where there is a GIL, a turn that no other thread wants needs no locked instruction, unlike a mutex.
+class Lockable : public Resource {
+    friend class Locked;
+
+    // A thread that fails counts as waiting. None overtakes those that wait, as they need the GIL to take their turn.
+    bool take_turn(bool has_waited) {
+        const std::thread::id caller = std::this_thread::get_id();
+        std::lock_guard guard(turn_lock_);
+        waiting_ -= has_waited;
+        if (depth_ ? owner_ != caller : waiting_ && !has_waited) return ++waiting_, false;
+        owner_ = caller;
+        return ++depth_, true;
+    }
+
+    // Returns -1 if a signal's handler has raised an exception.
+    int wait_for_turn() {
+        while (!PyErr_CheckSignals()) {
+            without_gil([this] {
+                std::unique_lock guard(offer_lock_);
+                const auto limit = std::chrono::system_clock::now() + std::chrono::milliseconds(20);
+                return offer_.wait_until(guard, limit, [this] { return std::exchange(is_offered_, false); });
+            });
+            if (take_turn(true)) return 0;
+        }
+        std::lock_guard guard(turn_lock_);
+        return --waiting_, -1;
+    }
+
+    void end_turn() {
+        if (std::lock_guard guard(turn_lock_); --depth_ || !waiting_) return;
+        std::lock_guard guard(offer_lock_);
+        is_offered_ = true;
+        offer_.notify_one();
+    }
+
+    PythonLock turn_lock_;  // Guards the next three.
+    std::thread::id owner_;
+    int depth_ = 0, waiting_ = 0;
+    std::mutex offer_lock_;  // Guards the next two, which only wake a thread that waits.
+    std::condition_variable offer_;
+    bool is_offered_ = false;
 };
 
-// Holds a box's mutex until the end of the scope. As with Python's RLock, a wait frees the GIL and handles signals.
+// Holds a box's turn until the end of the scope. As with Python's RLock, a thread may take it again, and a wait frees
+// the GIL and handles signals.
 class Locked {
 public:
     Locked() = default;
     Locked(const Locked&) = delete;
     ~Locked() { unlock(); }
 
-    // Returns -1 if a signal's handler has raised an exception.
     int lock(Lockable* box) {
         Ref<Lockable> kept = box;
-        for (bool is_locked = box->mutex.try_lock(); !is_locked;) {
-            if (PyErr_CheckSignals()) return -1;
-            PyThreadState* thread = PyEval_SaveThread();
-            is_locked = box->mutex.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(20));
-            PyEval_RestoreThread(thread);
-        }
+        if (!box->take_turn(false) && box->wait_for_turn()) return -1;
         box_ = std::move(kept);
         return 0;
     }
 
     void unlock() {
-        if (box_) box_->mutex.unlock();
+        if (box_) box_->end_turn();
         box_ = nullptr;
     }
 
@@ -120,7 +155,8 @@ struct GraphBox : Lockable {
 
     // The captures into it that have not ended, oldest first.
     std::vector<Ref<Capture>> open_captures();
-    bool is_usable();
+    bool is_usable() { return (!any_capture() || are_captures_active()) && !health; }
+    bool are_captures_active();
 
     CUresult end_capture(const StreamRef& stream, bool is_body) {
         if (health >= damaged) {
@@ -140,7 +176,7 @@ struct GraphBox : Lockable {
     const CUgraph handle;
     std::atomic<Health> health{sound};
     std::atomic<bool> has_lost_streams{false};
-    SpinLock lock;
+    PythonLock lock;
     std::vector<Capture*> captures;
     std::vector<StreamRef> stalled;  // Invalidated bodies, which end after every other capture.
 };
@@ -270,11 +306,18 @@ inline std::vector<Ref<Capture>> GraphBox::open_captures() {
     return open;
 }
 
-inline bool GraphBox::is_usable() {
-    if (!any_capture()) return !health;
+inline bool GraphBox::are_captures_active() {
     auto is_active = [](const Ref<Capture>& capture) { return is_actively_capturing(*capture->stream); };
     std::vector<Ref<Capture>> open = open_captures();
     return !health && std::all_of(open.begin(), open.end(), is_active);
+}
+
+// Whether two kernel nodes use the same things. Each box is a Bundle, or null.
+inline bool have_same_items(Resource* one, Resource* other) {
+    if (!one || !other) return false;
+    const auto &ones = static_cast<Bundle*>(one)->items, &others = static_cast<Bundle*>(other)->items;
+    auto is_same = [](const Ref<Resource>& a, const Ref<Resource>& b) { return a.get() == b.get(); };
+    return std::equal(ones.begin(), ones.end(), others.begin(), others.end(), is_same);
 }
 
 // Keeps what a graph's nodes use, and marks the end of the graph's launches when it goes.
@@ -311,16 +354,30 @@ private:
     Ref<Resource> uses_;
 };
 
+// A graph's allocation. It frees nothing, so its release has nothing to wait for.
+struct GraphMemory : MemoryBox {
+    GraphMemory(CUdeviceptr address, size_t size, StreamRef stream)
+        : MemoryBox(address, size, in_stream, std::move(stream)) {}
+    bool ready() override { return true; }
+};
+
 // Frees a graph's allocation when the program lets go of it. `memory` cannot: the graph itself keeps that.
 struct GraphAllocation : Resource {
     explicit GraphAllocation(MemoryRef memory) : memory(std::move(memory)) {}
     ~GraphAllocation() override {
         StreamRef stream = memory->free_stream();
-        memory->order_before(*stream);
-        // Outside a capture this fails if the graph has not run or has freed it, and then there is nothing to free.
         auto free = [&] { return driver.cuMemFreeAsync(memory->address, stream->reachable_handle()); };
-        const CUresult status = relaxed_in(stream->context, free);
-        if (status && is_actively_capturing(*stream)) report(status, "Capturing a buffer's free");
+        if (SharedCaptureLock capture_lock; !stream->is_default() && stream->is_capturing()) {
+            ContextScope scope;
+            CUresult status = scope.insist(stream->context);
+            if (!status) status = free();
+            capture_lock.unlock();  // A warning runs Python code.
+            if (status && is_actively_capturing(*stream)) report(status, "Capturing a buffer's free");
+            return;
+        }
+        memory->order_before(*stream);
+        // This fails if the graph has not run or has freed it, and then there is nothing to free.
+        relaxed_in(stream->context, free);
     }
 
     const MemoryRef memory;

@@ -8,7 +8,7 @@ from libcpp.vector cimport vector
 cimport cuda_h as cu
 
 from cuda.core._lifetime.handles cimport (
-    Bundle, ContextRef, MemoryRef, Ref, Resource, StreamBox, StreamRef, Submission, TrackedRef,
+    Bundle, ContextRef, MemoryBox, MemoryRef, Ref, Resource, StreamBox, StreamRef, Submission, TrackedRef,
 )
 
 
@@ -53,6 +53,8 @@ cdef extern from "graph/boxes.hpp" namespace "cuda_core" nogil:
         Ref[GraphBox] graph
         atomic[bool] is_open
 
+    bool have_same_items(Resource*, Resource*)
+
     cdef cppclass ExecBox(Lockable):
         ExecBox(cu.CUgraphExec, ContextRef, PyObject* uses)
         int use_in(Submission&) except -1
@@ -60,6 +62,9 @@ cdef extern from "graph/boxes.hpp" namespace "cuda_core" nogil:
         ContextRef context
         TrackedRef launches
         Ref[Bundle] faults
+
+    cdef cppclass GraphMemory(MemoryBox):
+        GraphMemory(cu.CUdeviceptr, size_t, StreamRef)
 
     cdef cppclass GraphAllocation(Resource):
         GraphAllocation(MemoryRef)
