@@ -70,10 +70,14 @@ def test_bad_options_are_refused(fields, error):
 
 
 @pytest.mark.extension
-def test_options_changed_later_are_checked_too(device):
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("num_channels", 3), ("num_channels", True), ("shape", (4, 0)), ("shape", (1,) * 4), ("format", "float64")],
+)
+def test_options_changed_later_are_checked_too(device, name, value):
     options = OpaqueArrayOptions((4,), "float32", 1)
-    options.num_channels = 3
-    with pytest.raises(ValueError, match="num_channels"):
+    setattr(options, name, value)
+    with pytest.raises(ValueError, match=name):
         device.create_opaque_array(options)
 
 

@@ -16,6 +16,7 @@ from cuda.core._memory.host_span cimport Span
 from cuda.core._memory.pageable cimport stage_array
 
 from cuda.core._execution.device import Device
+from cuda.core._support.enums import ArrayFormatType
 from cuda.core._support.options import as_options
 from cuda.core._support.values import as_integer
 from cuda.core.texture._formats import CODES, as_channels, as_format, as_shape, check_array_shape, element_bytes
@@ -140,14 +141,17 @@ cdef class MipmappedArray(Elements):
 def create_opaque_array(device_id: int, options: object) -> OpaqueArray:
     cdef cu.CUDA_ARRAY3D_DESCRIPTOR layout
     cdef OpaqueArray array = OpaqueArray.__new__(OpaqueArray)
-    read_layout(array, as_options(OpaqueArrayOptions, options), &layout)
+    if type(options) is not OpaqueArrayOptions:
+        options = as_options(OpaqueArrayOptions, options)
+    read_layout(array, options, &layout)
     return allocate(array, device_id, &layout, 0, "Device.create_opaque_array")
 
 
 def create_mipmapped_array(device_id: int, options: object) -> MipmappedArray:
     cdef cu.CUDA_ARRAY3D_DESCRIPTOR layout
     cdef MipmappedArray array = MipmappedArray.__new__(MipmappedArray)
-    options = as_options(MipmappedArrayOptions, options)
+    if type(options) is not MipmappedArrayOptions:
+        options = as_options(MipmappedArrayOptions, options)
     read_layout(array, options, &layout)
     levels = as_integer("num_levels", options.num_levels, 1)
     array.num_levels = min(levels, max(array.shape).bit_length())  # As the driver does, silently.
@@ -156,10 +160,24 @@ def create_mipmapped_array(device_id: int, options: object) -> MipmappedArray:
 
 cdef int read_layout(Elements array, object options, cu.CUDA_ARRAY3D_DESCRIPTOR* layout) except -1:
     """The fields are checked again, as any may have been assigned since the options were made."""
-    layout.Width, layout.Height, layout.Depth = (as_shape(options.shape) + (0, 0))[:3]
-    layout.Format, layout.NumChannels = CODES[as_format(options.format)], as_channels(options.num_channels)
+    shape, format, channels = options.shape, options.format, options.num_channels
+    cdef tuple extents = shape if is_plain_shape(shape) else as_shape(shape)
+    layout.Width = extents[0]
+    layout.Height = extents[1] if len(extents) > 1 else 0
+    layout.Depth = extents[2] if len(extents) > 2 else 0
+    layout.Format = CODES[format if type(format) is ArrayFormatType else as_format(format)]
+    layout.NumChannels = channels if type(channels) is int and channels in (1, 2, 4) else as_channels(channels)
     layout.Flags = cu.CUDA_ARRAY3D_SURFACE_LDST if options.is_surface_load_store else 0
     return array.describe(layout)
+
+
+cdef bint is_plain_shape(object shape) except -1:
+    if type(shape) is not tuple or not 1 <= len(<tuple>shape) <= 3:
+        return False
+    for extent in <tuple>shape:
+        if type(extent) is not int or not 1 <= extent <= 0x7FFFFFFF:
+            return False
+    return True
 
 
 cdef Elements allocate(
