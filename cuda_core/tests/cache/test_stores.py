@@ -141,3 +141,11 @@ def test_what_a_hit_would_lose_is_refused():
         key(options={"time": "t.csv"}, extra_digest=b"")
     with pytest.raises(ValueError, match="name_expressions"):
         program(SCALE).compile("cubin", ["scale"], cache=InMemoryProgramCache())
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize("word", ["__TIME__", "__DATE__", "__DA\\\nTE__"])
+def test_a_source_that_reads_the_clock_is_not_stored(word):
+    cache = InMemoryProgramCache()
+    program(f"__device__ char when[] = {word};").compile("ptx", cache=cache)
+    assert len(cache) == 0

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from compiler.samples import SCALE, TEMPLATE, fatbin, link, program
+from compiler.samples import SCALE, TEMPLATE, fatbin, link, newest_arch, program
 from cuda.core import ObjectCode
 from support import call, compile_cubin, driver, run_script
 
@@ -241,3 +241,32 @@ def test_a_name_that_is_not_utf_8_is_not_found(device):
     for find in (code.get_kernel, code.get_global):
         with pytest.raises(CUDAError, match="NOT_FOUND"):
             find(b"\xff")
+
+
+@pytest.mark.extension
+@pytest.mark.fake
+def test_after_one_cpp_name_no_look_up_fails_in_the_driver(build, fake):
+    code = build(OVERLOADS + 'extern "C" __global__ void only() {}')
+    code.get_kernel("saxpy")
+    fake.clear_calls()
+    symbols = [code.get_kernel(name).name for name in ("a::step", "b::step", "only", "a::only")]
+    assert symbols == ["_ZN1a4stepEi", "_ZN1b4stepEf", "only", "_ZN1a4onlyEi"]
+    assert fake.calls().count("cuLibraryGetKernel") == 4
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "newest"])
+def test_a_cubin_that_prints_names_those_functions_among_its_symbols(arch):
+    from cuda.core._code import elf
+
+    source = '__global__ void k(int x) { printf("%d", x); assert(x); }'
+    _, names = elf.symbols(program(source, arch=newest_arch() if arch == "newest" else arch).compile().code)
+    assert {b"vprintf", b"__assertfail"} <= set(names.split(b"\0"))
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_every_protocol_pickles_it(protocol):
+    code = pickle.loads(pickle.dumps(ObjectCode.from_ltoir(b"code", name="n"), protocol))
+    code.symbol_mapping["a"] = "b"
+    assert (code.code, code.code_type, code.name, code.symbol_mapping) == (b"code", "ltoir", "n", {})

@@ -91,7 +91,7 @@ def test_only_a_clean_link_leaves_its_thread_to_the_next_of_its_kind():
             linker = Linker(code, options={"arch": "sm_90", **options})
             with suppress(nvJitLinkError):
                 linker.link("cubin")
-            return linker._link._thread
+            return linker._open()._thread
 
         threads = [thread_of(body) for body in ("", "", "missing();", "")] + [thread_of("", lineinfo=True)]
         threads += [thread_of("", "ltoir", link_time_optimization=True) for _ in range(2)]
@@ -206,3 +206,23 @@ def test_the_drivers_linker_refuses_options_that_it_lacks(monkeypatch):
     assert Linker.which_backend() == "driver"
     with pytest.raises(ValueError, match="link_time_optimization needs nvJitLink"):
         link(code, link_time_optimization=True)
+
+
+@pytest.mark.extension
+def test_the_log_of_a_failed_link_lasts_until_close():
+    linker = Linker(relocatable(CALLER, "ptx"), options={"arch": ARCH})
+    assert linker.get_error_log() == ""
+    with pytest.raises(nvjitlink.nvJitLinkError):
+        linker.link("cubin")
+    assert "ndefined" in linker.get_error_log()
+    linker.close()
+    assert linker.handle == 0
+    with pytest.raises(RuntimeError, match="closed"):
+        linker.get_error_log()
+
+
+@pytest.mark.extension
+def test_the_warning_about_a_finished_cubin_points_to_the_caller():
+    with pytest.warns(RuntimeWarning, match="finished cubin") as caught:
+        Linker(program(SCALE).compile("cubin"), options={"arch": ARCH})
+    assert caught[0].filename == __file__

@@ -281,3 +281,32 @@ def test_several_values_for_an_option_that_takes_one_are_refused(kind, values):
         for source, code_type in [(SCALE, "c++"), (code.code.decode(), "ptx"), ("; IR", "nvvm")]:
             with pytest.raises(TypeError, match=message):
                 Program(source, code_type, options).compile()
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize("kind", [ProgramOptions, LinkerOptions])
+def test_options_are_made_alike_in_every_way(kind):
+    @dataclasses.dataclass(slots=True)
+    class Slotted(kind):
+        note: str = ""
+
+    def as_bytes(options):
+        return options.as_bytes("nvrtc" if kind is ProgramOptions else "nvjitlink")
+
+    named, placed = kind(ftz=True, arch=ARCH, name="n", debug=True), kind("n", ARCH, debug=True, ftz=True)
+    assert list(vars(named).items()) == list(vars(placed).items())
+    late = kind(arch=ARCH, ftz=True)
+    del late.debug  # As in a pickle from before there was such a field.
+    late.debug = True
+    assert len(as_bytes(named)) == 3
+    assert as_bytes(named) == as_bytes(late) == as_bytes(Slotted(arch=ARCH, debug=True, ftz=True))
+    assert kind(arch=ARCH).debug is None
+    with pytest.raises(TypeError, match="unexpected keyword argument 'fast'"):
+        kind(arch=ARCH, fast=True)
+
+
+@pytest.mark.extension
+def test_the_warning_about_numba_debug_points_to_the_caller():
+    with pytest.warns(DeprecationWarning, match="numba_debug") as caught:
+        LinkerOptions(numba_debug=True), LinkerOptions("name", numba_debug=True)
+    assert [each.filename for each in caught] == [__file__] * 2

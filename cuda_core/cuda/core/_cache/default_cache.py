@@ -22,7 +22,9 @@ _MAGIC = b"CUCACHE\0"
 _VERSION = 2
 # Users' own caches are keyed by `make_key` too, so their entries are lost if this changes.
 _KEY_VERSION = 1
-_KEY_ENCODER = json.JSONEncoder(sort_keys=True, default=lambda data: [hashlib.sha256(data).hexdigest()])
+_KEY_ENCODER = json.JSONEncoder(
+    sort_keys=True, check_circular=False, default=lambda data: [hashlib.sha256(data).hexdigest()]
+)
 _PREFIX = struct.Struct("<8sII32s")
 _MEMORY_BYTES = 64 << 20
 _DISK_BYTES = 512 << 20

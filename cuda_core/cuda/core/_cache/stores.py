@@ -27,6 +27,8 @@ _ABANDONED_AFTER_S = 3600
 class RecentlyUsed(Generic[T]):
     """A thread-safe map that drops the least recently used values once their sizes add up to more than `limit`."""
 
+    __slots__ = ("_items", "_limit", "_lock", "_size")
+
     def __init__(self, limit: float) -> None:
         self._limit, self._size = limit, 0
         self._items: OrderedDict[bytes, tuple[T, int]] = OrderedDict()
@@ -128,7 +130,8 @@ class InMemoryProgramCache(ProgramCacheResource):
     """
 
     def __init__(self, *, max_size_bytes: int | None = None) -> None:
-        self._entries: RecentlyUsed[bytes] = RecentlyUsed(_as_limit(max_size_bytes))
+        limit = math.inf if max_size_bytes is None else _as_limit(max_size_bytes)
+        self._entries: RecentlyUsed[bytes] = RecentlyUsed(limit)
 
     def __getitem__(self, key: Key) -> bytes:
         if (data := self._entries.get(_as_key(key))) is None:
@@ -311,6 +314,8 @@ def _as_limit(max_size_bytes: int | None) -> float:
 
 
 def _as_key(key: object) -> bytes:
+    if type(key) is bytes:
+        return key
     if isinstance(key, str):
         return key.encode()
     if isinstance(key, (bytes, bytearray)):

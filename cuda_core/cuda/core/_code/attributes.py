@@ -8,6 +8,8 @@ from cuda.core._driver.attribute_rows import AttributeOwner
 from cuda.core._driver.attributes import Attribute, WritableAttribute
 from cuda.core._execution.device import Device
 
+_checked_ordinals: set[int] = set()
+
 
 class ParamInfo(NamedTuple):
     """Where a parameter lies among a kernel's arguments, in bytes."""
@@ -48,4 +50,6 @@ class KernelAttributes(AttributeOwner):
     device_node_update_supported = Attribute(bool, 16, "Whether device code can update its graph nodes.", since=13030)
 
     def __getitem__(self, device: Device | int) -> KernelAttributes:
-        return self._on(Device(device).device_id)
+        if type(device) is not int or device not in _checked_ordinals:
+            _checked_ordinals.add(device := Device(device).device_id)
+        return self._on(device)

@@ -1,6 +1,7 @@
 """The names by which people ask for kernels. `lowered` maps the name expressions of a compile to their symbols."""
 
 import difflib
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -31,29 +32,37 @@ class Names:
     """Every C++ name of some kernels. Namespaces and template arguments can be left out."""
 
     def __init__(self, symbols: Sequence[str], lowered: Mapping[str, str]) -> None:
-        self._lowered = lowered
+        self._symbols, self._lowered = set(symbols), lowered
         self._functions = {symbol: demangle(symbol) for symbol in symbols if not is_of_the_runtime(symbol)}
         spellings = [(expression, symbol) for expression, symbol in lowered.items() if symbol in self._functions]
-        spellings += [(text, symbol) for symbol, f in self._functions.items() for text in (f.name, f.full_name)]
+        spellings += [(text, symbol) for symbol, f in self._functions.items() for text in {f.name, f.full_name}]
         self._whole: defaultdict[str, set[str]] = defaultdict(set)
-        # A name that lacks some namespaces is looked for among those with the same last part.
-        self._by_last_part: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
         for text, symbol in spellings:
-            text = _normalized(text)
-            self._whole[text].add(symbol)
-            self._by_last_part[text.rpartition("::")[2]].add((text, symbol))
+            self._whole[_normalized(text)].add(symbol)
+
+    def symbol_for(self, name: str, guess: str) -> str:
+        """Return the one symbol that a name means, unless `guess` is a symbol or there is no such one."""
+        return matches.pop() if guess not in self._symbols and len(matches := self._matches(name)) == 1 else guess
 
     def resolve(self, name: str) -> str:
         """Return the one symbol that a name means."""
-        wanted = _normalized(name)
-        matches = self._whole.get(wanted) or {
-            symbol
-            for text, symbol in self._by_last_part.get(wanted.rpartition("::")[2], ())
-            if text.endswith(f"::{wanted}")
-        }
-        if len(matches) == 1:
-            return next(iter(matches))
-        raise not_found(self._ambiguity(name, matches) if matches else self._absence(name))
+        if len(matches := self._matches(name)) == 1:
+            return matches[0]
+        raise not_found(self._ambiguity(name, set(matches)) if matches else self._absence(name))
+
+    def _matches(self, name: str) -> list[str]:
+        if symbols := self._whole.get(wanted := _normalized(name)):
+            return list(symbols)
+        texts = self._by_last_part.get(wanted.rpartition("::")[2], ())
+        return list({symbol for text in texts if text.endswith(f"::{wanted}") for symbol in self._whole[text]})
+
+    @functools.cached_property
+    def _by_last_part(self) -> dict[str, list[str]]:
+        """A name that lacks some namespaces is looked for among those with the same last part."""
+        texts = defaultdict(list)
+        for text in self._whole:
+            texts[text.rpartition("::")[2]].append(text)
+        return texts
 
     def _ambiguity(self, name: str, matches: set[str]) -> str:
         rows = [

@@ -27,6 +27,8 @@ Module: TypeAlias = bytes | str | os.PathLike[str]  # Code, or the path of its f
 
 LOADABLE_TYPES = ("cubin", "ptx", "fatbin")  # The other types of code must be linked first.
 _PICKLE_FORMAT = 2
+_NO_MAPPING: dict[Any, Any] = {}  # Shared, as no mapping is ever changed.
+_new = object.__new__
 _loading = LazyModule("cuda.core._code.library")
 
 
@@ -54,20 +56,6 @@ class ObjectCode:
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise RuntimeError("An ObjectCode comes from Program.compile, Linker.link or an ObjectCode.from_* method.")
 
-    @staticmethod
-    def _create(
-        code: Module,
-        code_type: str,
-        name: str | None = "",
-        symbol_mapping: dict[Any, Any] | None = None,
-        record: str = "",
-    ) -> ObjectCode:
-        self = object.__new__(ObjectCode)
-        self._code = code if isinstance(code, bytes) else _as_bytes_or_path(code)
-        self._code_type, self._name, self._record = code_type, name or "", record
-        self._symbol_mapping = dict(symbol_mapping) if symbol_mapping else {}
-        return self
-
     def __getstate__(self) -> tuple[Any, ...]:
         return _PICKLE_FORMAT, self._code, self._code_type, self._name, self._symbol_mapping, self._record
 
@@ -84,34 +72,34 @@ class ObjectCode:
     @staticmethod
     def from_cubin(module: Module, *, name: str = "", symbol_mapping: dict[str, str] | None = None) -> ObjectCode:
         """Wrap a cubin given as bytes or a file's path."""
-        return ObjectCode._create(module, "cubin", name, symbol_mapping)
+        return create(module, "cubin", name, symbol_mapping, "")
 
     @staticmethod
     def from_ptx(module: Module, *, name: str = "", symbol_mapping: dict[str, str] | None = None) -> ObjectCode:
         """Wrap PTX given as bytes, as text of several lines, or as a file's path."""
-        if isinstance(module, str) and "\n" in module and ".version" in module:
+        if type(module) is not bytes and isinstance(module, str) and "\n" in module and ".version" in module:
             module = module.encode("utf-8", "surrogateescape")
-        return ObjectCode._create(module, "ptx", name, symbol_mapping)
+        return create(module, "ptx", name, symbol_mapping, "")
 
     @staticmethod
     def from_ltoir(module: Module, *, name: str = "", symbol_mapping: dict[str, str] | None = None) -> ObjectCode:
         """Wrap LTO IR, for `Linker`, given as bytes or a file's path."""
-        return ObjectCode._create(module, "ltoir", name, symbol_mapping)
+        return create(module, "ltoir", name, symbol_mapping, "")
 
     @staticmethod
     def from_fatbin(module: Module, *, name: str = "", symbol_mapping: dict[str, str] | None = None) -> ObjectCode:
         """Wrap a fatbin given as bytes or a file's path."""
-        return ObjectCode._create(module, "fatbin", name, symbol_mapping)
+        return create(module, "fatbin", name, symbol_mapping, "")
 
     @staticmethod
     def from_object(module: Module, *, name: str = "", symbol_mapping: dict[str, str] | None = None) -> ObjectCode:
         """Wrap a host object file with device code, for `Linker`, given as bytes or a file's path."""
-        return ObjectCode._create(module, "object", name, symbol_mapping)
+        return create(module, "object", name, symbol_mapping, "")
 
     @staticmethod
     def from_library(module: Module, *, name: str = "", symbol_mapping: dict[str, str] | None = None) -> ObjectCode:
         """Wrap a static library with device code, for `Linker`, given as bytes or a file's path."""
-        return ObjectCode._create(module, "library", name, symbol_mapping)
+        return create(module, "library", name, symbol_mapping, "")
 
     @property
     def code(self) -> bytes | str:
@@ -131,7 +119,7 @@ class ObjectCode:
     @property
     def symbol_mapping(self) -> dict[str, str]:
         """A copy of the map from name expressions to symbols."""
-        return self._symbol_mapping.copy()
+        return self._symbol_mapping.copy() if self._symbol_mapping else {}
 
     @property
     def handle(self) -> object:
@@ -175,7 +163,10 @@ class ObjectCode:
         if type(name) is str and self._library and (kernel := self._library.known_kernel(name, self)):
             return kernel
         name = _as_text(name)
-        if (kernel := self._find_kernel(self._lowered().get(name, name), name)) is None:
+        symbol = self._lowered().get(name, name) if self._symbol_mapping else name
+        if self._names:  # This spares the driver a search that fails.
+            symbol = self._names.symbol_for(name, symbol)
+        if (kernel := self._find_kernel(symbol, name)) is None:
             from cuda.core._code import kernel_names
 
             self._names = self._names or kernel_names.Names(self._kernel_symbols(), self._lowered())
@@ -296,6 +287,16 @@ class ObjectCode:
         return kernel_facts.signature(self._kernel_facts(), symbol, sizes)
 
 
+def create(
+    code: Module, code_type: str, name: str | None, symbol_mapping: dict[Any, Any] | None, record: str
+) -> ObjectCode:
+    self = _new(ObjectCode)
+    self._code = code if type(code) is bytes else _as_bytes_or_path(code)
+    self._code_type, self._name, self._record = code_type, name or "", record
+    self._symbol_mapping = dict(symbol_mapping) if symbol_mapping else _NO_MAPPING
+    return self
+
+
 def _as_bytes_or_path(code: Any) -> bytes | str:
     if isinstance(code, str | os.PathLike):
         return os.fsdecode(code)
@@ -306,9 +307,12 @@ def _as_bytes_or_path(code: Any) -> bytes | str:
 
 
 def _as_text(name: object) -> str:
-    if not isinstance(name, (str, bytes)):
+    if type(name) is str:
+        text = name
+    elif isinstance(name, (str, bytes)):
+        text = os.fsdecode(name) if isinstance(name, bytes) else str.__str__(name)
+    else:
         raise TypeError(f"A name must be str or bytes, not {type(name).__name__}.")
-    text = os.fsdecode(name) if isinstance(name, bytes) else str.__str__(name)
     if "\0" in text:
         raise ValueError(f"The name {text!r} has a NUL character.")
     return text

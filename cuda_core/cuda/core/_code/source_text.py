@@ -34,8 +34,11 @@ def decode(data: bytes, name: str) -> str:
 
 def clean(text: str, name: str) -> str:
     """Drop byte-order marks and end-of-file marks, and end every line with a line feed."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").rstrip("\0\x1a")
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if "\ufeff" in text:
+        text = text.lstrip("\ufeff").replace("\n\ufeff", "\n")
+    text = text.rstrip("\0\x1a")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"{name} has a NUL character in line {line}. It is binary, or UTF-16 read as UTF-8.")

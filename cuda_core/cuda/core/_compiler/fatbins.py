@@ -10,7 +10,8 @@ from typing import Any
 from cuda.core._code import images
 from cuda.core._compiler import toolkit
 from cuda.core._compiler.backends.backend import Backend, Result
-from cuda.core._compiler.flags import DeviceArch, as_list
+from cuda.core._compiler.flags import DeviceArch
+from cuda.core._support.values import as_list
 
 _ARCH = re.compile(r"(sm|compute)_(\d+)([af]?)")
 _PTX_ARCH = re.compile(rb"^\.target sm_(\d+[af]?)", re.MULTILINE)

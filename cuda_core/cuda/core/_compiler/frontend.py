@@ -7,18 +7,21 @@ import warnings
 from typing import Any
 
 from cuda.core._cache.stores import ProgramCacheResource
-from cuda.core._code import source_text
+from cuda.core._code import object_code, source_text
 from cuda.core._code.object_code import ObjectCode
 from cuda.core._compiler import toolkit
 from cuda.core._compiler.backends.backend import Backend, Result
 from cuda.core._compiler.backends.languages import SUFFIXES, create_backend
-from cuda.core._compiler.flags import DeviceArch, as_list, given
+from cuda.core._compiler.flags import DeviceArch
 from cuda.core._compiler.program_options import DEFAULT_NAME, ProgramOptions, as_program_options, spelt_macros
 from cuda.core._driver.errors import CUDAError
 from cuda.core._driver.runtime import driver_version
+from cuda.core._support.lazy import LazyModule
+from cuda.core._support.values import as_list, given
 
 Request = tuple[Backend, list[str]]  # A program, and the name expressions for its cubin.
 
+_user_cache = LazyModule("cuda.core._compiler.user_cache")
 _REDEFINED = re.compile(r'redefinition of macro "(\w+)"|["\'‘](\w+)["\'’] (?:macro )?redefined')  # noqa: RUF001
 _BITCODE_MARKS = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
 
@@ -59,12 +62,7 @@ def compile_program(
     if target == "ptx" and backend.code_type == "c++" and (warning := _driver_is_older()):
         warnings.warn(warning, RuntimeWarning, stacklevel=3)
 
-    if cache is None:
-        result = backend.compile(*request)
-    else:
-        from cuda.core._compiler.user_cache import compile_through
-
-        result = compile_through(cache, backend, *request)
+    result = backend.compile(*request) if cache is None else _user_cache.compile_through(cache, backend, *request)
 
     # For a GPU that is newer than the compiler, the driver has to finish the work.
     is_ptx = target == "cubin" and result.code.startswith(b"//")
@@ -87,7 +85,7 @@ def _wrap(backend: Backend, result: Result, target: str, names: dict[str | bytes
         message = f"The source defines {macros} again, which overrides define_macro. Put its own inside #ifndef."
         warnings.warn(message, stacklevel=4)
     mapping = {given: source_text.encode(result.lowered[text]) for given, text in names.items()}
-    return ObjectCode._create(result.code, target, backend.options.name, mapping, result.types)
+    return object_code.create(result.code, target, backend.options.name, mapping, result.types)
 
 
 def _overridden_macros(options: ProgramOptions, log: str) -> str:

@@ -10,7 +10,7 @@ from cuda.core._code.kernel_table import KernelTable
 from cuda.core._code.object_code import ObjectCode
 from cuda.core._compiler import frontend, template_arguments
 from cuda.core._compiler.backends.backend import Backend
-from cuda.core._compiler.flags import as_list
+from cuda.core._support.values import as_list
 
 Arguments = tuple[Any, ...]
 _Result = TypeVar("_Result")

@@ -2,17 +2,18 @@
 
 # ruff: noqa: RUF009
 import dataclasses
-import os
+import sys
 import warnings
 from collections.abc import Sequence
 
 from cuda.core._compiler import toolkit
-from cuda.core._compiler.flags import current_arch, documented, given, option, render
+from cuda.core._compiler.flags import current_arch, option, tabulated
+from cuda.core._support.values import encoded, flags_of, given
 
 Text = str | Sequence[str]
 
 
-@documented
+@tabulated
 @dataclasses.dataclass
 class LinkerOptions:
     """How `Linker` links. An option left at None keeps the linker's default."""
@@ -49,20 +50,19 @@ class LinkerOptions:
         given(self)  # This raises if an option that takes one value has several.
         if self.numba_debug is not None:
             message = "LinkerOptions.numba_debug is deprecated: linkers ignore it. Use ProgramOptions.numba_debug."
-            warnings.warn(message, DeprecationWarning, stacklevel=3)
+            is_in_init = sys._getframe(1).f_locals.get("self") is self  # The native constructor has no frame.
+            warnings.warn(message, DeprecationWarning, stacklevel=3 if is_in_init else 2)
 
     def as_bytes(self, backend: str = "nvjitlink") -> list[bytes]:
         """Return the flags for nvJitLink, the only backend that takes text."""
-        if str(backend).lower() != "nvjitlink":
+        if backend != "nvjitlink" and str(backend).lower() != "nvjitlink":
             raise ValueError(f'backend must be "nvjitlink", not {backend!r}.')
-        return [os.fsencode(flag) for flag in nvjitlink_flags(self)]
+        return encoded(nvjitlink_flags(self))
 
 
 def nvjitlink_flags(options: LinkerOptions) -> list[str]:
     version = toolkit.identify("nvJitLink").version
-    flags = render("arch", "-arch={value}", options.arch or current_arch())
-    for field, value in given(options):
-        flags += render(field.name, field.metadata["flag"], value)
+    flags = flags_of(options, options.arch or current_arch())
     if options.no_cache and version < (12, 5):  # It has no cache to turn off.
         flags.remove("-no-cache")
     if options.incremental:

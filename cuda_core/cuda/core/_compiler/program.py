@@ -179,7 +179,8 @@ class Program:
     def close(self) -> None:
         """Release the compiler's state. Code that was already compiled stays valid."""
         self._is_closed = True
-        vars(self).pop("_instances", None)
+        if self._instances:
+            vars(self).pop("_instances", None)
         self._backend.close()
 
     @property

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cuda.core._cache.stores import user_cache_folder
-from cuda.core._compiler.flags import DeviceArch, as_list, current_arch, documented, given, option, render, table
+from cuda.core._compiler.flags import DeviceArch, current_arch, option, table, tabulated
 from cuda.core._driver.errors import CUDAError
 from cuda.core._support.options import as_options
+from cuda.core._support.values import as_list, encoded, flags_of, given, render
 
 DEFAULT_NAME = "default_program"
 _WITHOUT_GPU = (3, 34, 100)  # No driver, only its stub, and no device.
@@ -19,7 +20,7 @@ Text = str | Sequence[str]
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-@documented
+@tabulated
 @dataclasses.dataclass(repr=False)
 class ProgramOptions:
     """How `Program` compiles. An option left at None keeps the compiler's default."""
@@ -138,7 +139,7 @@ class ProgramOptions:
                 flags = nvvm_flags(self, target_type)
             case _:
                 raise ValueError(f'backend must be "nvrtc" or "nvvm", not {backend!r}.')
-        return [os.fsencode(flag) for flag in flags]
+        return encoded(flags)
 
 
 def as_program_options(options: Any) -> ProgramOptions:
@@ -160,15 +161,7 @@ def one_arch(options: ProgramOptions) -> str:
 
 
 def nvrtc_flags(options: ProgramOptions) -> list[str]:
-    chosen = given(options)
-    flags = render("arch", "-arch={value}", one_arch(options))
-    for field, value in chosen:
-        if field.name == "define_macro":
-            value = spelt_macros(value)
-        elif field.name == "use_bundled_headers":
-            value = user_cache_folder("cuda-python", "nvrtc-bundled-headers")
-        flags += render(field.name, field.metadata["flag"], value)
-    return flags
+    return flags_of(options, one_arch(options), _CONVERTERS)
 
 
 def nvvm_flags(options: ProgramOptions, target_type: str | None) -> list[str]:
@@ -192,6 +185,12 @@ def spelt_macros(value: Any) -> list[str]:
 
     is_pair = isinstance(value, tuple) and len(value) > 1 and not any(isinstance(item, tuple) for item in value)
     return [spell(macro) for macro in ([value] if is_pair else as_list(value))]
+
+
+_CONVERTERS = {
+    "define_macro": spelt_macros,
+    "use_bundled_headers": lambda _: user_cache_folder("cuda-python", "nvrtc-bundled-headers"),
+}
 
 
 def _check_extra_sources(sources: Any) -> None:

@@ -36,7 +36,9 @@ def identify(library: str) -> Compiler:
     Loading a compiler is slow and a hit in the cache does not need it, so this trusts what an earlier process found
     in the same environment, as long as the library's file is unchanged.
     """
-    if library not in _known and default_cache.is_enabled() and (entry := default_cache.get(_search_key(library))):
+    if library in _known:
+        return _known[library]
+    if default_cache.is_enabled() and (entry := default_cache.get(_search_key(library))):
         path, *rest = entry[0]
         remembered = Compiler(path, *map(tuple, rest))
         if _stamp(path) == remembered.stamp and all(map(os.path.isdir, remembered.include_dirs)):

@@ -106,7 +106,7 @@ def _check_options(backend: Backend, *, has_digest: bool) -> None:
             f"A compile with {', '.join(writers)} has the side effect of writing a file, which a hit would skip."
         )
     readers = [name for name in backend.options_that_read if getattr(options, name)]
-    if backend.code_type == "c++" and os.path.dirname(options.name or "") and not options.no_source_include:
+    if backend.code_type == "c++" and "/" in os.fsdecode(options.name or "") and not options.no_source_include:
         readers.append("a name with a directory")
     if readers and not has_digest:
         raise ValueError(

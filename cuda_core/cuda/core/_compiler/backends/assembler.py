@@ -8,11 +8,12 @@ from cuda.core._code import ptx
 from cuda.core._code.object_code import ObjectCode
 from cuda.core._compiler import toolkit
 from cuda.core._compiler.backends.backend import Backend, OwnedHandle, Result
-from cuda.core._compiler.flags import given, table
+from cuda.core._compiler.flags import table
 from cuda.core._compiler.linker import Linker
 from cuda.core._compiler.linker_options import LinkerOptions
 from cuda.core._compiler.program_options import ProgramOptions, one_arch
 from cuda.core._support.enums import CompilerBackendType
+from cuda.core._support.values import given
 
 _SHARED_OPTIONS = {field.name for field in table(LinkerOptions)} - {"numba_debug"}
 
@@ -52,7 +53,8 @@ class PtxBackend(Backend):
 
     def _create(self) -> OwnedHandle:
         self._users_linker = linker = self._linker()
-        return linker._open().handle
+        handle: OwnedHandle = linker._open().handle
+        return handle
 
     def _build(self, target: str, names: Sequence[str], handle: OwnedHandle | None) -> Result:
         linker = self._users_linker or self._linker()

@@ -3,8 +3,8 @@
 import abc
 import contextlib
 import dataclasses
-import threading
 import weakref
+from _thread import RLock
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -64,13 +64,13 @@ class Backend(abc.ABC):
 
     kind: CompilerBackendType
     library: str | None  # The compiler's name for `toolkit`, or None if the driver compiles.
+    pch_status: PCHStatusType | None = None
+    _users_handle: OwnedHandle | None = None
+    _last_request: tuple[str, Sequence[str]] | None = None
 
     def __init__(self, code: Any, options: ProgramOptions) -> None:
         self.code, self.options = code, options
-        self.pch_status: PCHStatusType | None = None
-        self._users_handle: OwnedHandle | None = None
-        self._last_request: tuple[str, Sequence[str]] | None = None
-        self._lock = threading.RLock()  # It is held while the user's handle is made or used.
+        self._lock = RLock()  # It is held while the user's handle is made or used.
 
     @abc.abstractmethod
     def describe(self, target: str, names: Sequence[str], compiler: toolkit.Compiler | None) -> Any:

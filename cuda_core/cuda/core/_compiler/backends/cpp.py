@@ -11,7 +11,6 @@ from cuda.core._compiler import toolkit
 from cuda.core._compiler.backends.backend import OwnedHandle, Result
 from cuda.core._compiler.backends.nvrtc import NvrtcBackend
 from cuda.core._compiler.flags import DeviceArch
-from cuda.core._compiler.program_options import ProgramOptions
 from cuda.core._driver.errors import NVRTCError
 from cuda.core._support.enums import CompilerBackendType
 from cuda.core._support.lazy import LazyModule
@@ -36,10 +35,9 @@ _FIRST_WITH_OWN_INSTRUCTIONS = 90
 
 
 class CppBackend(NvrtcBackend):
-    def __init__(self, code: Any, options: ProgramOptions) -> None:
-        super().__init__(code, options)
-        if options.compiler == "nvcc":
-            self.kind = CompilerBackendType.NVCC
+    @property
+    def kind(self) -> CompilerBackendType:  # type: ignore[override]
+        return CompilerBackendType.NVCC if self.options.compiler == "nvcc" else CompilerBackendType.NVRTC
 
     def describe(self, target: str, names: Sequence[str], compiler: toolkit.Compiler | None) -> Any:
         request = super().describe(target, names, compiler)

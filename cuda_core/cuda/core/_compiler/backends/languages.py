@@ -5,7 +5,7 @@ from typing import Any
 
 from cuda.core._code import source_text
 from cuda.core._compiler.backends.backend import Backend
-from cuda.core._compiler.program_options import as_program_options
+from cuda.core._compiler.program_options import ProgramOptions, as_program_options
 
 SUFFIXES = {".ptx": "ptx", ".ll": "nvvm", ".bc": "nvvm"}  # A file with any other suffix holds C++.
 
@@ -36,7 +36,8 @@ def create_backend(code: Any, code_type: str, options: Any) -> Backend:
     code_type = code_type.lower()
     if (cls := backend_class(code_type)) is None:
         raise RuntimeError(f'Unsupported code_type {code_type!r}: use "c++", "ptx" or "nvvm".')
-    options = as_program_options(options)
+    if not isinstance(options, ProgramOptions):
+        options = as_program_options(options)
     if options.extra_sources is not None and code_type != "nvvm":
         raise ValueError(f"extra_sources is for NVVM IR, not {code_type}. Use Linker to join several programs.")
     if isinstance(code, str):

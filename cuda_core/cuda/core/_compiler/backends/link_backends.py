@@ -9,10 +9,11 @@ from cuda.core._code import images, source_text
 from cuda.core._compiler import toolkit
 from cuda.core._compiler.backends.backend import OwnedHandle, fetch, with_log
 from cuda.core._compiler.backends.own_thread import OwnThread
-from cuda.core._compiler.flags import current_arch, given
+from cuda.core._compiler.flags import current_arch
 from cuda.core._compiler.linker_options import LinkerOptions, nvjitlink_flags
 from cuda.core._driver.errors import CUDAError
 from cuda.core._execution.device import Device
+from cuda.core._support.values import given
 
 _LOG_BYTES = 1 << 20
 _DRIVER_OPTIONS = {
@@ -82,6 +83,11 @@ class NvJitLink:
         except api.nvJitLinkError as error:
             thread.stop()
             raise with_log(error, f"nvJitLink refused the options {' '.join(flags)}") from None
+        # Each gives a log's size with its final NUL, much more quickly than `log` finds that it is empty.
+        self.log_sizes = {
+            "info": functools.partial(api.get_info_log_size, handle),
+            "error": functools.partial(api.get_error_log_size, handle),
+        }
 
     def add(self, image: bytes, code_type: str, name: str) -> None:
         # nvJitLink does not recover from refusing a cubin, so the usual cause is found here.
@@ -89,7 +95,7 @@ class NvJitLink:
             raise self.refusal(f"{name!r} is for {arch}, and cannot be linked for {self._arch}.")
         if images.is_executable(image):
             message = f"nvJitLink leaves out the finished cubin {name!r}. Compile it with relocatable_device_code=True."
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         # nvJitLink reads the name again for later messages. cuda-bindings would pass it a temporary copy.
         self._names.append(source_text.encode(name))
         add_data = _add_data_function(toolkit.load("nvJitLink").path)
@@ -135,6 +141,7 @@ class DriverLink:
 
         self._api: Any = driver
         self._logs = logs = {kind: ctypes.create_string_buffer(_LOG_BYTES) for kind in ("info", "error")}
+        self.log_sizes = {kind: lambda log=log: len(log.value) + 1 for kind, log in logs.items()}
         settings = self._settings(options)
         self._device, self._cubin = Device(), b""
         # The driver writes to the logs and to the option values until the link is destroyed. cuda-bindings would
@@ -160,7 +167,7 @@ class DriverLink:
             if field.name in _DRIVER_OPTIONS:
                 settings[_DRIVER_OPTIONS[field.name]] = int(value)
             elif field.name in _DRIVER_IGNORES:
-                warnings.warn(f"The driver's linker ignores {field.name}.", DeprecationWarning, stacklevel=5)
+                warnings.warn(f"The driver's linker ignores {field.name}.", DeprecationWarning, stacklevel=4)
             elif field.name not in ("name", "arch", "no_cache", "numba_debug"):
                 raise ValueError(f"{field.name} needs nvJitLink, which this package's cu12 or cu13 extra installs.")
         return settings

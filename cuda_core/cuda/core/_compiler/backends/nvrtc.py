@@ -14,6 +14,9 @@ from cuda.core._compiler.backends.nvrtc_job import MAKES_PCH, RECORDS_FOLDER, UN
 from cuda.core._compiler.headers import std_headers
 from cuda.core._compiler.program_options import DEFAULT_NAME, nvrtc_flags
 from cuda.core._support.enums import CompilerBackendType
+from cuda.core._support.lazy import LazyModule
+
+_includes = LazyModule("cuda.core._compiler.headers.includes")
 
 
 class NvrtcBackend(Backend):
@@ -28,13 +31,13 @@ class NvrtcBackend(Backend):
     def describe(self, target: str, names: Sequence[str], compiler: toolkit.Compiler | None) -> Any:
         job = self._job(target)
         if compiler is None:
-            return job._replace(source=self.code), target, names
+            return (job.name, self.code, job.flags, job.headers), target, names
         if job.has(UNCACHEABLE):
             return None
         return (job, std_headers.FOLDER, compiler.include_dirs, job.has(RECORDS_FOLDER) and os.getcwd()), target, names
 
     def check_names(self, name_expressions: Any) -> dict[str | bytes, str]:
-        items = [name_expressions] if isinstance(name_expressions, str | bytes) else list(name_expressions or ())
+        items = [name_expressions] if isinstance(name_expressions, (str, bytes)) else list(name_expressions or ())
         for item in items:
             if not isinstance(item, str | bytes):
                 raise TypeError(f"A name expression must be str or bytes, not {type(item).__name__}.")
@@ -46,22 +49,28 @@ class NvrtcBackend(Backend):
         return toolkit.bindings("nvrtc").nvrtcProgram(0)
 
     def user_headers(self) -> list[Dependency] | None:
+        job = self._job()
+        if _includes.stands_alone("\n".join([*job.flags, job.source])):  # A pre-include is a flag with "include".
+            return []
         from cuda.core._compiler.backends.nvrtc_session import scan_headers
 
-        scan = scan_headers(self._job(), ())
+        scan = scan_headers(job, ())
         return scan.dependencies(toolkit=False) if scan.is_trackable else None
 
     def _job(self, target: str = "") -> Job:
-        flags = [flag.strip() for flag in nvrtc_flags(self.options)]  # NVRTC ignores this space too.
-        if target == "ltoir" and not self.options.link_time_optimization and "-dlto" not in flags:
+        options = self.options
+        flags = [flag.strip() for flag in nvrtc_flags(options)]  # NVRTC ignores this space too.
+        if target == "ltoir" and not options.link_time_optimization and "-dlto" not in flags:
             flags.append("--dlink-time-opt")
-        headers = {name: source_text.clean(text, name) for name, text in (self.options.headers or {}).items()}
-        return Job(os.fsdecode(self.options.name or ""), self._source, flags, headers)
+        name = options.name if type(options.name) is str else os.fsdecode(options.name or "")
+        given = options.headers
+        headers = {path: source_text.clean(text, path) for path, text in given.items()} if given else {}
+        return Job(name, self._debug_source if options.debug else self.code, flags, headers)
 
     @functools.cached_property
-    def _source(self) -> str:
-        """The code, pointing to a copy on disk if a debugger will want to show it."""
-        if self.options.debug and self.options.name == DEFAULT_NAME and not self.options.no_cache:
+    def _debug_source(self) -> str:
+        """The code for a debug build, pointing to a copy on disk if a debugger would have no file to show."""
+        if self.options.name == DEFAULT_NAME and not self.options.no_cache:
             path = default_cache.keep_file(source_text.encode(self.code))
             if path and path.isprintable() and not {'"', "\\"} & set(path):
                 return f'#line 1 "{path}"\n{self.code}'
@@ -70,7 +79,7 @@ class NvrtcBackend(Backend):
     def _create(self) -> OwnedHandle:
         from cuda.core._compiler.backends.nvrtc_session import Session
 
-        return Session(self._job()).create(self._source)
+        return Session(job := self._job()).create(job.source)
 
     def _build(self, target: str, names: Sequence[str], handle: OwnedHandle | None) -> Result:
         from cuda.core._code import kernel_facts

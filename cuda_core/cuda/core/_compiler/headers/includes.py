@@ -34,6 +34,8 @@ _UNTRACKABLE = [
         *("__TIME(?:STAMP)?__", "__DATE__", "__BASE_FILE__", r"\?\?[=/]"),
     )
 ]
+# Each of those patterns needs one of these in the text. The last could split any of the others.
+_TELLTALES = ("include", "__TIME", "__DATE__", "__BASE_FILE__", "??", "\\\n")
 # In a user's copy of CCCL these macros only name more of CCCL.
 _CCCL_PATH = re.compile("/(?:thrust|cub|cuda)/")
 _CCCL_MACRO = re.compile(r"include[ \t(]+(?:_*THRUST_|_X\b)")
@@ -191,6 +193,11 @@ class Scan:
         else:  # It is a pipe, or a file that is unreadable or too large.
             self.is_trackable = False
         return header
+
+
+def stands_alone(text: str) -> bool:
+    """A quick test that a text includes nothing and can be tracked, so that a `Scan` of it would find nothing."""
+    return not any(map(text.__contains__, _TELLTALES))
 
 
 def _read_header(path: str, *, is_toolkit: bool) -> _Header | None:
