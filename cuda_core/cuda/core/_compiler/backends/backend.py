@@ -64,12 +64,12 @@ class Backend(abc.ABC):
 
     kind: CompilerBackendType
     library: str | None  # The compiler's name for `toolkit`, or None if the driver compiles.
-    pch_status: PCHStatusType | None = None
     _users_handle: OwnedHandle | None = None
     _last_request: tuple[str, Sequence[str]] | None = None
 
     def __init__(self, code: Any, options: ProgramOptions) -> None:
         self.code, self.options = code, options
+        self.pch_status: PCHStatusType | None = None
         self._lock = RLock()  # It is held while the user's handle is made or used.
 
     @abc.abstractmethod

@@ -49,12 +49,12 @@ class NvrtcBackend(Backend):
         return toolkit.bindings("nvrtc").nvrtcProgram(0)
 
     def user_headers(self) -> list[Dependency] | None:
-        job = self._job()
-        if _includes.stands_alone("\n".join([*job.flags, job.source])):  # A pre-include is a flag with "include".
+        # The flags can define macros, and one that names a pre-include has the word "include" in it.
+        if _includes.stands_alone("\n".join([*nvrtc_flags(self.options), self.code])):
             return []
         from cuda.core._compiler.backends.nvrtc_session import scan_headers
 
-        scan = scan_headers(job, ())
+        scan = scan_headers(self._job(), ())
         return scan.dependencies(toolkit=False) if scan.is_trackable else None
 
     def _job(self, target: str = "") -> Job:
