@@ -53,6 +53,7 @@ UNREACHED = {
     "cuCtxGetDevice cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease": "for a context that is new, foreign or reset",
     "cuGraphNodeGetDependentNodes cuGraphNodeGetParams": "only for an unjoined split, or a foreign conditional",
     "cuLibraryEnumerateKernels cuLibraryGetKernelCount": "only for an image whose names we cannot read",
+    "cuKernelGetFunction": "only for occupancy under a driver older than 12.9",
     "cuDevSmResourceSplitByCount cuTensorMapEncodeIm2colWide": "only for another driver or device",
 }
 # The driver also answers "no" by failing, so these errors may name another cause.

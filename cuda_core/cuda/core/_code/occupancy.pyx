@@ -5,7 +5,7 @@ from cpython.number cimport PyNumber_Index as index
 cimport cuda_h as cu
 from cuda_h cimport driver
 
-from cuda.core._lifetime.handles cimport ContextRef, ContextScope, current_context
+from cuda.core._lifetime.handles cimport ContextRef, RelaxedScope
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.context cimport any_context
 
@@ -23,18 +23,15 @@ cdef class KernelOccupancy:
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise RuntimeError("KernelOccupancy objects are not constructed directly: use Kernel.occupancy.")
 
-    cdef cu.CUfunction function(self, ContextScope& scope, size_t shared_bytes) except NULL:
+    cdef cu.CUfunction function(self, RelaxedScope& scope, size_t shared_bytes) except NULL:
         """The kernel in the current context, allowed that much shared memory so that the answer matches a launch."""
-        cdef ContextRef context
         if self.plan is None:
             self.__init__()
-        check(current_context(context), "Occupancy")
-        if context.get() == NULL:
-            context = any_context("Occupancy")
-            check(scope.enter(context), "Occupancy")
+        cdef ContextRef context = any_context("Occupancy")
+        check(scope.enter(context), "Occupancy")
         if shared_bytes:
             self.plan.allow_shared_memory(context.get().device, shared_bytes)
-        return self.plan.function_in(context.get())
+        return self.plan.function()
 
     def max_active_blocks_per_multiprocessor(self, block_size: int, dynamic_shared_memory_size: int) -> int:
         """Return how many blocks can run at once on one multiprocessor.
@@ -43,7 +40,7 @@ cdef class KernelOccupancy:
             block_size: Threads in each block.
             dynamic_shared_memory_size: Bytes of dynamic shared memory for each block.
         """
-        cdef ContextScope scope
+        cdef RelaxedScope scope
         cdef size_t shared_bytes = index(dynamic_shared_memory_size)
         cdef cu.CUfunction function = self.function(scope, shared_bytes)
         cdef int blocks
@@ -62,7 +59,7 @@ cdef class KernelOccupancy:
             dynamic_shared_memory_needed: Bytes per block, or a C function from the block size to those bytes.
             block_size_limit: The largest block that the kernel is written for, or 0 for any.
         """
-        cdef ContextScope scope
+        cdef RelaxedScope scope
         cdef size_t shared_bytes = 0, callback = 0
         cdef int grid, block
         if hasattr(dynamic_shared_memory_needed, "getPtr"):
@@ -94,7 +91,7 @@ cdef class KernelOccupancy:
             num_blocks_per_multiprocessor: How many blocks must be able to run at once on one multiprocessor.
             block_size: Threads in each block.
         """
-        cdef ContextScope scope
+        cdef RelaxedScope scope
         cdef cu.CUfunction function = self.function(scope, 0)
         cdef int blocks = index(num_blocks_per_multiprocessor)
         cdef size_t size

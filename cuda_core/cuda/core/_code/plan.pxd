@@ -5,7 +5,7 @@ from libcpp.vector cimport vector
 
 cimport cuda_h as cu
 
-from cuda.core._lifetime.handles cimport ContextBox, Resource, ResourceRef
+from cuda.core._lifetime.handles cimport Resource, ResourceRef
 
 cdef enum Kind:
     UNKNOWN
@@ -84,11 +84,8 @@ cdef class Plan:
     cdef uint32_t[MAX_PROVEN_BLOCKS] proven_blocks
     cdef unsigned proven_count
 
-    cdef cu.CUfunction function
-    cdef ContextBox* function_context  # The primary context that `function` is of.
-
     cdef int make(self, object code) except -1
-    cdef cu.CUfunction function_in(self, ContextBox* context) except NULL
+    cdef cu.CUfunction function(self) except NULL
     cdef int attribute(self, int attribute, int device) except? -2
     cdef int set_attribute(self, int attribute, int device, int value) except -1
     cdef long allow_shared_memory(self, int device, size_t size) except? -2

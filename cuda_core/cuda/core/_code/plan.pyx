@@ -14,6 +14,9 @@ from cuda.core._lifetime.handles cimport (
 from cuda.core._arrays.dtypes import ELEMENTS
 
 
+cdef extern from "_driver/driver.hpp":
+    int loaded_version "cuda_core::driver_version"()
+
 cdef extern from "_execution/batch_graphs.hpp" namespace "cuda_core":
     void forget_batch_graphs(const Resource* library)
 
@@ -63,18 +66,11 @@ cdef class Plan:
                 self.is_made.store(True)
         return 0
 
-    cdef cu.CUfunction function_in(self, ContextBox* context) except NULL:
-        """The kernel as it is loaded in `context`, which must be current."""
-        cdef RelaxedCapture relaxed
-        cdef cu.CUfunction function
-        with cython.critical_section(self):
-            if self.function_context == context:
-                return self.function
-        relaxed.enter()
-        check(driver.cuKernelGetFunction(&function, self.kernel), "Loading a kernel")
-        if context.is_immortal():
-            with cython.critical_section(self):
-                self.function, self.function_context = function, context
+    cdef cu.CUfunction function(self) except NULL:
+        """What the occupancy calls take for the kernel in the current context. It is not kept, as that can be reset."""
+        cdef cu.CUfunction function = <cu.CUfunction>self.kernel
+        if loaded_version() < 12090:
+            check(driver.cuKernelGetFunction(&function, self.kernel), "Occupancy")
         return function
 
     cdef int attribute(self, int attribute, int device) except? -2:

@@ -101,7 +101,7 @@ def cluster_occupancy(Plan plan not None, LaunchConfig config not None, stream: 
         plan.allow_shared_memory(work.context.device, config.shared_bytes)
     config.fill(&native)
     native.hStream = work.handle
-    function = plan.function_in(work.context)
+    function = plan.function()
     if count_clusters:
         check(
             driver.cuOccupancyMaxActiveClusters(&answer, function, <cu.CUlaunchConfig*>&native), "max_active_clusters"

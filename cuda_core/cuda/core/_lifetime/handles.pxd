@@ -12,7 +12,6 @@ cimport cuda_h as cu
 cdef extern from "_lifetime/resource.hpp" namespace "cuda_core" nogil:
     cdef cppclass Resource:
         void make_immortal()
-        bint is_immortal()
 
     cdef cppclass Ref[Box]:
         Ref()
