@@ -429,7 +429,7 @@ def test_back_references_are_spelt_out():
     assert [each.spelling.count("int") for each in parameters] == [2, 4, 8]
 
 
-BUILT_IN = "bool, char, signed char, unsigned short, int, unsigned, long, unsigned long long, float, double, size_t"
+BUILT_IN = "bool, char, signed char, unsigned short, int, unsigned, long, unsigned long long, float, double"
 
 
 def test_built_in_types_are_learnt_without_measuring_them(compiles, monkeypatch):
@@ -437,7 +437,9 @@ def test_built_in_types_are_learnt_without_measuring_them(compiles, monkeypatch)
 
     forms = ["{}", "{}*", "const {}* __restrict__", "volatile {}*", "const {}* const*"]
     lists = [", ".join(map(form.format, BUILT_IN.split(", ") + ["void"] * ("*" in form))) for form in forms]
-    source = "".join(f'extern "C" __global__ void k{n}({each}) {{}}\n' for n, each in enumerate([*lists, "void"]))
+    source = "".join(
+        f'extern "C" __global__ void k{n}({each}) {{}}\n' for n, each in enumerate([*lists, "void", "size_t n"])
+    )
     with monkeypatch.context() as patch:
         patch.delattr(type_learning, "Probe")
         unmeasured = program(source, no_cache=True).compile()
@@ -446,6 +448,17 @@ def test_built_in_types_are_learnt_without_measuring_them(compiles, monkeypatch)
     assert len(compiles) == 2
     assert all(known.answer for known in measured._kernel_facts().values())
     assert unmeasured.code == measured.code
+
+
+@pytest.mark.parametrize("alignment", [1, 16])
+@pytest.mark.parametrize("name", ["uint32_t", "int"])
+def test_a_typedef_that_looks_built_in_keeps_its_alignment(alignment, name):
+    source = f"""
+        typedef unsigned __attribute__((aligned({alignment}))) uint32_t;
+        {"#define int uint32_t" if name == "int" else ""}
+        extern "C" __global__ void k({name}* words) {{}}"""
+    (words,) = program(source).compile()._kernel_facts()["k"].answer.parameters
+    assert words.pointee_alignment == alignment
 
 
 def test_a_type_that_only_looks_built_in_is_measured():

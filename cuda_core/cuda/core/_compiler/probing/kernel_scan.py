@@ -21,8 +21,12 @@ _C_BLOCK = re.compile(r'\s*+extern\s*+"C"\s*+\{')
 # Static kernels are not guessed, because naming one would silence the warning that it is unused. Any word but these
 # could be a macro for `static`.
 _PLAIN_WORDS = frozenset({"extern", "C", "__global__", "void"})
-_BUILT_IN = r"const|volatile|__restrict__|void|bool|char|short|int|long|float|double|(?:un)?signed|size_t|u?int\d+_t"
-_BUILT_IN_PARAMETERS = re.compile(rf"(?:\s*+(?:(?:{_BUILT_IN})\b[\s*]*+)++\w*+\s*+,?)*+\s*+\)")
+# A name such as uint32_t counts only if passed by value: a typedef can have an alignment, which no mangled name shows.
+_BUILT_IN = (
+    r"(?:const|volatile|__restrict__|void|bool|char|short|int|long|float|double|(?:un)?signed)\b[\s*]*+"
+    r"|(?:size_t|u?int\d+_t)\s++(?=\w++\s*+[,)])"
+)
+_BUILT_IN_PARAMETERS = re.compile(rf"(?:\s*+(?:{_BUILT_IN})++\w*+\s*+,?)*+\s*+\)")
 
 
 class Guess(NamedTuple):

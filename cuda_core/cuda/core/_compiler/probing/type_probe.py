@@ -205,18 +205,21 @@ def _prefixed(text: str) -> str:
     return re.sub(r"\$(\w?)", lambda found: _PREFIX + found[1] if found[1] else _SCOPE, text)
 
 
-def _prelude() -> str:
+def _measuring_templates() -> str:
     scalars = ""
     for index, (name, macro) in enumerate(_SCALARS.items(), 1):
         line = f"template <> struct $index<{name}> : $is<{index}> {{}};\n"
         scalars += f"#ifdef {macro}\n{line}#endif\n" if macro else line
-    text = _prefixed(_OPENING + _TEMPLATES.replace("SCALARS", scalars).replace("MAX_LANES", str(MAX_LANES)))
+    return _TEMPLATES.replace("SCALARS", scalars).replace("MAX_LANES", str(MAX_LANES))
+
+
+def _prelude(templates: str) -> str:
     refusal = f"#if {' || '.join(f'defined({word})' for word in KEYWORDS)}\n#error\n#endif\n"
-    return f'\n\n#line 1 "{_SCOPE}"\n{refusal}{text}'
+    return f'\n\n#line 1 "{_SCOPE}"\n{refusal}{_prefixed(_OPENING + templates)}'
 
 
-_PRELUDE = _prelude()
-_SHORT_PRELUDE = f'\n\n#line 1 "{_SCOPE}"\n{_prefixed(_OPENING)}'
+_PRELUDE = _prelude(_measuring_templates())
+_SHORT_PRELUDE = _prelude("")
 ANSWER_BODY = _prefixed("\nnamespace $ { template <class> __global__ void $answer() {} }\n")
 
 
