@@ -226,3 +226,14 @@ def test_the_warning_about_a_finished_cubin_points_to_the_caller():
     with pytest.warns(RuntimeWarning, match="finished cubin") as caught:
         Linker(program(SCALE).compile("cubin"), options={"arch": ARCH})
     assert caught[0].filename == __file__
+
+
+@pytest.mark.extension
+def test_a_subclass_may_try_its_constructor_again():
+    class Patient(Linker):
+        def __init__(self, code):
+            with pytest.raises(TypeError, match="fast"):
+                super().__init__(code, options={"fast": True})
+            super().__init__(code, options={"arch": ARCH})
+
+    assert Patient(program(SCALE).compile("ptx")).link("cubin").kernel_names == ["scale"]

@@ -1,6 +1,8 @@
 import contextlib
 import dataclasses
+import functools
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -310,3 +312,17 @@ def test_the_warning_about_numba_debug_points_to_the_caller():
     with pytest.warns(DeprecationWarning, match="numba_debug") as caught:
         LinkerOptions(numba_debug=True), LinkerOptions("name", numba_debug=True)
     assert [each.filename for each in caught] == [__file__] * 2
+
+
+def test_the_warning_about_numba_debug_keeps_none_of_the_callers_variables():
+    thing = set()
+    watcher = weakref.ref(thing)
+    with pytest.warns(DeprecationWarning, match="numba_debug"):
+        LinkerOptions(numba_debug=True)
+    del thing
+    assert watcher() is None
+
+
+def test_a_replaced_initializer_is_called(monkeypatch):
+    monkeypatch.setattr(ProgramOptions, "__init__", functools.partialmethod(ProgramOptions.__init__, lineinfo=True))
+    assert ProgramOptions(arch=ARCH).lineinfo is True

@@ -5,7 +5,7 @@ cimport cython
 import threading
 
 from cuda.core._code import images, kernel_facts, object_code
-from cuda.core._code.object_code import LOADABLE_TYPES, ObjectCode
+from cuda.core._code.object_code import ObjectCode
 from cuda.core._code.type_record import for_linking
 from cuda.core._compiler import toolkit
 from cuda.core._compiler.backends import link_backends
@@ -50,7 +50,7 @@ cdef class Linker:
     cdef object __weakref__
 
     def __cinit__(self):
-        self.lock, self.final_logs, self.facts = threading.Lock(), {}, []
+        self.lock, self.final_logs = threading.Lock(), {}
 
     def __init__(self, *object_codes: ObjectCode, options: LinkerOptions | dict[str, Any] | None = None) -> None:
         if self.inputs is not None:
@@ -60,10 +60,8 @@ cdef class Linker:
         for code in object_codes:
             if not isinstance(code, ObjectCode):
                 raise TypeError(f"A Linker's inputs must be ObjectCode, not {type(code).__name__}.")
-        self.inputs, self.options = object_codes, as_options(LinkerOptions, options)
+        self.facts, self.options = [], as_options(LinkerOptions, options)
         link = link_backends.start(self.options)
-        self.state, self.raw_handle = link, link.handle.value
-        self.error_log_size, self.info_log_size = link.log_sizes["error"], link.log_sizes["info"]
         needs_runtime = False
         for index, code in enumerate(object_codes):
             try:
@@ -71,15 +69,17 @@ cdef class Linker:
                 # nvJitLink leaves out a finished cubin, whose types must not be taken for those of other kernels that
                 # have the same names.
                 if not (images.is_executable(image) and isinstance(link, link_backends.NvJitLink)):
-                    loadable = image if code.code_type in LOADABLE_TYPES else b""
+                    loadable = image if code.code_type in object_code.LOADABLE_TYPES else b""
                     self.facts.append(kernel_facts.read(loadable, code._record))
             except (OSError, ValueError) as error:
                 raise link.refusal(f"Cannot link {code._label()}: {error}") from None
             link.add(for_linking(image), code.code_type, code.name or f"input {index}")
             needs_runtime |= b"__cudaCDP2" in image
-        if needs_runtime and "library" not in self.input_types():
+        if needs_runtime and all([code.code_type != "library" for code in object_codes]):
             with open(toolkit.device_runtime(), "rb") as file:
                 link.add(file.read(), "library", "libcudadevrt.a")
+        self.error_log_size, self.info_log_size = link.log_sizes["error"], link.log_sizes["info"]
+        self.inputs, self.raw_handle, self.state = object_codes, link.handle.value, link
 
     def link(self, target_type: ObjectCodeFormatType | str) -> ObjectCode:
         """Link the inputs.
@@ -156,9 +156,6 @@ cdef class Linker:
         finally:
             self.lock.release()
 
-    cdef set input_types(self):
-        return {code.code_type for code in self.inputs}
-
     cdef int check_target(self, str target) except -1:
         if target not in ("cubin", "ptx", "ltoir"):
             raise ValueError(f'Unsupported target_type {target!r}: a link yields "cubin", "ptx" or "ltoir".')
@@ -166,6 +163,6 @@ cdef class Linker:
             raise ValueError('An incremental link cannot yield "ptx".')
         if target == "ltoir" and not self.options.link_time_optimization:
             raise ValueError('Linking to "ltoir" needs link_time_optimization=True.')
-        if target == "ltoir" and self.input_types() & {"ptx", "cubin"}:
+        if target == "ltoir" and {code.code_type for code in self.inputs} & {"ptx", "cubin"}:
             raise ValueError('Linking to "ltoir" would lose the "ptx" and "cubin" inputs, which hold no LTO code.')
         return 0

@@ -50,7 +50,7 @@ class LinkerOptions:
         given(self)  # This raises if an option that takes one value has several.
         if self.numba_debug is not None:
             message = "LinkerOptions.numba_debug is deprecated: linkers ignore it. Use ProgramOptions.numba_debug."
-            is_in_init = sys._getframe(1).f_locals.get("self") is self  # The native constructor has no frame.
+            is_in_init = sys._getframe(1).f_code is type(self).__init__.__code__  # The native constructor has no frame.
             warnings.warn(message, DeprecationWarning, stacklevel=3 if is_in_init else 2)
 
     def as_bytes(self, backend: str = "nvjitlink") -> list[bytes]:

@@ -66,13 +66,14 @@ cdef class Table:
     cdef list fields
     cdef tuple names, flags
     cdef dict defaults
+    cdef object initializer  # The dataclass's own `__init__`.
     cdef frozenset lists  # The names of the options that take several values.
 
 
 def tabulate(cls: Any, fields: list[Any], lists: Iterable[str]) -> None:
     """Prepare a dataclass for `given`, and give it a native constructor. `flags.option` has declared all its fields."""
     cdef Table table = Table()
-    table.fields, table.lists = fields, frozenset(lists)
+    table.fields, table.lists, table.initializer = fields, frozenset(lists), cls.__init__
     table.defaults = {field.name: field.default for field in fields}
     table.names, table.flags = tuple(table.defaults), tuple([field.metadata["flag"] for field in fields])
     table_of[cls] = table
@@ -88,7 +89,8 @@ cdef object construct(object cls, PyObject** values, size_t flags, PyObject* key
     for index in range(len(names)):
         state[names[index]] = <object>values[count + index]
     made = object.__new__(cls)
-    if count or len(state) > len(table.names):  # `__init__` places positional arguments, and names unknown ones.
+    # `__init__` places positional arguments and names unknown ones, and the program may have replaced it.
+    if count or len(state) > len(table.names) or cls.__init__ is not table.initializer:
         made.__init__(*[<object>values[index] for index in range(count)], **{name: state[name] for name in names})
     else:
         made.__dict__ = state
