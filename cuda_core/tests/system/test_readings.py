@@ -150,6 +150,19 @@ def test_pickled_record_keeps_its_values(stand_in, source):
     assert copy == original
 
 
+@pytest.mark.extension
+def test_a_record_that_a_release_pickled_as_text_loads(stand_in):
+    stored = (
+        b"ccopy_reg\n_reconstructor\n(ccuda.core.system._board\nMemoryInfo\nc__builtin__\nobject\nNtR"
+        b"(dV_members\n(dVtotal\nI7\nsVreserved\nI1\nsVused\nI2\nsVfree\nI4\nssb."
+    )
+    assert stand_in.value(f"repr(pickle.loads({stored}))") == "MemoryInfo(total=7, reserved=1, used=2, free=4)"
+
+
+def test_a_uuid_may_be_a_subclass_of_str(stand_in):
+    assert stand_in.value("type(device)(uuid=type('Text', (str,), {})(device.uuid)).uuid == device.uuid")
+
+
 def test_records_keep_the_values_of_their_moment(stand_in):
     source = """
 load, sensors = device.utilization, device.temperature.get_thermal_settings("all")

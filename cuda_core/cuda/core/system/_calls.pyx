@@ -1,5 +1,6 @@
 """The one way into NVML. It is compiled because most readings take NVML less time than a few steps of Python."""
 
+cimport cython
 from cpython.object cimport PyObject, PyTypeObject
 
 import os
@@ -130,9 +131,9 @@ def without_prefix(uuid: str, /) -> str:
 
 def find_by_uuid(uuid: str, /) -> int:
     # CUDA's UUIDs lack the prefix that NVML's have.
-    for prefix in () if (<str?>uuid).startswith(UUID_PREFIXES) else UUID_PREFIXES:
+    for prefix in () if uuid.startswith(UUID_PREFIXES) else UUID_PREFIXES:
         try:
-            return call_with("device_get_handle_by_uuid", prefix + uuid, ABSENT, ABSENT, ABSENT)
+            return call_with("device_get_handle_by_uuid", prefix + str(uuid), ABSENT, ABSENT, ABSENT)
         except (nvml.NotFoundError, nvml.InvalidArgumentError):
             continue
     return find_device("device_get_handle_by_uuid", uuid)
@@ -161,11 +162,10 @@ def as_requests(field_ids: Iterable[int | tuple[int, int]], /) -> list[tuple[int
     return requests
 
 
-cdef class BaseRecord(NvmlObject):
-    """Holds a structure that NVML has filled. One that has a `Reading` too must be given the device's handle."""
+class BaseRecord:
+    """Holds a structure that NVML has filled. As an extension type, it could not load pickles of protocols 0 and 1."""
 
-    cdef readonly object _structure
-
+    @cython.binding(True)
     def __init__(self, structure: Any) -> None:
         self._structure = structure
 
@@ -180,27 +180,19 @@ cdef class BaseRow:
     cdef readonly str _member
     cdef str function
     cdef object argument
-    cdef bint gives_record
 
     def __init__(self, convert: Any, function: str, member: str, argument: object = ABSENT) -> None:
         self._convert, self.function, self._member, self.argument = convert, intern(function), intern(member), argument
-        is_record = isinstance(convert, type) and issubclass(convert, BaseRecord)
-        self.gives_record = is_record and convert.__init__ is BaseRecord.__init__
 
     def __get__(self, instance: Any, owner: Any) -> Any:
         if instance is None:
             return self
-        cdef NvmlObject subject = instance
         if self.function:
-            value = call_with(self.function, subject._handle, subject.number, self.argument, ABSENT)
+            value = (<NvmlObject?>instance).ask(self.function, self.argument)
         elif self._member:
-            value = (<BaseRecord?>subject)._structure
+            value = instance._structure
         else:
-            return make(self._convert, subject._handle)
+            return make(self._convert, (<NvmlObject?>instance)._handle)
         if self._member:
             value = getattr(value, self._member)
-        if self.gives_record:  # As `convert(value)`, in half the time.
-            record = make(self._convert, None)
-            (<BaseRecord>record)._structure = value
-            return record
         return value if type(value) is self._convert else self._convert(value)

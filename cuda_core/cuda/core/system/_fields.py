@@ -52,7 +52,7 @@ class FieldValues(Records[FieldValue]):
     """The result of `Device.get_field_values`, in the order asked. Each field succeeds or fails by itself."""
 
     def _unpack(self, structure: Any) -> Iterable[FieldValue]:
-        return map(FieldValue, items(vars(self).get("_structures", structure)))  # Older pickles have it there.
+        return map(FieldValue, items(structure))
 
     def get_all_values(self) -> list[int | float]:
         """The bare values. Raises the first field's error, if any failed."""

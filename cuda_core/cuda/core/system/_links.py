@@ -18,7 +18,7 @@ TRANSMITTED, RECEIVED = 0, 1
 NVLINK_VERSIONS = {1: (1, 0), 2: (2, 0), 3: (2, 2), 4: (3, 0), 5: (3, 1), 6: (4, 0), 7: (5, 0), 8: (6, 0)}
 
 
-class PciInfo(Record):
+class PciInfo(Record, NvmlObject):
     """A device's PCI identity, and the present state of its link."""
 
     bus_id = Field(str, "bus_id", "The address, as domain:bus:device.function.")

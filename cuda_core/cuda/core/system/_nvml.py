@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import StrEnum
@@ -129,6 +128,7 @@ class Field(Row[T]):
 class Record(BaseRecord):
     """Values that NVML reported at one moment."""
 
+    _structure: Any
     _sources: ClassVar[dict[str, str]] = {}  # The member that each `Field` reads.
 
     def __init_subclass__(cls) -> None:
@@ -140,10 +140,11 @@ class Record(BaseRecord):
         return {member: getattr(structure, member) for member in cls._sources.values()}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._handle is not None:  # It is an address in this process only.
+        if isinstance(self, NvmlObject):  # Its handle is an address in this process only.
             raise TypeError(f"cannot pickle {type(self).__name__!r} object")
         state = vars(self) | {"_members": self._copy(self._structure)}
-        return copyreg.__newobj__, (type(self),), state
+        del state["_structure"]
+        return object.__new__, (type(self),), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -163,6 +164,7 @@ class Item(Record):
 class Records(BaseRecord, Sequence[T]):
     """A fixed sequence of records. Unpacking them can take longer than NVML took, so it waits for the first use."""
 
+    _structure: Any
     _records: tuple[T, ...]  # A default here, or a cached property, would slow each read.
 
     def _unpack(self, structure: Any) -> Iterable[T]:
