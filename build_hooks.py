@@ -4,6 +4,7 @@
 CYTHON, CXX, CXXFLAGS and LDFLAGS are honoured.
 """
 
+import filecmp
 import importlib.metadata
 import os
 import shlex
@@ -111,6 +112,8 @@ def run_ninja(modules: list[str]) -> int:
 
 
 def install(module: str, destination: Path) -> None:
+    if destination.exists() and filecmp.cmp(ROOT / library(module), destination):
+        return
     destination.parent.mkdir(parents=True, exist_ok=True)
     destination.unlink(missing_ok=True)  # Writing in place would crash a process that has the old file mapped.
     shutil.copy2(ROOT / library(module), destination)
