@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import platform
 import re
@@ -19,6 +20,7 @@ from cuda.bindings import driver, nvrtc
 from rows import ROWS
 
 HERE = Path(__file__).resolve().parent
+PASSES, REPEATED_UNDER_S = 3, 0.5  # A shared host is slow for seconds at a time, which spoils every batch of a row.
 CACHES = ("CUDA_CORE_CACHE_DIR", "CUDA_CACHE_PATH", "CUPY_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
@@ -95,6 +97,15 @@ class Child:
                 self.process.kill()
 
 
+def take_turn(row, child, results):
+    """Measure a row, and keep the result if it is the best so far. Returns whether it is quick enough to repeat."""
+    start = time.monotonic()
+    result, key = child.ask_one("measure", row), (row.name, child.name)
+    if result.get("value", 0) < results[key].get("value", math.inf):  # A failure is always kept.
+        results[key] = result
+    return "value" in result and row.is_warmed and time.monotonic() - start < REPEATED_UNDER_S
+
+
 def measure(rows, folder, options):
     def run_lane(lane, name):
         child = Child(name, folder, options)
@@ -109,10 +120,9 @@ def measure(rows, folder, options):
     with ThreadPoolExecutor(max(1, os.cpu_count() // 2)) as pool:
         for prepared in pool.map(lambda child: child.ask("prepare", quick), children):
             results |= prepared
-        for row in quick:
-            for child in children:
-                if results.get((row.name, child.name)) == {}:
-                    results |= child.ask("measure", [row])
+        turns = [(row, child) for row in quick for child in children if results.get((row.name, child.name)) == {}]
+        for _ in range(PASSES):
+            turns = [(row, child) for row, child in turns if take_turn(row, child, results)]
         list(pool.map(Child.stop, children))
         lanes = dict.fromkeys(row.lane for row in rows if row.lane)
         for job in [pool.submit(run_lane, lane, name) for lane in lanes for name in options.contenders]:
