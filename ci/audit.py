@@ -11,15 +11,16 @@ from pathlib import Path
 from elftools.elf.elffile import ELFFile
 
 SOURCE = Path(__file__).resolve().parent.parent / "cuda_core"
-LARGEST_WHEEL = 3_000_000
+LARGEST_WHEEL = 4_000_000  # Debug symbols or a bundled library would take it far past this.
+HEADERS = "core/_compiler/headers/include"
 # Nothing of CUDA's: the driver is loaded at run time, which lets one wheel serve CUDA 12 and 13.
 MAY_LINK = re.compile(r"(libc|libm|libdl|libpthread|libgcc_s|libstdc\+\+|ld-linux[\w-]*|runtime\.[\w-]+)\.so[.\d]*")
-MAY_SHIP = re.compile(r"cuda/core/.*\.(py|pyi|so|typed)|[^/]*\.dist-info/.*")
+MAY_SHIP = re.compile(rf"cuda/core/.*\.(py|pyi|so|typed)|cuda/{HEADERS}/.*|[^/]*\.dist-info/.*")
 TEST_CODE = re.compile(r"(^|/)(tests?|test_\w+\.py|conftest\.py|fake\w*|libcuda[.\w]*)(/|$)")
 
 
-def sources(*patterns: str) -> list[str]:
-    return [str(path.relative_to(SOURCE)) for pattern in patterns for path in (SOURCE / "cuda").rglob(pattern)]
+def sources(pattern: str) -> list[str]:
+    return [str(path.relative_to(SOURCE)) for path in (SOURCE / "cuda").rglob(pattern) if path.is_file()]
 
 
 def link_faults(name: str, library: bytes) -> Iterator[str]:
@@ -38,7 +39,8 @@ def wheel_faults(path: Path) -> Iterator[str]:
     names = {re.sub(r"\.cpython-[\w-]+\.so$", ".so", name): name for name in wheel.namelist() if name[-1] != "/"}
     yield from (f"holds {name}" for name in names if TEST_CODE.search(name) or not MAY_SHIP.fullmatch(name))
     built = [name.replace(".pyx", suffix) for name in sources("*.pyx") for suffix in (".so", ".pyi")]
-    yield from (f"lacks {name}" for name in [*sources("*.py"), *built, "cuda/core/py.typed"] if name not in names)
+    needed = [*sources("*.py"), *built, *sources(f"{HEADERS}/**/*"), "cuda/core/py.typed"]
+    yield from (f"lacks {name}" for name in needed if name not in names)
     for name in names.values():
         if name.endswith(".so"):
             yield from link_faults(name, wheel.read(name))
