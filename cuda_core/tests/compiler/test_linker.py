@@ -209,6 +209,7 @@ def test_the_drivers_linker_refuses_options_that_it_lacks(monkeypatch):
 
 
 @pytest.mark.extension
+@pytest.mark.toolkit(12, 9)
 def test_the_log_of_a_failed_link_lasts_until_close():
     linker = Linker(relocatable(CALLER, "ptx"), options={"arch": ARCH})
     assert linker.get_error_log() == ""
@@ -222,6 +223,7 @@ def test_the_log_of_a_failed_link_lasts_until_close():
 
 
 @pytest.mark.extension
+@pytest.mark.toolkit(12, 9)
 def test_the_warning_about_a_finished_cubin_points_to_the_caller():
     with pytest.warns(RuntimeWarning, match="finished cubin") as caught:
         Linker(program(SCALE).compile("cubin"), options={"arch": ARCH})
