@@ -15,7 +15,7 @@ import pytest
 from cuda.core import LaunchConfig, ObjectCode, Program, launch
 from cuda.core.graph import GraphDefinition
 from cuda.core.utils import StridedMemoryView
-from support import compile_cubin, gpu_library
+from support import compile_cubin, gpu_library, nvrtc_version
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "arrays"))
 from random_arrays import random_shape, same_place, scattered
@@ -48,6 +48,7 @@ PARAMETERS = {
     "span": "span<const float>",
     "four": "span<float, 4>",
 }
+ENLARGES_IN_CPP20 = nvrtc_version() == (12, 9)  # It gives the empty members of an mdspan room in a parameter.
 SOURCE = HEAD + "".join(f'extern "C" __global__ void k_{name}({cpp} x) {{}}\n' for name, cpp in PARAMETERS.items())
 
 
@@ -101,7 +102,7 @@ def test_a_signature_is_spelt_as_it_is_written(device, name, spelling):
 def test_the_bytes_of_each_kind(fake, stream, make, name, change, layout, numbers):
     x = change(make((3, 4)))
     launch(stream, ONE, kernel(name), x)
-    assert struct.unpack(f"<Q{layout}", fake.last_launch.arguments[0]) == (x.ptr, *numbers)
+    assert struct.unpack_from(f"<Q{layout}", fake.last_launch.arguments[0]) == (x.ptr, *numbers)
 
 
 @pytest.mark.parametrize(
@@ -133,8 +134,27 @@ def test_the_installed_cccl_reads_each_field_where_it_is_written(parameter, read
             for bits, registers, offset in loads
             for index, register in enumerate(registers.split(", "))
         }
-        assert places[stored] == at
-        assert code._kernel_facts()[f"k{at}"].answer.parameters[0].kind == "array"
+        size = int(re.search(r"_param_0\[(\d+)\]", body)[1])
+        if code._signature(f"k{at}", (size, 8)).parameters[0].kind == "array":
+            assert places[stored] == at
+        else:
+            assert (ENLARGES_IN_CPP20, std) == (True, "c++20")
+
+
+@pytest.mark.parametrize(
+    "parameter",
+    [
+        "mdspan<float, dextents<int, 2>, layout_right, Own>",
+        pytest.param(
+            "mdspan<float, dextents<int, 2>, layout_stride>",
+            marks=pytest.mark.skipif(not ENLARGES_IN_CPP20, reason="needs NVRTC 12.9"),
+        ),
+    ],
+)
+def test_an_mdspan_whose_fields_are_not_known_is_refused_with_the_cause(stream, make, parameter):
+    source = f"{HEAD} struct Own : default_accessor<float> {{}}; __global__ void k({parameter} x) {{}}"
+    with pytest.raises(TypeError, match=r"default accessor.*NVRTC 12\.9.*cuda_core::Array"):
+        launch(stream, ONE, Program(source, options={"std": "c++20"}).kernel("k"), make((3, 4)))
 
 
 @pytest.mark.parametrize(

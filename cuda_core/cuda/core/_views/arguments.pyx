@@ -134,6 +134,11 @@ cdef int pack_array(TrackedArray array, str noun, Argument* argument) except -1:
     cdef bint is_shaped = parameter.kind == ARRAY
     if not is_shaped and not takes_address(parameter):
         advice = "Check the order of the arguments. To pass its value, read that on the host first."
+        if (<Kernel>argument.kernel).spelling(argument.index).startswith("cuda::std::mdspan<"):
+            advice = (
+                "An array fills only an mdspan with the default accessor, a plain layout and the usual size, which "
+                "NVRTC 12.9 does not give it in C++20. Declare a cuda_core::Array, or there compile as C++17."
+            )
         raise mismatch(argument, array.phrase(noun), advice)
     if is_shaped:
         pack_shaped(array, noun, argument)
