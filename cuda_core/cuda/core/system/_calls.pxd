@@ -2,6 +2,7 @@ cdef class NvmlObject:
     cdef readonly object _handle  # type: int
     cdef object number
 
+    cdef void stand_for(self, object handle) noexcept
     cdef object ask(self, str function, object first=*, object second=*)
 
 

@@ -83,6 +83,9 @@ cdef class NvmlObject:
     def _call(self, function: str, first: object = ABSENT, second: object = ABSENT, /) -> Any:
         return self.ask(function, first, second)
 
+    cdef void stand_for(self, object handle) noexcept:
+        self._handle, self.number = handle, ABSENT
+
     cdef object ask(self, str function, object first=ABSENT, object second=ABSENT):
         return call_with(function, self._handle, self.number, first, second)
 

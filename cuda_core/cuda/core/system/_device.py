@@ -24,7 +24,6 @@ from cuda.core.system._calls import (
     call,
     code_of,
     find_by_uuid,
-    find_device,
     make,
     pair,
     without_prefix,
@@ -60,14 +59,6 @@ def brand_name(code: int) -> str:
 @cache
 def architecture(code: int) -> DeviceArch:
     return next((arch for arch in DeviceArch if arch == code), DeviceArch.UNKNOWN)
-
-
-def as_text(name: str, value: bytes | str) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, bytes):
-        return value.decode()
-    raise TypeError(f"{name} must be a str or bytes, not {value!r}.")
 
 
 class MigInfo(NvmlObject):
@@ -162,24 +153,6 @@ class Device(BaseGpu):
         "auto_boosted_clocks_enabled",
         "Whether auto boost is on: (now, by default).",
     )
-
-    def __init__(
-        self, *, index: int | None = None, uuid: bytes | str | None = None, pci_bus_id: bytes | str | None = None
-    ) -> None:
-        if (index is None) + (uuid is None) + (pci_bus_id is None) != 2:
-            raise ValueError(f"Give exactly one of index, uuid and pci_bus_id, not {index=}, {uuid=}, {pci_bus_id=}.")
-        if uuid is not None:
-            handle = find_by_uuid(as_text("uuid", uuid))
-        elif pci_bus_id is not None:
-            handle = find_device("device_get_handle_by_pci_bus_id_v2", as_text("pci_bus_id", pci_bus_id))
-        else:
-            handle = find_device("device_get_handle_by_index_v2", index)
-        NvmlObject.__init__(self, handle)
-
-    @classmethod
-    def _from_handle(cls, handle: int) -> Device:
-        device: Device = make(cls, int(handle))
-        return device
 
     @classmethod
     def _from_uuid(cls, uuid: str) -> Device:

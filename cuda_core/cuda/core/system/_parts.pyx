@@ -3,7 +3,7 @@
 
 from cuda.core.system._calls cimport NvmlObject, code_of, make
 
-from cuda.core.system._calls import as_requests, pair
+from cuda.core.system._calls import as_requests, find_by_uuid, find_device, pair
 from cuda.core.system._clocks import ClockOffsets, checked_pstate
 from cuda.core.system._fields import FieldValues
 from cuda.core.system._nvml import Reading
@@ -34,8 +34,33 @@ class ClockInfo(NvmlObject):
         return ClockOffsets((<NvmlObject?>self).ask("device_get_clock_offsets", checked_pstate(pstate)))
 
 
+cdef object as_text(str name, object value):
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        return value.decode()
+    raise TypeError(f"{name} must be a str or bytes, not {value!r}.")
+
+
 class BaseGpu(NvmlObject):
     """The methods of `Device` that are as quick."""
+
+    def __init__(
+        self, *, index: int | None = None, uuid: bytes | str | None = None, pci_bus_id: bytes | str | None = None
+    ) -> None:
+        if (index is None) + (uuid is None) + (pci_bus_id is None) != 2:
+            raise ValueError(f"Give exactly one of index, uuid and pci_bus_id, not {index=}, {uuid=}, {pci_bus_id=}.")
+        if uuid is not None:
+            handle = find_by_uuid(as_text("uuid", uuid))
+        elif pci_bus_id is not None:
+            handle = find_device("device_get_handle_by_pci_bus_id_v2", as_text("pci_bus_id", pci_bus_id))
+        else:
+            handle = find_device("device_get_handle_by_index_v2", index)
+        (<NvmlObject?>self).stand_for(handle)
+
+    @classmethod
+    def _from_handle(cls, handle: int) -> Self:
+        return make(cls, int(handle))
 
     def get_clock(self, clock_type: ClockType | str) -> ClockInfo:
         """One of its clocks."""

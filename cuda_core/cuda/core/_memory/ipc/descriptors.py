@@ -103,7 +103,7 @@ class VirtualMemoryDescriptor(IPCBufferDescriptor):
     def _of(cls, handles: Iterable[Any], sizes: Iterable[int], size: int | None) -> Self:
         self = object.__new__(cls)
         self._handles = handles = tuple(handles)
-        self._sizes = sizes = tuple([operator.index(each) for each in sizes])
+        self._sizes = sizes = tuple(map(operator.index, sizes))
         total = sum(sizes)
         self._size = total if size is None else operator.index(size)
         if len(handles) != len(sizes):
@@ -128,7 +128,7 @@ class VirtualMemoryFdBufferDescriptor(VirtualMemoryDescriptor):
         cls, fds: Iterable[int | IPCAllocationHandle], sizes: Iterable[int], *, size: int | None = None
     ) -> Self:
         """Rebuild a descriptor that was sent in parts. The `fds` are duplicated, and remain the caller's to close."""
-        return cls._of([duplicate(fd) for fd in fds], sizes, size)
+        return cls._of(map(duplicate, fds), sizes, size)
 
     @property
     def fds(self) -> tuple[int, ...]:
