@@ -102,7 +102,10 @@ def test_a_signature_is_spelt_as_it_is_written(device, name, spelling):
 def test_the_bytes_of_each_kind(fake, stream, make, name, change, layout, numbers):
     x = change(make((3, 4)))
     launch(stream, ONE, kernel(name), x)
-    assert struct.unpack_from(f"<Q{layout}", fake.last_launch.arguments[0]) == (x.ptr, *numbers)
+    packed = fake.last_launch.arguments[0]
+    if name == "fixed" and nvrtc_version() < (13, 0):  # Empty members may take room after the pointer.
+        packed = packed[:8] + packed[8:].removesuffix(bytes(8))
+    assert struct.unpack(f"<Q{layout}", packed) == (x.ptr, *numbers)
 
 
 @pytest.mark.parametrize(
