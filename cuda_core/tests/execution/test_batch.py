@@ -426,6 +426,7 @@ def test_a_batch_stays_on_a_green_context_s_multiprocessors(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_what_a_kernel_prints_is_flushed_by_each_kind_of_wait():
     script = """
         import os

@@ -267,6 +267,7 @@ for _ in range(2):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_a_fault_that_nobody_waits_for_is_reported_at_exit():
     done = run_script(SCRIPT + "launch(stream, LaunchConfig(grid=1, block=1), put, x, 44)")
     assert "IndexError: put(" in done.stderr and "index 44 at line 3" in done.stderr

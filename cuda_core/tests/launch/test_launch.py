@@ -70,6 +70,7 @@ def test_the_kernel_sees_the_shape(device, stream, cluster, blocks):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_printf_is_visible_after_each_kind_of_sync():
     source = r"""
         import ctypes, os

@@ -66,6 +66,7 @@ def is_returned(fake, resource):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 @pytest.mark.parametrize(
     "script", [FILL_BUFFER, pytest.param(FILL_IMAGE, marks=pytest.mark.extension)], ids=["buffer", "image"]
 )
