@@ -148,10 +148,13 @@ def test_the_function_is_the_fake_implementation(torch):
     assert picky(x, w).shape == (3, 6)
 
 
-def test_a_first_call_under_torch_compile_is_one_graph_for_every_shape(torch):
+@pytest.mark.parametrize("first", ["compiled", "eager"])
+def test_torch_compile_makes_one_graph_for_every_shape(torch, first):
     script = """
         from ops import kit
-        import torch
+        import sys, torch
+        if sys.argv[1] == "eager":
+            kit.scale_rows(torch.empty(3, 6, device="meta"), torch.empty(6, device="meta"), 2.0)
         graphs = []
         def keep(graph, inputs):
             graphs.append(graph.code)
@@ -165,8 +168,26 @@ def test_a_first_call_under_torch_compile_is_one_graph_for_every_shape(torch):
             assert model(x, w, torch.empty_like(x)).shape == (rows, 6)
         print(len(graphs), *graphs)
     """
-    output = run_script(script).stdout
+    output = run_script(script, first).stdout
     assert output.startswith("1 ") and "cuda_core.scale_rows_1" in output and "cuda_core.add_to_1" in output
+
+
+@pytest.mark.parametrize("where", ["meta", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.unsanitized])])
+def test_a_first_eager_call_imports_no_compiler_and_keeps_none_of_the_caller_s_variables(torch, where):
+    script = """
+        import gc, sys, weakref
+        import torch
+        from ops import kit
+        def model():
+            x, w = (torch.ones(shape, device=sys.argv[1], requires_grad=True) for shape in ((3, 6), (6,)))
+            unrelated = torch.ones(1)
+            kit.scale_rows(x.detach(), w.detach(), 2.0)
+            kit.scale_rows(x, w, 2.0).sum().backward()
+            return weakref.ref(unrelated)
+        gc.disable()
+        print(model()() is None, "torch._dynamo" in sys.modules)
+    """
+    assert run_script(script, where).stdout.split() == ["True", "False"]
 
 
 def test_what_torch_cannot_do_says_what_to_do(torch):

@@ -14,7 +14,7 @@ from cuda.core._compiler.backends.backend import Backend, Result
 from cuda.core._compiler.backends.languages import SUFFIXES, create_backend
 from cuda.core._compiler.flags import DeviceArch
 from cuda.core._compiler.program_options import DEFAULT_NAME, ProgramOptions, as_program_options, spelt_macros
-from cuda.core._driver.errors import CUDAError
+from cuda.core._driver.errors import CUDAError, detached
 from cuda.core._driver.runtime import driver_version
 from cuda.core._support.lazy import LazyModule
 from cuda.core._support.values import as_list, given
@@ -98,7 +98,7 @@ def code_or_error(request: Request) -> ObjectCode | Exception:
     try:
         return compile_program(request[0], None, request[1], None, None)
     except CUDAError as error:
-        return error
+        return detached(error)
 
 
 def is_cached(request: Request) -> bool:

@@ -89,9 +89,10 @@ def compile_together(calls: Sequence[Callable[[], _Result]]) -> list[_Result | E
                 except Exception as error:
                     results[index] = error
             codes |= zip(requests, _compile_now(list(requests.values())), strict=True)
+        return [results[index] for index in range(len(calls))]
     finally:
         _gathered.reset(token)
-    return [results[index] for index in range(len(calls))]
+        results.clear()  # An error's traceback holds this frame, and the cycle would keep the caller alive.
 
 
 def _compile(requests: Sequence[frontend.Request]) -> list[ObjectCode | Exception]:

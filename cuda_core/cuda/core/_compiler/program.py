@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 
+from cuda.core._driver.errors import detached
 from cuda.core._support.lazy import LazyModule
 
 TYPE_CHECKING = False
@@ -130,7 +131,7 @@ class Program:
         kernels = []
         for result in self._made_so_far().make(self._backend, name, variants):
             if isinstance(result, Exception):
-                raise result
+                raise detached(result)
             kernels.append(result)
         return kernels
 

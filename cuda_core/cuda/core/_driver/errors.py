@@ -37,3 +37,14 @@ class CUDAWarning(RuntimeWarning):
     """Releasing a resource failed where nothing could be raised, so the resource may have leaked."""
 
     __module__ = "cuda.core"
+
+
+def detached(error: Exception) -> Exception:
+    """Copy an error without its traceback, in order to keep it or to raise one that is kept.
+
+    A variable that holds a raised error makes a cycle with its frame. That keeps every caller's variables, and so their
+    GPU memory, until a collection.
+    """
+    import copy
+
+    return copy.copy(error)

@@ -68,9 +68,9 @@ class Operator:
     def __call__(self, *args: Any, stream: Any = None, **kwargs: Any) -> Any:
         torch = sys.modules.get("torch")
         if torch is not None and torch.compiler.is_dynamo_compiling():
-            from cuda.core.ops import _torch
+            from cuda.core.ops import _torch_compile
 
-            return _torch.call_in_graph(self._key, *args, stream=stream, **kwargs)
+            return _torch_compile.call_in_graph(self._key, *args, stream=stream, **kwargs)
         is_plain = not kwargs and len(args) == self._positional_count == len(self._function.names)
         values = list(args) if is_plain else self._bind(args, kwargs)
         library, positions = self._function.sort(values, _find_library)

@@ -47,15 +47,15 @@ class Search:
             if any(index not in self._rows and index not in self._errors for index in known):
                 passed_over = set()  # The code has changed, so the search starts again.
             self._search([index for index in order if index not in self._rows and index not in passed_over])
+            if self._best_time() is None:
+                none_ran = f"No candidate of {self._name} ran."
+                raise self._errors[min(self._errors)] if self._errors else RuntimeError(none_ran)
         finally:
+            self._errors.clear()  # Their tracebacks hold this search, and the cycle would keep the caller alive.
             if self._shows_progress:
                 print(file=sys.stderr)
         for index in everyone:
             self._rows.setdefault(index, _row("not tried", f"in {self._budget} s"))
-        if self._best_time() is None:
-            raise (
-                self._errors[min(self._errors)] if self._errors else RuntimeError(f"No candidate of {self._name} ran.")
-            )
 
     def entry(self) -> Entry:
         rows = {_identity(self._candidates[index]): row for index, row in self._rows.items()}
@@ -91,18 +91,22 @@ class Search:
         """Find the candidates' kernels, and take the stored rows that are still about those."""
         indices = [index for index in indices if index not in self._kernels and index not in self._errors]
         calls = [lambda index=index: self._trials.kernels(self._candidates[index]) for index in indices]
-        for index, found in zip(indices, compile_together(calls), strict=True):
+        self._take(indices, compile_together(calls))
+        # A verdict of wrong holds only while the candidate that it was compared with does.
+        for index in self._kernels.keys() - self._rows.keys():
+            rows = (self._stored(index, self._digest(index, other)) for other in [index, *self._timed()])
+            if row := next(filter(None, rows), None):
+                self._rows[index] = row
+
+    def _take(self, indices: Sequence[int], results: list[list[Kernel] | Exception]) -> None:
+        """This frame is in no error's traceback, so its variables may hold the errors."""
+        for index, found in zip(indices, results, strict=True):
             if isinstance(found, Exception):
                 self._fail(index, found)
             else:
                 self._kernels[index] = found
                 if (row := self._stored(index, self._digest(index))) and row["status"] in _TIMED:
                     self._rows[index] = row
-        # A verdict of wrong holds only while the candidate that it was compared with does.
-        for index in self._kernels.keys() - self._rows.keys():
-            rows = (self._stored(index, self._digest(index, other)) for other in [index, *self._timed()])
-            if row := next(filter(None, rows), None):
-                self._rows[index] = row
 
     def _measure(self, index: int) -> None:
         self.has_measured = True

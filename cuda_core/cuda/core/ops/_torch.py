@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from cuda.core._arrays.dtypes import as_dtype
 from cuda.core.ops import _running
-from cuda.core.ops._libraries import OPERATORS, Conversions, EagerLibrary, one_device
+from cuda.core.ops._libraries import Conversions, EagerLibrary, one_device
 
 if TYPE_CHECKING:
     from cuda.core.ops._operator import Operator
@@ -166,9 +166,3 @@ def _torch_dtype(dtype: Any) -> Any:
     if not isinstance(found := getattr(torch, dtype.name, None), torch.dtype) or not dtype.isnative:
         raise TypeError(f"torch has no dtype {dtype}.")
     return found
-
-
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def call_in_graph(key: str, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo puts this call into its graph as it is. The next stage runs it on fake tensors, and so finds our entry."""
-    return OPERATORS[key](*args, **kwargs)

@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from cuda.core._driver.errors import NVRTCError
+from cuda.core._driver.errors import NVRTCError, detached
 from cuda.core._support.lazy import LazyModule
 from cuda.core.ops import _running
 from cuda.core.ops._op import Op
@@ -91,8 +91,8 @@ class Tuned:
             try:
                 return self._function(op, *args, **kwargs, **choice)
             except NVRTCError as error:
-                errors.append(error)
-        raise errors[0]
+                errors.append(detached(error))
+        raise detached(errors[0])
 
     @functools.cached_property
     def _code(self) -> list[str]:

@@ -75,7 +75,11 @@ class ProcessInfo(Item):
 
     def _instance(self, which: int) -> int:
         if not self._device._call("device_is_mig_device_handle"):
-            error = nvml.NotSupportedError(nvml.Return.ERROR_NOT_SUPPORTED)
-            error.args = (f"Process {self.pid} has no instance ids, because its device is not a MIG device.",)
-            raise error
+            raise _not_supported(f"Process {self.pid} has no instance ids, because its device is not a MIG device.")
         return self._instances[which]
+
+
+def _not_supported(message: str) -> Exception:
+    error: Exception = nvml.NotSupportedError(nvml.Return.ERROR_NOT_SUPPORTED)
+    error.args = (message,)
+    return error

@@ -11,7 +11,7 @@ from cuda.core._compiler import toolkit
 from cuda.core._compiler.backends.backend import OwnedHandle, Result
 from cuda.core._compiler.backends.nvrtc import NvrtcBackend
 from cuda.core._compiler.flags import DeviceArch
-from cuda.core._driver.errors import NVRTCError
+from cuda.core._driver.errors import NVRTCError, detached
 from cuda.core._support.enums import CompilerBackendType
 from cuda.core._support.lazy import LazyModule
 
@@ -66,7 +66,7 @@ class CppBackend(NvrtcBackend):
                 return _build.build(self._job(target), target, names)  # type: ignore[no-any-return]
             return super()._build(target, names, handle)
         except NVRTCError as error:
-            refusal = error
+            refusal = detached(error)
         return self._remedy(refusal, target, names, handle)
 
     def _asks_for_own_instructions(self) -> bool:
@@ -101,7 +101,7 @@ class CppBackend(NvrtcBackend):
             return self._again(target, names, handle, arch=arch)
         elif "invalid value for --gpu-architecture" in log and (arch := self._older_arch()):
             return self._again("ptx" if "compute" in arch and target == "cubin" else target, names, handle, arch=arch)
-        raise error
+        raise detached(error)
 
     def _with_nvcc(self, error: NVRTCError, target: str, names: Sequence[str]) -> Result:
         try:
