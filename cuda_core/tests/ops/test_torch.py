@@ -184,6 +184,7 @@ def test_a_first_eager_call_imports_no_compiler_and_keeps_none_of_the_caller_s_v
             kit.scale_rows(x.detach(), w.detach(), 2.0)
             kit.scale_rows(x, w, 2.0).sum().backward()
             return weakref.ref(unrelated)
+        torch.ones(1, device=sys.argv[1], requires_grad=True).sum().backward()
         gc.disable()
         print(model()() is None, "torch._dynamo" in sys.modules)
     """
