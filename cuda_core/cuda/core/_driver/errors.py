@@ -1,5 +1,13 @@
 """The exceptions and the warning of `cuda.core`."""
 
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    _Error = TypeVar("_Error", bound=Exception)
+
 
 class CUDAError(Exception):
     """A CUDA call failed. `code` is the library's status as an int, or None where no call was made."""
@@ -39,7 +47,7 @@ class CUDAWarning(RuntimeWarning):
     __module__ = "cuda.core"
 
 
-def detached(error: Exception) -> Exception:
+def detached(error: _Error) -> _Error:
     """Copy an error without its traceback, in order to keep it or to raise one that is kept.
 
     A variable that holds a raised error makes a cycle with its frame. That keeps every caller's variables, and so their
