@@ -22,9 +22,6 @@ def gpu_library(name):
     module = import_library(name)
     if not (module.default_backend() == "gpu" if name == "jax" else module.cuda.is_available()):
         _give_up(f"needs {name} with GPU support")
-    if name == "torch" and hasattr(module.compiler.config, "force_cudagraph_gc"):
-        # An earlier test's graph, if it is collected during a capture, spoils that. Older torch always collects first.
-        module.compiler.config.force_cudagraph_gc = True
     return module
 
 
