@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from cuda.core import CUDAError, LaunchConfig, NVRTCError, Program, launch, ops
+from cuda.core import CUDAError, LaunchConfig, NVRTCError, Program, launch
 
 pytestmark = [pytest.mark.extension, pytest.mark.keeps("library")]
 STEP = "template <int V> __global__ void step(float* x) { static_assert(V >= 0); x[threadIdx.x] += 1; }"
@@ -19,6 +19,8 @@ def uncached(source):
 
 
 def tune(stream, x, **space):
+    from cuda.core import ops
+
     program = uncached(STEP)
 
     @ops.tune(**space)
