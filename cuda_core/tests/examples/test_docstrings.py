@@ -24,7 +24,7 @@ def documented_objects():
     package = Path(cuda.core.__file__).parent
     for path in sorted(package.rglob("*.py*")):
         parts = path.relative_to(package).with_suffix("").parts
-        is_own = parts[-1] not in ("_torch", "_jax")  # These import their frameworks.
+        is_own = not parts[-1].startswith(("_torch", "_jax"))  # These import their frameworks.
         if path.suffix in (".py", ".pyx") and parts[0] not in ("experimental", "__main__") and is_own:
             module = importlib.import_module(".".join(["cuda.core", *parts]).removesuffix(".__init__"))
             yield module.__name__, module
