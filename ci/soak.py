@@ -51,7 +51,7 @@ ALLOWANCES = {
     "resident bytes": 32 * MIB,
     "pool bytes in use": 0,
     "pool bytes reserved": 0,
-    "device bytes of this process": 32 * MIB,
+    "device bytes of this process": 32 * MIB,  # Each new stream adds a graph to the cache of batches, until it is full.
     "descriptors": 0,
 }
 
