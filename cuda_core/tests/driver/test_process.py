@@ -110,6 +110,29 @@ def test_ctrl_c_interrupts_every_wait_and_the_work_goes_on():
     assert output_of(source, timeout=60) == ["Stream False", "Event False", "Event False", "Device False", "True"]
 
 
+@pytest.mark.parametrize("copy", ["buffer.copy_from(array, stream=stream)", "view.copy_from(array, stream)"])
+def test_a_copy_whose_wait_is_interrupted_keeps_its_array_until_it_has_run(copy):
+    source = f"""
+        import weakref, numpy as np
+        from cuda.core import LegacyPinnedMemoryResource
+        from cuda.core.utils import StridedMemoryView
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        pinned = LegacyPinnedMemoryResource().allocate(256)  # The driver reads this only when the stream gets there.
+        view, array = StridedMemoryView.from_buffer(buffer, (256,), dtype="u1"), np.frombuffer(pinned, "u1")
+        array[:], alive = 7, weakref.ref(array)
+        with busy(stream, limit=30):
+            try:
+                threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+                {copy}
+            except KeyboardInterrupt:
+                del array
+            print(alive() is not None)
+        stream.sync()
+        print(alive() is not None, set(view.to_numpy(stream=stream).tolist()), violations())
+    """
+    assert output_of(source, timeout=60) == ["True", "False {7} []"]
+
+
 def test_exit_with_daemon_threads_at_work():
     source = """
         def work():

@@ -81,6 +81,16 @@ def test_a_batch_takes_host_arrays_and_empty_buffers(stream, ends):
 
 
 @pytest.mark.extension
+def test_a_copy_that_waits_needs_no_event_to_keep_its_array(stream, ends, fake):
+    array = np.zeros(300, np.uint8)
+    fake.clear_calls()
+    ends[0][1].copy_to(array, stream=stream)
+    assert array.tobytes() == CONTENTS[1] and "cuEventRecord" not in fake.calls()
+    ends[1][1].copy_from(array, stream=stream, blocking=False)
+    assert "cuEventRecord" in fake.calls()
+
+
+@pytest.mark.extension
 @pytest.mark.parametrize("is_legacy", [False, True])
 def test_a_source_read_during_the_call_can_change_after_it(device, stream, ends, is_legacy):
     stream = device.default_stream if is_legacy else stream

@@ -38,7 +38,7 @@ def pattern(size):
 
 @pytest.fixture
 def ring(device, stream):
-    device.to_device(np.zeros(64 * MIB, "u1"), stream=stream)
+    device.to_device(np.zeros(128 * MIB, "u1"), stream=stream)
 
 
 def check_round_trip(device, stream, size):

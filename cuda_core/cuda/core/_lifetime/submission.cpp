@@ -229,6 +229,14 @@ CUresult Submission::record_end(EventRef& done) {
     return CUDA_SUCCESS;
 }
 
+CUresult Submission::finish_before_wait() {
+    Kept kept = std::exchange(kept_, {});
+    const CUresult status = finish();
+    kept_ = std::move(kept);
+    needs_finish_ = !kept_.empty(), needs_last_use_ = false;
+    return status;
+}
+
 CUresult Submission::finish_slowly() {
     needs_finish_ = false;
     if (pending) {  // It was handed over or refused, so nothing is on the stream.

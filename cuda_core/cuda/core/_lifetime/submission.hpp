@@ -106,6 +106,11 @@ public:
         return needs_finish_ ? finish_slowly() : CUDA_SUCCESS;
     }
 
+    // For a caller that goes on to wait for the stream, and then calls `note_done`. What is kept stays here meanwhile,
+    // so it needs an event only if that wait is cut short.
+    CUresult finish_before_wait();
+    void note_done() { needs_finish_ = false; }
+
     StreamRef stream;
     ContextBox* context = nullptr;
     CUstream handle = nullptr;

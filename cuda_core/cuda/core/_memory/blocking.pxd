@@ -25,7 +25,9 @@ cdef inline int check_for_batch(object stream, bint is_pageable, object blocking
 
 cdef inline int finish_copy(Submission& work, object blocking, bint waits_by_default, const char* operation) except -1:
     """End a submission whose copies have been queued, and wait for them if the rule says so."""
-    check(work.finish(), operation)
-    if not work.is_capturing and work.pending == NULL and (waits_by_default if blocking is None else blocking):
-        wait_for(work.stream.get(), operation)
+    if work.is_capturing or work.pending != NULL or not (waits_by_default if blocking is None else blocking):
+        return check(work.finish(), operation)
+    check(work.finish_before_wait(), operation)
+    wait_for(work.stream.get(), operation)
+    work.note_done()
     return 0

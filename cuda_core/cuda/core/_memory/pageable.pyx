@@ -19,6 +19,7 @@ cdef extern from "_memory/staging.hpp" namespace "cuda_core" nogil:
         bool is_upload
         cu.CUdeviceptr address
         cu.CUarray array
+        bool wants_ring()
         bool find_ring(int device)
         cu.CUresult resume(cu.CUstream, int cpus)
 
@@ -51,7 +52,7 @@ cdef bint stage_array(Submission& work, const cu.CUDA_MEMCPY3D* box, const char*
 
 cdef bint run(Submission& work, StagedCopy& copy, const char* operation) except -1:
     cdef cu.CUresult status = cu.CUDA_ERROR_NOT_READY
-    if work.is_capturing:
+    if work.is_capturing or not copy.wants_ring():
         return False
     cdef int cpus = _cpus.usable_cpus()
     if cpus < 2:

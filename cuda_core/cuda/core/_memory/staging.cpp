@@ -15,8 +15,8 @@ constexpr size_t slot_count = CopyThreads::capacity, slot_size = 2 << 20, ring_s
 constexpr size_t least_piece = 256 << 10;
 // Eight threads fill the bus. Writing to new pages is slower, so a download can use more.
 constexpr size_t most_upload_threads = 8, most_download_threads = 14;
-// Pinning the ring takes as long as the driver takes to copy about this much.
-constexpr size_t worth_pinning = 64 << 20;
+// Making the ring takes about as long as it saves on one copy of this size, in the direction that gains least.
+constexpr size_t worth_pinning = 128 << 20;
 constexpr Clock::duration longest_turn = 40ms;
 
 // It is never destroyed or unpinned, because unpinning waits for the whole device.
@@ -59,10 +59,12 @@ struct SlotEvents {
 
 }  // namespace
 
+bool StagedCopy::wants_ring() {
+    return row_bytes <= slot_size && (ring.is_pinned || (ring.copied_without += size) >= worth_pinning);
+}
+
 bool StagedCopy::find_ring(int device) {
-    if (row_bytes > slot_size) return false;
     if (ring.is_pinned) return true;
-    if ((ring.copied_without += size) < worth_pinning) return false;
     ring.copied_without = 0;  // If pinning fails, it is tried again only after as much has been copied again.
     ContextRef context;
     RelaxedScope scope;

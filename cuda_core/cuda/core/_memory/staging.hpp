@@ -20,7 +20,9 @@ struct StagedCopy {
 
     size_t copied = 0;  // So far, from the start.
 
-    // Whether the ring is there for this copy. It is made once the large copies so far add up to what it costs.
+    // Whether this copy should use the ring: it is there, or the large copies so far add up to what it costs.
+    bool wants_ring();
+    // Makes the ring if need be, and returns whether it is there.
     bool find_ring(int device);
 
     // Copies for a few hundredths of a second at most, with up to `cpus` threads, on an idle stream whose context is
