@@ -6,7 +6,7 @@ import multiprocessing
 import sys
 import timeit
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 from threading import Event, Thread
@@ -15,9 +15,9 @@ import numpy
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 # Those around 8 MiB lie on both sides of the least size that goes through the pinned ring.
-SIZES = (4 * KIB, 4 * KIB + 3, 64 * KIB + 1, MIB, 4 * MIB + 5, 8 * MIB - 1, 8 * MIB, 8 * MIB + 1, 11 * MIB + 9, 16 * MIB,
-         33 * MIB + 3, 64 * MIB, 256 * MIB + 1, GIB, 2 * GIB + 7)  # fmt: skip
-FIRST_SIZES = (8 * MIB, 64 * MIB, 128 * MIB)
+SIZES = (4 * KIB, 4 * KIB + 3, 64 * KIB + 1, MIB, 4 * MIB + 5, 8 * MIB - 1, 8 * MIB, 8 * MIB + 1, 11 * MIB + 9,
+         16 * MIB, 33 * MIB + 3, 64 * MIB, 256 * MIB + 1, GIB, 2 * GIB + 7)  # fmt: skip
+FIRST_SIZES = (8 * MIB, 128 * MIB)
 STATEMENTS = {
     "to_device": "kept.append(device.to_device(array, stream=stream)); stream.sync()",
     "to_numpy": "kept.append(view.to_numpy(stream=stream))",
@@ -63,34 +63,38 @@ def worker(folder):
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), set_up, (folder,))
 
 
-def cell(turns):
-    """The median of each build's times, and their ratio."""
-    ours, baseline = (median(times) * 1e6 for times in zip(*turns, strict=True))
+def compare(timers, turns, *batch):
+    """A cell with the median of each build's times, and their ratio. The two take turns to go first."""
+    times = [], []
+    for turn in range(turns):
+        for side in (turn % 2, 1 - turn % 2):
+            times[side].append(timers[side](*batch))
+    ours, baseline = (median(each) * 1e6 for each in times)
     return f"{ours:,.1f} / {baseline:,.1f} = {ours / baseline:.2f}"
+
+
+def in_process(process, *batch):
+    return process.submit(time_batch, *batch).result()
+
+
+def in_new_process(folder, *batch):
+    with worker(folder) as process:
+        return in_process(process, *batch)
 
 
 def repeated_copies(folders, sizes):
     with worker(folders[0]) as ours, worker(folders[1]) as baseline:
-
-        def turn(*batch):
-            return [each.submit(time_batch, *batch).result() for each in (ours, baseline)]
-
-        turn("to_device", 256 * MIB, 1)  # Makes the ring.
+        timers = [partial(in_process, process) for process in (ours, baseline)]
+        compare(timers, 1, "to_device", 256 * MIB, 1)  # Makes the ring.
         for size in sizes:
-            calls, count = max(1, min(50, MIB // size)), max(5, min(51, GIB // size))
-            yield size, [cell([turn(operation, size, calls) for _ in range(count)]) for operation in STATEMENTS]
+            calls, turns = max(1, min(50, MIB // size)), max(6, min(200, 2 * GIB // size))
+            yield size, [compare(timers, turns, operation, size, calls) for operation in STATEMENTS]
 
 
 def first_copies(folders, sizes):
-    def in_new_process(folder, *batch):
-        with worker(folder) as new:
-            return new.submit(time_batch, *batch).result()
-
-    def turn(*batch):
-        return [in_new_process(folder, *batch) for folder in folders]
-
+    timers = [partial(in_new_process, folder) for folder in folders]
     for size in sizes:
-        yield size, [cell([turn(operation, size, 1) for _ in range(5)]) for operation in STATEMENTS]
+        yield size, [compare(timers, 8, operation, size, 1) for operation in STATEMENTS]
 
 
 def main():
