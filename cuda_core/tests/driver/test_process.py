@@ -133,6 +133,37 @@ def test_a_copy_whose_wait_is_interrupted_keeps_its_array_until_it_has_run(copy)
     assert output_of(source, timeout=60) == ["True", "False {7} []"]
 
 
+def test_a_signal_handler_may_destroy_the_stream_that_a_copy_waits_for(fake):
+    source = """
+        import weakref, numpy as np
+        from cuda.bindings import driver
+        from cuda.core import LegacyPinnedMemoryResource
+        from support import call
+
+        class Foreign:
+            handle = int(call(driver.cuStreamCreate, 1))
+            def __cuda_stream__(self):
+                return 0, self.handle
+
+        def clean_up(*_):
+            call(driver.cuStreamDestroy, Foreign.handle)
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGINT, clean_up)
+        array = np.frombuffer(LegacyPinnedMemoryResource().allocate(256), "u1")
+        alive, fake = weakref.ref(array), FakeDriver()
+        fake.hold(Foreign())
+        try:
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            buffer.copy_from(array, stream=Foreign())
+        except KeyboardInterrupt:
+            del array
+        print(alive() is not None, violations())
+        fake.release()
+    """
+    assert output_of(source, timeout=60) == ["True []"]
+
+
 def test_exit_with_daemon_threads_at_work():
     source = """
         def work():

@@ -6,6 +6,7 @@ The fake driver runs no kernels, so there `fail` writes the record that the kern
 import asyncio
 import ctypes
 import functools
+import mmap
 import struct
 import sys
 import threading
@@ -92,6 +93,14 @@ def test_each_kind_of_wait_raises_once(device, stream, x, ran, wait):
     with pytest.raises(IndexError, match=PUT.format(4) + r" bounds.cu, in block \(0, 0, 0\), thread \(0, 0, 0\)"):
         WAITS[wait](device, stream, x)
     WAITS[wait](device, stream, x)
+
+
+def test_a_copy_that_raises_lets_go_of_its_host_memory(device, stream, x, ran):
+    buffer = device.allocate(4096, stream=stream)
+    launch(stream, ONE, kernel("put"), x, 4)
+    ran()
+    with pytest.raises(IndexError, match=PUT.format(4)), mmap.mmap(-1, 4096) as memory:  # It cannot close while lent.
+        buffer.copy_to(memory, stream=stream)
 
 
 @pytest.mark.parametrize("is_closed", [False, True])

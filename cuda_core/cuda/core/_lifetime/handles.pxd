@@ -226,8 +226,8 @@ cdef extern from "_lifetime/submission.hpp" namespace "cuda_core" nogil:
         cu.CUresult order_with(cu.CUstream, int device)
         cu.CUresult finish()
         cu.CUresult finish_before_wait()
-        void note_done()
 
+    int raise_fault(Submission&) except -1
     cu.CUresult attach(cu.CUgraph, Resource*, cu.CUuserObject*)
     int join_graph(Resource*, const TrackedRef& launches, Bundle& faults, PyObject* objects) except -1
 

@@ -106,8 +106,7 @@ public:
         return needs_finish_ ? finish_slowly() : CUDA_SUCCESS;
     }
 
-    // For a caller that goes on to wait for the stream, and then calls `note_done`. What is kept stays here meanwhile,
-    // so it needs an event only if that wait is cut short.
+    // For a caller that goes on to `Wait` for this. What is kept stays here, as it needs no event if the wait is short.
     CUresult finish_before_wait();
     void note_done() { needs_finish_ = false; }
 
@@ -166,6 +165,8 @@ private:
     bool is_counted_ = false;
     bool needs_last_use_ = false;
 };
+
+inline int raise_fault(const Submission& work) { return raise_fault(*work.stream); }
 
 // A box that collects all that the capture `id` uses from now on, for the caller to keep. Without one the graph gets a
 // user object instead, which doubles the cost of launching it.

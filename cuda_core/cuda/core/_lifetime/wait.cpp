@@ -58,6 +58,14 @@ CUresult Wait::resume(EventBox* event) {
     });
 }
 
+CUresult Wait::resume(Submission* work) {
+    const CUresult status = resume(work->stream.get());
+    if (!status) work->note_done();
+    // Before a signal handler can close the stream or change the context. If no event can be recorded, this waits.
+    work->finish();
+    return status;
+}
+
 CUresult Wait::resume(ContextBox* context) {
     if (!os::is_main_thread()) return driver.cuCtxSynchronize();
     const StreamRef keeper = default_stream(CU_STREAM_LEGACY, context);

@@ -3,7 +3,7 @@
 
 #include <chrono>
 
-#include "stream.hpp"
+#include "submission.hpp"
 
 #pragma GCC visibility push(default)
 namespace cuda_core {
@@ -14,6 +14,8 @@ class Wait {
 public:
     CUresult resume(StreamBox* stream);
     CUresult resume(EventBox* event);
+    // For the stream of an operation, after its `finish_before_wait`.
+    CUresult resume(Submission* work);
     // For all the work in a context, which must be current, and where nothing may be capturing. It needs CUDA 12.5.
     CUresult resume(ContextBox* context);
 

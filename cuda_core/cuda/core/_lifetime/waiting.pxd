@@ -5,6 +5,7 @@ ctypedef fused Waitable:
     StreamBox
     EventBox
     ContextBox
+    Submission
 
 
 cdef int wait_for(Waitable* target, const char* operation) except -1

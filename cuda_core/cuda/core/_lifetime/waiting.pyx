@@ -17,6 +17,7 @@ cdef extern from "_lifetime/wait.hpp" namespace "cuda_core" nogil:
         cu.CUresult resume(StreamBox*)
         cu.CUresult resume(EventBox*)
         cu.CUresult resume(ContextBox*)
+        cu.CUresult resume(Submission*)
 
 
 cdef int wait_for(Waitable* target, const char* operation) except -1:

@@ -28,6 +28,4 @@ cdef inline int finish_copy(Submission& work, object blocking, bint waits_by_def
     if work.is_capturing or work.pending != NULL or not (waits_by_default if blocking is None else blocking):
         return check(work.finish(), operation)
     check(work.finish_before_wait(), operation)
-    wait_for(work.stream.get(), operation)
-    work.note_done()
-    return 0
+    return wait_for(&work, operation)
