@@ -133,6 +133,31 @@ def test_a_copy_whose_wait_is_interrupted_keeps_its_array_until_it_has_run(copy)
     assert output_of(source, timeout=60) == ["True", "False {7} []"]
 
 
+@pytest.mark.parametrize(
+    "copy",
+    ["large.copy_to(array, stream=stream)", "large.copy_from(array, stream=stream)", "view.copy_to(array, stream)"],
+)
+def test_ctrl_c_interrupts_a_large_copy_behind_other_work_before_there_is_a_ring(copy):
+    source = f"""
+        import numpy as np
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        array = np.ones(16 << 20, "u1")
+        large, view = device.allocate(array.size, stream=stream), device.zeros(array.size, "u1", stream=stream)
+        large.fill(0, stream=stream)
+        with busy(stream, limit=10):
+            try:
+                threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+                {copy}
+            except KeyboardInterrupt:
+                print(stream.record().is_done)
+        stream.sync()
+        print(array.all())
+        large.copy_to(array, stream=stream)
+        print(array.any(), violations())
+    """
+    assert output_of(source, timeout=60) == ["False", "True", "False []"]
+
+
 def test_a_signal_handler_may_destroy_the_stream_that_a_copy_waits_for(fake):
     source = """
         import weakref, numpy as np

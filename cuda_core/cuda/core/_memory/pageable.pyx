@@ -52,17 +52,18 @@ cdef bint stage_array(Submission& work, const cu.CUDA_MEMCPY3D* box, const char*
 
 cdef bint run(Submission& work, StagedCopy& copy, const char* operation) except -1:
     cdef cu.CUresult status = cu.CUDA_ERROR_NOT_READY
-    if work.is_capturing or not copy.wants_ring():
+    if work.is_capturing:
         return False
-    cdef int cpus = _cpus.usable_cpus()
-    if cpus < 2:
-        return False
-    if not copy.find_ring(work.context.device):
+    cdef int cpus = _cpus.usable_cpus() if copy.wants_ring() else 0
+    cdef bint has_ring = cpus >= 2 and copy.find_ring(work.context.device)
+    if cpus >= 2 and not has_ring:
         skip_driver_log()
-        return False
     while status == cu.CUDA_ERROR_NOT_READY:
         # Earlier work may still use the array, and nobody should hold the ring while it runs.
+        # Without a ring the driver would wait for that work itself, where Ctrl-C is ignored.
         wait_for(work.stream.get(), operation)
+        if not has_ring:
+            return False
         status = copy.resume(work.handle, cpus)
         PyErr_CheckSignals()
     if status == cu.CUDA_ERROR_TIMEOUT:
