@@ -135,14 +135,22 @@ def test_a_copy_whose_wait_is_interrupted_keeps_its_array_until_it_has_run(copy)
 
 @pytest.mark.parametrize(
     "copy",
-    ["large.copy_to(array, stream=stream)", "large.copy_from(array, stream=stream)", "view.copy_to(array, stream)"],
+    [
+        "large.copy_to(array, stream=stream)",
+        "large.copy_from(array, stream=stream)",
+        "view.copy_to(array, stream)",
+        "rows.to_numpy(stream=stream)",
+        "rows.copy_from(array.reshape(2048, -1)[:, 4096:], stream)",
+    ],
 )
 def test_ctrl_c_interrupts_a_large_copy_behind_other_work_before_there_is_a_ring(copy):
     source = f"""
         import numpy as np
+        from cuda.core.utils import StridedLayout
         signal.signal(signal.SIGINT, signal.default_int_handler)
         array = np.ones(16 << 20, "u1")
         large, view = device.allocate(array.size, stream=stream), device.zeros(array.size, "u1", stream=stream)
+        rows = view.view(StridedLayout.dense((2048, 8192), 1))[:, :4096]
         large.fill(0, stream=stream)
         with busy(stream, limit=10):
             try:
@@ -187,6 +195,72 @@ def test_a_signal_handler_may_destroy_the_stream_that_a_copy_waits_for(fake):
         fake.release()
     """
     assert output_of(source, timeout=60) == ["True []"]
+
+
+@pytest.mark.parametrize("copy", ["large.copy_from(array, stream=Foreign())", "view.to_numpy(stream=Foreign())"])
+def test_a_signal_handler_may_destroy_the_stream_on_which_a_copy_awaits_its_turn(fake, copy):
+    source = f"""
+        import numpy as np
+        from cuda.bindings import driver
+        from support import call
+
+        class Foreign:
+            handle = int(call(driver.cuStreamCreate, 1))
+            def __cuda_stream__(self):
+                return 0, self.handle
+
+        def clean_up(*_):
+            call(driver.cuStreamDestroy, Foreign.handle)
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGINT, clean_up)
+        array, fake = np.ones(8 << 20, "u1"), FakeDriver()
+        large, view = device.allocate(array.size, stream=stream), device.zeros(4, "u1", stream=stream)
+        fake.hold(Foreign())
+        try:
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            {copy}
+        except KeyboardInterrupt:
+            fake.release()
+            del large, view
+            stream.sync()
+            print(violations())
+    """
+    assert output_of(source, timeout=60) == ["[]"]
+
+
+@pytest.mark.parametrize("intruder", ["finalizer", "signal handler"])
+@pytest.mark.parametrize("size", [8 << 20, 128 << 20], ids=["no ring", "ring"])
+def test_code_that_runs_during_a_wait_cannot_move_a_copy_to_another_device(fake, intruder, size):
+    source = f"""
+        import numpy as np
+        from cuda.core import Buffer
+
+        class Owner:
+            def __del__(self):
+                intrude()
+
+        def intrude(*_):
+            Device(1).set_current()
+            fake.hold(Device(1).default_stream)
+            threading.Timer(0.2, fake.release, (own_hold,)).start()
+            print("intruded")
+
+        signal.signal(signal.SIGINT, intrude)
+        array, fake, default = np.full({size}, 7, "u1"), FakeDriver(), device.default_stream
+        large = device.allocate(array.size, stream=default)
+        large.fill(0, stream=default)
+        own_hold = fake.hold(default)
+        if {intruder == "finalizer"}:
+            Buffer.from_handle(buffer.handle, 16, owner=Owner()).fill(0, stream=default)
+            threading.Timer(0.3, fake.release, (own_hold,)).start()
+        else:
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        large.copy_from(array, stream=default)
+        print(Device().device_id, (large.copy_to(np.empty_like(array), stream=stream) == 7).all(), violations())
+        fake.release()
+    """
+    assert output_of(source, timeout=60) == ["intruded", "0 True []"]
 
 
 def test_exit_with_daemon_threads_at_work():

@@ -15,18 +15,21 @@ import pytest
 from arrays.producers import CudaInterface, stand_in
 from cuda.core import (
     Buffer,
+    ContextOptions,
     CUDAError,
+    Device,
     Kernel,
     LaunchConfig,
     LegacyPinnedMemoryResource,
     MemoryResource,
     PinnedMemoryResource,
     Program,
+    SMResourceOptions,
     Stream,
     launch,
 )
 from cuda.core.utils import StridedMemoryView
-from support import busy, call, compile_kernel, driver, spin
+from support import busy, call, compile_kernel, current_context, driver, spin
 
 pytestmark = [pytest.mark.extension, pytest.mark.unsanitized]
 ONE = LaunchConfig(grid=1, block=1)
@@ -360,3 +363,21 @@ def test_older_libraries_streams_are_accepted(device, memory, monkeypatch, libra
         assert wrapped == Stream.from_handle(handle)
         device.create_stream().wait(kind())
     call(driver.cuStreamDestroy, handle)
+
+
+@pytest.mark.driver(12050)
+def test_a_finalizer_that_we_put_off_does_not_change_the_current_context(device, stream, memory):
+    finalized = []
+
+    class Owner:
+        def __del__(self):
+            finalized.append(Device(0).set_current())
+
+    (part,), _ = device.resources.sm.split(SMResourceOptions(count=16))
+    device.set_current(device.create_context(ContextOptions(resources=[part])))
+    green = current_context()
+    with busy(stream):
+        Buffer.from_handle(memory.handle, 16, owner=Owner()).fill(0, stream=stream)
+        assert not finalized
+    stream.sync()
+    assert finalized and current_context() == green == int(device.create_stream().context.handle)

@@ -106,6 +106,21 @@ void choose_context(const ContextRef& context) {
     chosen[context->device] = context;
 }
 
+void KeptContext::begin() {
+    if (is_on_ || driver.cuCtxGetCurrent(&handle_)) return;
+    is_on_ = true;
+    if (!(known_ = known_context(handle_))) return;
+    const auto& chosen = of_this_thread<Chosen>().by_device;
+    if (size_t(known_->device) < chosen.size()) chosen_ = chosen[known_->device];
+}
+
+void KeptContext::restore() {
+    CUcontext now;
+    if (driver.cuCtxGetCurrent(&now) || now == handle_) return;
+    report(driver.cuCtxSetCurrent(handle_), "Restoring the caller's context");
+    if (chosen_) choose_context(chosen_);
+}
+
 void ContextScope::leave() {
     CUcontext popped;
     while (pushes_--) report(driver.cuCtxPopCurrent(&popped), "Restoring the caller's context");

@@ -60,6 +60,25 @@ private:
     int pushes_ = 0;
 };
 
+// Undoes any choice of a context from begin() to the end of the scope. It is for finalizers and signal handlers that we
+// run in the middle of another call. The rest of a call on a default stream would go to the other context's stream.
+class KeptContext {
+public:
+    KeptContext() = default;
+    KeptContext(const KeptContext&) = delete;
+    ~KeptContext() {
+        if (is_on_) restore();
+    }
+    void begin();
+
+private:
+    void restore();
+
+    CUcontext handle_ = nullptr;
+    ContextRef known_, chosen_;
+    bool is_on_ = false;
+};
+
 // Lets this thread make calls that would otherwise invalidate a global-mode capture, whichever library began it.
 class RelaxedCapture {
 public:

@@ -53,6 +53,9 @@ cdef extern from "_lifetime/context.hpp" namespace "cuda_core" nogil:
     cdef cppclass ContextScope:
         cu.CUresult enter(ContextRef&)
 
+    cdef cppclass KeptContext:
+        void begin()
+
     cdef cppclass RelaxedCapture:
         void enter()
 
@@ -226,6 +229,7 @@ cdef extern from "_lifetime/submission.hpp" namespace "cuda_core" nogil:
         cu.CUresult order_with(cu.CUstream, int device)
         cu.CUresult finish()
         cu.CUresult finish_before_wait()
+        void abandon()
 
     int raise_fault(Submission&) except -1
     cu.CUresult attach(cu.CUgraph, Resource*, cu.CUuserObject*)

@@ -123,6 +123,8 @@ void drain_backlogs(size_t most, const EventBox* skipped) {
 void drain_some(size_t most, const EventBox* skipped) {
     const auto relaxed = std::memory_order_relaxed;
     if ((pending.deferred_count.load(relaxed) || pending.backlog_count.load(relaxed)) && may_release()) {
+        KeptContext kept;
+        kept.begin();
         drain_deferred(most);
         drain_backlogs(most, skipped);
     }
@@ -156,6 +158,8 @@ void make_idle_calls() {
         calls.swap(pending.idle_calls);
         pending.idle_bytes = 0;
     }
+    KeptContext kept;
+    kept.begin();
     for (const auto& call : calls) call();
 }
 

@@ -237,12 +237,14 @@ CUresult Submission::finish_before_wait() {
     return status;
 }
 
-CUresult Submission::finish_slowly() {
+void Submission::abandon() {
     needs_finish_ = false;
-    if (pending) {  // It was handed over or refused, so nothing is on the stream.
-        if (std::exchange(is_counted_, false)) --tracked().submissions;
-        return CUDA_SUCCESS;
-    }
+    if (std::exchange(is_counted_, false)) --tracked().submissions;
+}
+
+CUresult Submission::finish_slowly() {
+    if (pending) return abandon(), CUDA_SUCCESS;  // It was handed over or refused.
+    needs_finish_ = false;
     CUresult first_failure = CUDA_SUCCESS;
     // Where the usual protection cannot be set up, waiting here gives the same safety.
     auto or_wait = [&](CUresult status) {

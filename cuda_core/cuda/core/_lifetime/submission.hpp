@@ -109,6 +109,8 @@ public:
     // For a caller that goes on to `Wait` for this. What is kept stays here, as it needs no event if the wait is short.
     CUresult finish_before_wait();
     void note_done() { needs_finish_ = false; }
+    // Ends an operation that has nothing on the stream, without a call on that stream.
+    void abandon();
 
     StreamRef stream;
     ContextBox* context = nullptr;

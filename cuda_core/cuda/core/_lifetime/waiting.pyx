@@ -42,10 +42,24 @@ cdef int wait_quietly(Waitable* target, const char* operation) except -1:
     return 0
 
 
+cdef int wait_for_turn(Submission& work, const char* operation) except -1:
+    """Handle signals and wait for the stream, in the middle of an operation that has nothing queued there itself."""
+    cdef handles.KeptContext kept
+    kept.begin()
+    try:
+        PyErr_CheckSignals()
+        return wait_for(work.stream.get(), operation)
+    except BaseException:
+        work.abandon()  # A signal handler may have destroyed the stream.
+        raise
+
+
 cdef int limit_backlog() except -1:
     """Wait while too much memory is kept for queued work. Without this, a loop that never syncs would fill the GPU."""
+    cdef handles.KeptContext kept
     cdef handles.EventRef event = handles.excess_backlog()
     while event.get() != NULL and not handles.any_capture():
+        kept.begin()
         wait_quietly(event.get(), "Waiting for earlier work")
         event = handles.excess_backlog()
     return 0

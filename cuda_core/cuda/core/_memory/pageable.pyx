@@ -1,11 +1,10 @@
 """Which copies go through the pinned ring of staging.hpp."""
 
-from cpython.exc cimport PyErr_CheckSignals
 from libcpp cimport bool
 
 from cuda.core._driver.runtime cimport skip_driver_log
 from cuda.core._lifetime.handles cimport Placement, locate
-from cuda.core._lifetime.waiting cimport wait_for
+from cuda.core._lifetime.waiting cimport wait_for_turn
 
 from cuda.core._support.lazy import LazyModule
 
@@ -24,17 +23,41 @@ cdef extern from "_memory/staging.hpp" namespace "cuda_core" nogil:
         cu.CUresult resume(cu.CUstream, int cpus)
 
 
-cdef bint stage(Submission& work, size_t target, size_t source, size_t size, const char* operation) except -1:
-    """Make the copy now if it is between pageable memory and a device. Returns whether that was done."""
+cdef enum Direction:
+    NEITHER
+    UPLOAD
+    DOWNLOAD
+
+
+cdef Direction direction_of(size_t target, size_t source, const char* operation) except *:
+    """Whether a copy goes from pageable memory to a device, or the other way."""
     cdef Placement to, start
-    cdef StagedCopy copy
     check(locate(target, to), operation)
     check(locate(source, start), operation)
     if to.is_host == start.is_host or (to.is_known and start.is_known):
+        return NEITHER
+    return UPLOAD if start.is_host else DOWNLOAD
+
+
+cdef bint stage(Submission& work, size_t target, size_t source, size_t size, const char* operation) except -1:
+    """Make the copy now if it is between pageable memory and a device. Returns whether that was done."""
+    cdef StagedCopy copy
+    cdef Direction direction = direction_of(target, source, operation)
+    if direction == NEITHER:
         return False
-    copy.is_upload, copy.size = start.is_host, size
-    copy.host, copy.address = <char*>(source if start.is_host else target), target if start.is_host else source
+    copy.is_upload, copy.size = direction == UPLOAD, size
+    copy.host, copy.address = <char*>(source if copy.is_upload else target), target if copy.is_upload else source
     return run(work, copy, operation)
+
+
+cdef int queue_pitched_copy(Submission& work, const cu.CUDA_MEMCPY3D* box, const char* operation) except -1:
+    """Copy rows that have gaps between them, which the ring cannot take. Ctrl-C still ends a large one's wait."""
+    cdef size_t target = <size_t>box.dstHost if box.dstMemoryType == cu.CU_MEMORYTYPE_HOST else box.dstDevice
+    cdef size_t source = <size_t>box.srcHost if box.srcMemoryType == cu.CU_MEMORYTYPE_HOST else box.srcDevice
+    cdef bint is_large = box.WidthInBytes * box.Height * box.Depth >= least_staged_size
+    if is_large and not work.is_capturing and direction_of(target, source, operation) != NEITHER:
+        wait_for_turn(work, operation)
+    return check(driver.cuMemcpy3DAsync(box, work.handle), operation)
 
 
 cdef bint stage_array(Submission& work, const cu.CUDA_MEMCPY3D* box, const char* operation) except -1:
@@ -61,11 +84,10 @@ cdef bint run(Submission& work, StagedCopy& copy, const char* operation) except 
     while status == cu.CUDA_ERROR_NOT_READY:
         # Earlier work may still use the array, and nobody should hold the ring while it runs.
         # Without a ring the driver would wait for that work itself, where Ctrl-C is ignored.
-        wait_for(work.stream.get(), operation)
+        wait_for_turn(work, operation)
         if not has_ring:
             return False
         status = copy.resume(work.handle, cpus)
-        PyErr_CheckSignals()
     if status == cu.CUDA_ERROR_TIMEOUT:
         return False  # The driver copies the whole again.
     check(status, operation)

@@ -15,7 +15,7 @@ from cuda.core._execution.stream cimport (
     Stream, begin_on, begin_on_either, default_stream_of, default_stream_on, wrap_stream,
 )
 from cuda.core._lifetime.handles cimport RelaxedCapture, Submission
-from cuda.core._lifetime.waiting cimport wait_for
+from cuda.core._lifetime.waiting cimport wait_for_turn
 from cuda.core._memory.blocking cimport check_can_block, check_for_batch, finish_copy
 from cuda.core._memory.exchange cimport array_for
 from cuda.core._memory.host_span cimport HostSpan, host_span
@@ -82,7 +82,7 @@ def download(result: numpy.ndarray, StridedMemoryView source not None, stream: o
     if stream is None:
         check(source.pin().get().order_before(dereference(work.stream.get())), operation)
     if is_busy(work.handle):
-        wait_for(work.stream.get(), operation)  # The driver's own wait inside the copy would ignore Ctrl-C.
+        wait_for_turn(work, operation)  # The driver's own wait inside the copy would ignore Ctrl-C.
     queue_copy(work, <size_t>target.view.buf, source.address, target.view.len, True, operation)
     finish_copy(work, True, True, operation)
 
