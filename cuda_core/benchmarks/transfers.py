@@ -104,6 +104,8 @@ def main():
     parser.add_argument("--sizes", type=int, nargs="+", metavar="BYTES")
     parser.add_argument("--first", action="store_true", help="time the first large copy of a new process")
     options = parser.parse_args()
+    if options.sizes and min(options.sizes) < 1:
+        parser.error("each size must be at least one byte")
     folders = [options.ours.resolve(), options.baseline.resolve()]
     measure, sizes = (first_copies, FIRST_SIZES) if options.first else (repeated_copies, SIZES)
     print("| Bytes |", " | ".join(STATEMENTS), "|\n|--:" + "|--:" * len(STATEMENTS) + "|")
