@@ -8,7 +8,7 @@ import pytest
 
 from cuda.core import DeviceMemoryResource, LaunchConfig, Program, launch
 from cuda.core.utils import StridedMemoryView
-from support import gpu_library, run_script, spin
+from support import gpu_library, run_script, spin, torch_capture
 
 pytestmark = [pytest.mark.gpu, pytest.mark.extension, pytest.mark.unsanitized]
 CONFIG = LaunchConfig(grid=4, block=256)
@@ -128,7 +128,7 @@ def test_an_export_dropped_in_a_torch_capture_spoils_nothing(device, stream, tor
     with torch.cuda.stream(torch.cuda.Stream()):
         x = getattr(torch, take)(device.to_device(np.ones(1024, "f4"), stream=stream))
     y += 0 * x
-    with torch.cuda.graph(graph):
+    with torch_capture(graph):
         y += x
         del x
         gc.collect()

@@ -16,7 +16,7 @@ import pytest
 
 from cuda.core import LaunchConfig, NVRTCError, Program, Stream, launch
 from cuda.core.graph import GraphDefinition
-from support import gpu_library, run_script
+from support import gpu_library, run_script, torch_capture
 
 pytestmark = [pytest.mark.extension, pytest.mark.keeps("library")]
 ONE = LaunchConfig(grid=1, block=1)
@@ -218,7 +218,7 @@ def test_a_graph_of_torch_fails_at_our_next_wait(stream):
     torch = gpu_library("torch")
     x, graph = torch.zeros(4, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()
     kernel("put")
-    with torch.cuda.graph(graph):
+    with torch_capture(graph):
         launch(torch.cuda.current_stream(), ONE, kernel("put"), x, 4)
     graph.replay()
     torch.cuda.synchronize()

@@ -4,7 +4,7 @@ import pytest
 
 from cuda.core import ops
 from ops import kit
-from support import gpu_library, import_library, run_script
+from support import gpu_library, import_library, run_script, torch_capture
 
 pytestmark = [pytest.mark.extension, pytest.mark.keeps("library")]
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -82,7 +82,7 @@ def test_a_tuned_operator_is_compiled_and_captured_before_it_is_tuned(torch, mak
             torch.testing.assert_close(compiled(x, w), 2 * x * w + 1)
     tuned, graph = kit.tuned_scale_rows(), torch.cuda.CUDAGraph()
     x = make((700, 100))
-    with torch.cuda.graph(graph):
+    with torch_capture(graph):
         y = tuned(x, w, 2.0)
     graph.replay()
     torch.testing.assert_close(y, 2 * x * w)
@@ -93,7 +93,7 @@ def test_a_tuned_operator_is_compiled_and_captured_before_it_is_tuned(torch, mak
 @DTYPES
 def test_in_a_cuda_graph(torch, make, dtype):
     x, w, total, graph = make((3, 6), dtype), make(6, dtype, 1), make((3, 6), dtype, 2), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch_capture(graph):
         y, (_, sums) = everything(x, w, total), kit.gradients(x, w, x, 1.0)
     expected = total.clone()
     for seed in (3, 4):

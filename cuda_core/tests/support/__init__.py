@@ -2,7 +2,7 @@
 
 from support.fake import FakeDriver, Launch
 from support.kernels import busy, compile_cubin, compile_kernel, nvrtc_version, spin
-from support.libraries import gpu_library, import_library
+from support.libraries import gpu_library, import_library, torch_capture
 from support.raw import call, current_context, driver, foreign_stream, read, write
 from support.scripts import cap_memory, run_script, start_script
 
@@ -27,5 +27,6 @@ __all__ = [
     "run_script",
     "spin",
     "start_script",
+    "torch_capture",
     "write",
 ]

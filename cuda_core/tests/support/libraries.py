@@ -25,5 +25,10 @@ def gpu_library(name):
     return module
 
 
+def torch_capture(graph):
+    """`torch.cuda.graph`, in a mode that JAX's polling thread cannot spoil if an earlier test has started it."""
+    return import_library("torch").cuda.graph(graph, capture_error_mode="thread_local")
+
+
 def _give_up(reason):
     (pytest.fail if ARE_REQUIRED else pytest.skip)(reason)

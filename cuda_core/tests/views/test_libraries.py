@@ -10,7 +10,7 @@ import pytest
 
 from cuda.core import LaunchConfig, Program, launch
 from cuda.core.utils import StridedMemoryView
-from support import busy, driver, gpu_library, run_script, spin
+from support import busy, driver, gpu_library, run_script, spin, torch_capture
 
 pytestmark = [pytest.mark.gpu, pytest.mark.extension, pytest.mark.unsanitized]
 
@@ -273,7 +273,7 @@ def test_a_launch_on_our_stream_joins_a_torch_capture(saxpy, stream):
 
     x, y, graph = torch.ones(1024, device="cuda"), torch.zeros(1024, device="cuda"), torch.cuda.CUDAGraph()
     launch(stream, CONFIG, saxpy, 0.0, x, y, 1024)
-    with torch.cuda.graph(graph):
+    with torch_capture(graph):
         launch(stream, CONFIG, saxpy, 1.0, x + x, y, 1024)
     graph.replay()
     graph.replay()
