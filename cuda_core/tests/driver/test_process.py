@@ -166,11 +166,8 @@ def test_ctrl_c_interrupts_a_large_copy_behind_other_work_before_there_is_a_ring
     assert output_of(source, timeout=60) == ["False", "True", "False []"]
 
 
-def test_a_signal_handler_may_destroy_the_stream_that_a_copy_waits_for(fake):
-    source = """
-        import weakref, numpy as np
+DESTROYS_A_STREAM = """
         from cuda.bindings import driver
-        from cuda.core import LegacyPinnedMemoryResource
         from support import call
 
         class Foreign:
@@ -183,6 +180,14 @@ def test_a_signal_handler_may_destroy_the_stream_that_a_copy_waits_for(fake):
             raise KeyboardInterrupt
 
         signal.signal(signal.SIGINT, clean_up)
+"""
+
+
+def test_a_signal_handler_may_destroy_the_stream_that_a_copy_waits_for(fake):
+    source = """
+        import weakref, numpy as np
+        from cuda.core import LegacyPinnedMemoryResource
+
         array = np.frombuffer(LegacyPinnedMemoryResource().allocate(256), "u1")
         alive, fake = weakref.ref(array), FakeDriver()
         fake.hold(Foreign())
@@ -194,26 +199,14 @@ def test_a_signal_handler_may_destroy_the_stream_that_a_copy_waits_for(fake):
         print(alive() is not None, violations())
         fake.release()
     """
-    assert output_of(source, timeout=60) == ["True []"]
+    assert output_of(DESTROYS_A_STREAM + source, timeout=60) == ["True []"]
 
 
 @pytest.mark.parametrize("copy", ["large.copy_from(array, stream=Foreign())", "view.to_numpy(stream=Foreign())"])
 def test_a_signal_handler_may_destroy_the_stream_on_which_a_copy_awaits_its_turn(fake, copy):
     source = f"""
         import numpy as np
-        from cuda.bindings import driver
-        from support import call
 
-        class Foreign:
-            handle = int(call(driver.cuStreamCreate, 1))
-            def __cuda_stream__(self):
-                return 0, self.handle
-
-        def clean_up(*_):
-            call(driver.cuStreamDestroy, Foreign.handle)
-            raise KeyboardInterrupt
-
-        signal.signal(signal.SIGINT, clean_up)
         array, fake = np.ones(8 << 20, "u1"), FakeDriver()
         large, view = device.allocate(array.size, stream=stream), device.zeros(4, "u1", stream=stream)
         fake.hold(Foreign())
@@ -226,7 +219,7 @@ def test_a_signal_handler_may_destroy_the_stream_on_which_a_copy_awaits_its_turn
             stream.sync()
             print(violations())
     """
-    assert output_of(source, timeout=60) == ["[]"]
+    assert output_of(DESTROYS_A_STREAM + source, timeout=60) == ["[]"]
 
 
 @pytest.mark.parametrize("intruder", ["finalizer", "signal handler"])
