@@ -17,12 +17,15 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 # Those around 8 MiB lie on both sides of the least size that goes through the pinned ring.
 SIZES = (4 * KIB, 4 * KIB + 3, 64 * KIB + 1, MIB, 4 * MIB + 5, 8 * MIB - 1, 8 * MIB, 8 * MIB + 1, 11 * MIB + 9,
          16 * MIB, 33 * MIB + 3, 64 * MIB, 256 * MIB + 1, GIB, 2 * GIB + 7)  # fmt: skip
+ROW_BYTES = 1000  # An array with gaps has as many whole rows as its size holds, and as wide a gap after each.
 FIRST_SIZES = (8 * MIB, 128 * MIB)
 STATEMENTS = {
     "to_device": "kept.append(device.to_device(array, stream=stream)); stream.sync()",
     "to_numpy": "kept.append(view.to_numpy(stream=stream))",
     "Buffer.copy_from": "buffer.copy_from(array, stream=stream)",
     "Buffer.copy_to": "buffer.copy_to(array, stream=stream)",
+    "to_device, with gaps": "kept.append(device.to_device(host_rows, stream=stream)); stream.sync()",
+    "to_numpy, with gaps": "kept.append(device_rows.to_numpy(stream=stream))",
 }
 names = {"kept": []}  # What the statements use, in a worker. What they keep is dropped off the clock.
 
@@ -52,6 +55,9 @@ def time_batch(operation, size, calls):
         names["array"] = numpy.ones(size, numpy.uint8)
         names["view"] = device.empty(size, numpy.uint8, stream=stream)
         names["buffer"] = device.allocate(size, stream=stream)
+        roomy = (max(1, size // ROW_BYTES), 2 * ROW_BYTES)
+        names["host_rows"] = numpy.ones(roomy, numpy.uint8)[:, :ROW_BYTES]
+        names["device_rows"] = device.empty(roomy, numpy.uint8, stream=stream)[:, :ROW_BYTES]
     stream.sync()
     elapsed = loop_of(operation)(calls)
     names["kept"].clear()

@@ -122,6 +122,49 @@ def test_every_way_to_copy_uses_the_ring(device, stream, ring, fake, route):
     assert sum(name in ("cuMemcpyAsync", "cuMemcpy3DAsync") for name in fake.calls()) >= 32
 
 
+# The shape that is copied, and that of an array with gaps which holds it.
+BOXES = {
+    "narrow rows": ((20_001, 512), (20_003, 531)),
+    "rows, round the ring": ((9001, 4099), (9002, 4200)),
+    "rows that a piece splits": ((30, 300_001), (31, 300_100)),
+    "rows wider than a slot": ((3, 3 * MIB + 5), (4, 3 * MIB + 70)),
+    "thin planes": ((1001, 7, 1300), (1002, 9, 1400)),
+    "thick planes": ((3, 3001, 1001), (4, 3005, 1100)),
+}
+PACKED_BY_A_KERNEL = pytest.param((90_001, 100), (90_003, 131), marks=pytest.mark.gpu, id="rows that a kernel packs")
+
+
+@pytest.mark.parametrize("gaps", ["host", "device", "both"])
+@pytest.mark.parametrize(
+    ("shape", "roomy"), [*(pytest.param(*BOXES[box], id=box) for box in BOXES), PACKED_BY_A_KERNEL]
+)
+def test_an_array_with_gaps_gets_the_right_bytes_and_keeps_its_gaps(device, stream, ring, shape, roomy, gaps):
+    host_shape, device_shape = (shape if gaps == other else roomy for other in ("device", "host"))
+    part = tuple(slice(-extent, None) for extent in shape)
+    data = pattern(np.prod(host_shape)).reshape(host_shape)
+    array, expected = device.zeros(device_shape, "u1", stream=stream), np.zeros(device_shape, "u1")
+    array[part].copy_from(data[part], stream)
+    expected[part] = data[part]
+    assert np.array_equal(array.to_numpy(), expected)
+    landed, expected = np.zeros_like(data), np.zeros_like(data)
+    array[part].copy_to(landed[part], stream)
+    expected[part] = data[part]
+    assert np.array_equal(landed, expected)
+
+
+@needs_threads
+@pytest.mark.fake
+@pytest.mark.parametrize("direction", ["copy_from", "copy_to"])
+@pytest.mark.parametrize("box", BOXES)
+def test_an_array_with_gaps_uses_the_ring(device, stream, ring, fake, box, direction):
+    shape, roomy = BOXES[box]
+    part = tuple(map(slice, shape))
+    array = device.empty(roomy, "u1", stream=stream)
+    fake.clear_calls()
+    getattr(array[part], direction)(np.zeros(roomy, "u1")[part], stream)
+    assert sum(name in ("cuMemcpyAsync", "cuMemcpy3DAsync") for name in fake.calls()) >= 16
+
+
 @pytest.mark.fake
 def test_small_and_pinned_copies_are_one_call(device, stream, ring, fake):
     pinned = np.frombuffer(core.LegacyPinnedMemoryResource().allocate(16 * MIB), "u1")

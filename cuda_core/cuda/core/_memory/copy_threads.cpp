@@ -21,9 +21,8 @@ int CopyThreads::wake(int count) {
 
 void CopyThreads::rest() { awake_ = 0; }
 
-void CopyThreads::hand_out(void* target, const void* source, size_t size) {
-    Piece& piece = pieces_[handed_out_ % capacity];
-    piece.target = target, piece.source = source, piece.size = size;
+void CopyThreads::hand_out(const HostCopy& copy) {
+    pieces_[handed_out_ % capacity].copy = copy;
     ++handed_out_;
 }
 
@@ -39,7 +38,11 @@ bool CopyThreads::help() {
     uint64_t next = claimed_;
     if (next >= handed_out_ || !claimed_.compare_exchange_strong(next, next + 1)) return false;
     Piece& piece = pieces_[next % capacity];
-    std::memcpy(piece.target, piece.source, piece.size);
+    const HostCopy& copy = piece.copy;
+    copy.spacing.for_each_run(copy.offset, copy.size, [&](size_t place, size_t before, size_t length) {
+        char *in_array = copy.array + place, *in_slot = copy.slot + before;
+        std::memcpy(copy.is_to_slot ? in_slot : in_array, copy.is_to_slot ? in_array : in_slot, length);
+    });
     piece.is_done = true;
     return true;
 }

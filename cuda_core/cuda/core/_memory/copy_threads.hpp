@@ -5,8 +5,18 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "spacing.hpp"
+
 #pragma GCC visibility push(default)
 namespace cuda_core {
+
+// Part of a copy between an array and a slot of the ring, which holds it without gaps.
+struct HostCopy {
+    char *array, *slot;
+    Spacing spacing;
+    size_t offset, size;
+    bool is_to_slot;
+};
 
 // One thread at a time, the leader, hands out pieces and collects them in the same order.
 class CopyThreads {
@@ -18,7 +28,7 @@ public:
     // Lets the threads sleep. Every piece must have been collected.
     void rest();
 
-    void hand_out(void* target, const void* source, size_t size);
+    void hand_out(const HostCopy& copy);
     // Whether the oldest piece that has not been collected is done. If so, it now counts as collected.
     bool collect();
     // Copies one piece on the calling thread, if any is waiting.
@@ -26,9 +36,7 @@ public:
 
 private:
     struct alignas(64) Piece {
-        void* target;
-        const void* source;
-        size_t size;
+        HostCopy copy;
         std::atomic<bool> is_done{false};
     };
     void work(int rank);

@@ -11,7 +11,9 @@ cdef extern from "_memory/staging.hpp" namespace "cuda_core" nogil:
 
 
 cdef bint stage(Submission& work, size_t target, size_t source, size_t size, const char* operation) except -1
-cdef int queue_pitched_copy(Submission& work, const cu.CUDA_MEMCPY3D* box, const char* operation) except -1
+cdef bint stage_box(
+    Submission& work, size_t target, size_t source, const cu.CUDA_MEMCPY3D* box, const char* operation
+) except -1
 cdef bint stage_array(Submission& work, const cu.CUDA_MEMCPY3D* box, const char* operation) except -1
 
 

@@ -18,46 +18,38 @@ cdef extern from "_memory/staging.hpp" namespace "cuda_core" nogil:
         bool is_upload
         cu.CUdeviceptr address
         cu.CUarray array
+        void take_shape(const cu.CUDA_MEMCPY3D&)
         bool wants_ring()
         bool find_ring(int device)
         cu.CUresult resume(cu.CUstream, int cpus)
 
 
-cdef enum Direction:
-    NEITHER
-    UPLOAD
-    DOWNLOAD
-
-
-cdef Direction direction_of(size_t target, size_t source, const char* operation) except *:
-    """Whether a copy goes from pageable memory to a device, or the other way."""
+cdef bint find_ends(StagedCopy& copy, size_t target, size_t source, const char* operation) except -1:
+    """Set the ends of `copy`, and return whether one is pageable memory and the other on a device."""
     cdef Placement to, start
     check(locate(target, to), operation)
     check(locate(source, start), operation)
-    if to.is_host == start.is_host or (to.is_known and start.is_known):
-        return NEITHER
-    return UPLOAD if start.is_host else DOWNLOAD
+    copy.is_upload = start.is_host
+    copy.host, copy.address = <char*>(source if start.is_host else target), target if start.is_host else source
+    return to.is_host != start.is_host and not (to.is_known and start.is_known)
 
 
 cdef bint stage(Submission& work, size_t target, size_t source, size_t size, const char* operation) except -1:
     """Make the copy now if it is between pageable memory and a device. Returns whether that was done."""
     cdef StagedCopy copy
-    cdef Direction direction = direction_of(target, source, operation)
-    if direction == NEITHER:
+    copy.size = size
+    return find_ends(copy, target, source, operation) and run(work, copy, operation)
+
+
+cdef bint stage_box(
+    Submission& work, size_t target, size_t source, const cu.CUDA_MEMCPY3D* box, const char* operation
+) except -1:
+    """The same for a copy of any size that has gaps between its rows or planes."""
+    cdef StagedCopy copy
+    if box.WidthInBytes * box.Height * box.Depth < least_staged_size or not find_ends(copy, target, source, operation):
         return False
-    copy.is_upload, copy.size = direction == UPLOAD, size
-    copy.host, copy.address = <char*>(source if copy.is_upload else target), target if copy.is_upload else source
+    copy.take_shape(box[0])
     return run(work, copy, operation)
-
-
-cdef int queue_pitched_copy(Submission& work, const cu.CUDA_MEMCPY3D* box, const char* operation) except -1:
-    """Copy rows that have gaps between them, which the ring cannot take. Ctrl-C still ends a large one's wait."""
-    cdef size_t target = <size_t>box.dstHost if box.dstMemoryType == cu.CU_MEMORYTYPE_HOST else box.dstDevice
-    cdef size_t source = <size_t>box.srcHost if box.srcMemoryType == cu.CU_MEMORYTYPE_HOST else box.srcDevice
-    cdef bint is_large = box.WidthInBytes * box.Height * box.Depth >= least_staged_size
-    if is_large and not work.is_capturing and direction_of(target, source, operation) != NEITHER:
-        wait_for_turn(work, operation)
-    return check(driver.cuMemcpy3DAsync(box, work.handle), operation)
 
 
 cdef bint stage_array(Submission& work, const cu.CUDA_MEMCPY3D* box, const char* operation) except -1:

@@ -59,6 +59,18 @@ struct SlotEvents {
 
 }  // namespace
 
+void StagedCopy::take_shape(const CUDA_MEMCPY3D& box) {
+    auto spacing = [&](size_t pitch, size_t plane_rows) {
+        const bool has_gaps = pitch != box.WidthInBytes || (box.Depth > 1 && plane_rows != box.Height);
+        return has_gaps ? Spacing{box.WidthInBytes, box.Height, pitch, plane_rows} : Spacing{};
+    };
+    size = box.WidthInBytes * box.Height * box.Depth;
+    (is_upload ? on_host : on_device) = spacing(box.srcPitch, box.srcHeight);
+    (is_upload ? on_device : on_host) = spacing(box.dstPitch, box.dstHeight);
+    // A wider row is worth a call of its own, and may not fit in a slot.
+    if (on_device.width && on_device.width <= least_piece) row_bytes = box.WidthInBytes, rows = box.Height;
+}
+
 bool StagedCopy::wants_ring() {
     return row_bytes <= slot_size && (ring.is_pinned || (ring.copied_without += size) >= worth_pinning);
 }
@@ -99,7 +111,8 @@ CUresult StagedCopy::resume(CUstream stream, int cpus) {
 CUresult StagedCopy::pump(CUstream stream, const CUevent* events, size_t piece, bool must_help) {
     const auto deadline = Clock::now() + longest_turn;
     // Two threads that write to one new huge page would wait for each other, so the pieces end where the pages do.
-    const size_t skew = array || piece != slot_size ? 0 : reinterpret_cast<uintptr_t>(host + copied) % slot_size;
+    const size_t skew =
+        moves_boxes() || piece != slot_size ? 0 : reinterpret_cast<uintptr_t>(host + copied) % slot_size;
     auto start_of = [&](size_t index) { return std::min(size, index ? copied + index * piece - skew : copied); };
     size_t count = (size - copied + skew + piece - 1) / piece, entered = 0, passed = 0, left = 0, with_threads = 0;
     CUresult status = CUDA_SUCCESS;
@@ -111,7 +124,7 @@ CUresult StagedCopy::pump(CUstream stream, const CUevent* events, size_t piece, 
             status = transfer(stream, offset, bytes, slot);
             if (!status) status = driver.cuEventRecord(events[index % slot_count], stream);
         } else {
-            ring.threads.hand_out(is_upload ? slot : host + offset, is_upload ? host + offset : slot, bytes);
+            ring.threads.hand_out({host, slot, on_host, offset, bytes, is_upload});
             ++with_threads;
         }
     };
@@ -146,9 +159,14 @@ CUresult StagedCopy::pump(CUstream stream, const CUevent* events, size_t piece, 
 }
 
 CUresult StagedCopy::transfer(CUstream stream, size_t offset, size_t bytes, char* slot) const {
-    if (!array) {
-        const auto pinned = reinterpret_cast<CUdeviceptr>(slot), other = address + offset;
-        return driver.cuMemcpyAsync(is_upload ? other : pinned, is_upload ? pinned : other, bytes, stream);
+    if (!moves_boxes()) {
+        CUresult status = CUDA_SUCCESS;
+        on_device.for_each_run(offset, bytes, [&](size_t place, size_t before, size_t length) {
+            if (status) return;
+            const auto pinned = reinterpret_cast<CUdeviceptr>(slot) + before, other = address + place;
+            status = driver.cuMemcpyAsync(is_upload ? other : pinned, is_upload ? pinned : other, length, stream);
+        });
+        return status;
     }
     // The rows make up to three boxes: the rest of one plane, some whole planes, and the start of another.
     for (size_t row = offset / row_bytes, end = row + bytes / row_bytes; row < end;) {
@@ -158,10 +176,18 @@ CUresult StagedCopy::transfer(CUstream stream, size_t offset, size_t bytes, char
         box.Depth = box.Height == rows ? (end - row) / rows : 1;
         if (is_upload) {
             box.srcMemoryType = CU_MEMORYTYPE_HOST, box.srcHost = slot, box.srcPitch = row_bytes, box.srcHeight = rows;
-            box.dstMemoryType = CU_MEMORYTYPE_ARRAY, box.dstArray = array, box.dstY = row % rows, box.dstZ = row / rows;
         } else {
-            box.srcMemoryType = CU_MEMORYTYPE_ARRAY, box.srcArray = array, box.srcY = row % rows, box.srcZ = row / rows;
             box.dstMemoryType = CU_MEMORYTYPE_HOST, box.dstHost = slot, box.dstPitch = row_bytes, box.dstHeight = rows;
+        }
+        (is_upload ? box.dstMemoryType : box.srcMemoryType) = array ? CU_MEMORYTYPE_ARRAY : CU_MEMORYTYPE_UNIFIED;
+        if (array) {
+            (is_upload ? box.dstArray : box.srcArray) = array;
+            (is_upload ? box.dstY : box.srcY) = row % rows;
+            (is_upload ? box.dstZ : box.srcZ) = row / rows;
+        } else {
+            (is_upload ? box.dstDevice : box.srcDevice) = address + on_device.place_of_row(row);
+            (is_upload ? box.dstPitch : box.srcPitch) = on_device.pitch;
+            (is_upload ? box.dstHeight : box.srcHeight) = on_device.plane_rows;
         }
         CUDA_CORE_TRY(driver.cuMemcpy3DAsync(&box, stream));
         row += box.Height * box.Depth;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "_lifetime/stream.hpp"
+#include "spacing.hpp"
 
 #pragma GCC visibility push(default)
 namespace cuda_core {
@@ -13,12 +14,17 @@ struct StagedCopy {
     char* host = nullptr;
     size_t size = 0;
     bool is_upload = false;
-    // The other end is at `address`, or else it is `array`, which has planes of `rows` rows of `row_bytes` each.
+    // The other end is at `address`, or else it is `array`.
     CUdeviceptr address = 0;
     CUarray array = nullptr;
+    Spacing on_host, on_device;
+    // Where the bus takes boxes, each piece is whole rows of `row_bytes` each, of which a plane has `rows`.
     size_t row_bytes = 1, rows = 1;
 
     size_t copied = 0;  // So far, from the start.
+
+    // Takes the size and both ends' gaps from a copy between two addresses. `is_upload` must be set.
+    void take_shape(const CUDA_MEMCPY3D& box);
 
     // Whether this copy should use the ring: it is there, or the large copies so far add up to what it costs.
     bool wants_ring();
@@ -31,6 +37,7 @@ struct StagedCopy {
     CUresult resume(CUstream stream, int cpus);
 
 private:
+    bool moves_boxes() const { return array || row_bytes > 1; }
     CUresult transfer(CUstream stream, size_t offset, size_t bytes, char* slot) const;
     CUresult pump(CUstream stream, const CUevent* events, size_t piece, bool must_help);
 };

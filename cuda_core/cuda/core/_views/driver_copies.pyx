@@ -4,6 +4,7 @@ from libc.stdint cimport uint32_t
 from libc.string cimport memset as clear
 
 cimport cuda_h as cu
+from cuda_h cimport driver
 
 from cuda.core._arrays.array cimport Bytes
 from cuda.core._arrays.dlpack cimport DEVICE_CPU
@@ -12,7 +13,7 @@ from cuda.core._execution.batch cimport Batch
 from cuda.core._execution.stream cimport begin_on, begin_on_either, bound_stream, sync_stream
 from cuda.core._lifetime.handles cimport Submission
 from cuda.core._memory.fill_pattern cimport queue_fill, read_pattern
-from cuda.core._memory.pageable cimport queue_copy, queue_pitched_copy
+from cuda.core._memory.pageable cimport queue_copy, stage_box
 from cuda.core._views.view cimport StridedMemoryView
 
 
@@ -42,10 +43,10 @@ def copy_box(
     begin_on(work, stream, "Copying an array")
     work.use_tracked(dst.pin())
     work.use_tracked(src.pin())
-    if walk.axes:
-        queue_pitched_copy(work, &plan, "Copying an array")
-    else:
+    if not walk.axes:
         queue_copy(work, target, source, plan.WidthInBytes, True, "Copying an array")
+    elif not stage_box(work, target, source, &plan, "Copying an array"):
+        check(driver.cuMemcpy3DAsync(&plan, work.handle), "Copying an array")
     check(work.finish(), "Copying an array")
 
 
