@@ -122,6 +122,13 @@ def test_every_way_to_copy_uses_the_ring(device, stream, ring, fake, route):
     assert sum(name in ("cuMemcpyAsync", "cuMemcpy3DAsync") for name in fake.calls()) >= 32
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_an_array_that_is_pinned_only_at_its_start_is_refused_by_name(device, stream, route):
+    data = np.zeros((2500, 1000), "u4")
+    with device.pin(data[:100]), pytest.raises(CUDAError, match="only a part of the host array is pinned"):
+        ROUTES[route](device, stream, data, np.zeros_like(data))
+
+
 # The shape that is copied, and that of an array with gaps which holds it.
 BOXES = {
     "narrow rows": ((20_001, 512), (20_003, 531)),

@@ -25,6 +25,7 @@ cdef class StreamHolder:
 
 cdef Stream wrap_stream(StreamRef box)
 cdef Stream adopt_stream(object stream)
+cdef object stream_for_steps(Submission& work, object stream)
 cdef Stream new_stream(ContextRef context, object options)
 cdef Stream default_stream_of(int device)
 cdef StreamRef default_stream_on(cu.CUstream handle, int device) except *

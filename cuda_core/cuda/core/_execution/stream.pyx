@@ -347,6 +347,15 @@ cdef Stream adopt_stream(object stream):
     return wrapper
 
 
+cdef object stream_for_steps(Submission& work, object stream):
+    """`stream`, on which `work` has begun, for the calls within it. A default one no longer follows the context."""
+    if type(stream) is Batch or not work.stream.get().is_default():
+        return stream
+    cdef Stream bound = adopt_stream(stream)
+    bound.slot.reset(work.stream.get())
+    return bound
+
+
 cdef StreamRef bound_stream(object stream, const char* operation) except *:
     """Pin any stream argument, and give a default stream the current context."""
     cdef StreamRef box = as_stream(stream)

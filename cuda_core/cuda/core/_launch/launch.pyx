@@ -15,6 +15,7 @@ from cuda.core._execution.stream cimport Stream, begin_bare_on
 from cuda.core._launch.arguments cimport pack_arguments
 from cuda.core._launch.config cimport LaunchConfig, threads_in
 from cuda.core._lifetime.handles cimport any_capture
+from cuda.core._lifetime.queueing cimport handle_of
 from cuda.core._lifetime.waiting cimport check_for_fault
 
 from cuda.core._support.lazy import LazyModule
@@ -78,7 +79,7 @@ cdef int prepare(
         work.hold((<Kernel>kernel).plan.library.get())
         if native.numAttrs:  # A refusal by the driver would end the capture.
             _limits.check_attributes(kernel, config, work.context.device)
-    native.hStream = work.handle
+    native.hStream = handle_of(work[0])
     return 0
 
 

@@ -14,7 +14,7 @@ auto& green_contexts = *new std::unordered_map<CUcontext, ContextBox*>;
 PythonLock registry_lock;
 
 struct Chosen : Resource {
-    std::vector<ContextRef> by_device;
+    Ref<ChosenContexts> now = new ChosenContexts;
 };
 
 ContextRef known_context(CUcontext handle) {
@@ -94,31 +94,35 @@ CUresult current_context(ContextRef& context) {
 }
 
 CUresult device_context(int device, ContextRef& context) {
-    const auto& chosen = of_this_thread<Chosen>().by_device;
+    const auto& chosen = of_this_thread<Chosen>().now->by_device;
     if (size_t(device) >= chosen.size() || !chosen[device]) return primary_context(device, context);
     context = chosen[device];
     return CUDA_SUCCESS;
 }
 
 void choose_context(const ContextRef& context) {
-    auto& chosen = of_this_thread<Chosen>().by_device;
-    if (size_t(context->device) >= chosen.size()) chosen.resize(context->device + 1);
-    chosen[context->device] = context;
+    Ref<ChosenContexts>& now = of_this_thread<Chosen>().now;
+    const size_t device = context->device;
+    if (device < now->by_device.size() && now->by_device[device].get() == context.get()) return;
+    Ref<ChosenContexts> next = new ChosenContexts;
+    next->by_device = now->by_device;
+    next->by_device.resize(std::max(next->by_device.size(), device + 1));
+    next->by_device[device] = context;
+    std::swap(now, next);
 }
 
 void KeptContext::begin() {
     if (is_on_ || driver.cuCtxGetCurrent(&handle_)) return;
     is_on_ = true;
-    if (!(known_ = known_context(handle_))) return;
-    const auto& chosen = of_this_thread<Chosen>().by_device;
-    if (size_t(known_->device) < chosen.size()) chosen_ = chosen[known_->device];
+    known_ = known_context(handle_);
+    chosen_ = of_this_thread<Chosen>().now;
 }
 
 void KeptContext::restore() {
+    std::swap(of_this_thread<Chosen>().now, chosen_);
     CUcontext now;
     if (driver.cuCtxGetCurrent(&now) || now == handle_) return;
     report(driver.cuCtxSetCurrent(handle_), "Restoring the caller's context");
-    if (chosen_) choose_context(chosen_);
 }
 
 void ContextScope::leave() {

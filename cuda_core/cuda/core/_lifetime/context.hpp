@@ -60,6 +60,11 @@ private:
     int pushes_ = 0;
 };
 
+// The context that a thread has last chosen for each device. It is replaced, never changed.
+struct ChosenContexts : Resource {
+    std::vector<ContextRef> by_device;
+};
+
 // Undoes any choice of a context from begin() to the end of the scope. It is for finalizers and signal handlers that we
 // run in the middle of another call. The rest of a call on a default stream would go to the other context's stream.
 class KeptContext {
@@ -75,7 +80,8 @@ private:
     void restore();
 
     CUcontext handle_ = nullptr;
-    ContextRef known_, chosen_;
+    ContextRef known_;
+    Ref<ChosenContexts> chosen_;
     bool is_on_ = false;
 };
 

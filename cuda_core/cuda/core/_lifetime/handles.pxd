@@ -212,6 +212,7 @@ cdef extern from "_lifetime/submission.hpp" namespace "cuda_core" nogil:
         cu.CUresult begin(StreamRef)
         cu.CUresult begin_bare(StreamRef)
         cu.CUresult enter()
+        cu.CUresult enter_again()
         PendingWork* pending
         cu.CUresult begin_pending(PendingWork&)
         cu.CUresult stop_pending()

@@ -245,7 +245,7 @@ void Submission::abandon() {
 CUresult Submission::finish_slowly() {
     if (pending) return abandon(), CUDA_SUCCESS;  // It was handed over or refused.
     needs_finish_ = false;
-    CUresult first_failure = CUDA_SUCCESS;
+    CUresult first_failure = enter_again();
     // Where the usual protection cannot be set up, waiting here gives the same safety.
     auto or_wait = [&](CUresult status) {
         if (!first_failure) first_failure = status;

@@ -57,6 +57,8 @@ public:
     CUresult begin_sending(StreamRef target, PendingUses uses);
 
     CUresult enter() { return std::exchange(is_entered_, true) ? CUDA_SUCCESS : scope_.enter(context->handle); }
+    // A default stream's handle names that of the current context, which a finalizer or a signal handler may change.
+    CUresult enter_again() { return stream && stream->is_default() ? scope_.enter(context->handle) : CUDA_SUCCESS; }
 
     // For a graph node, which has no stream. The node must keep what take() returns.
     CUresult begin_node(const ContextRef& target);

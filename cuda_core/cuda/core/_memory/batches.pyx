@@ -5,6 +5,7 @@ from libcpp.vector cimport vector
 
 from cuda.core._execution.stream cimport begin_on
 from cuda.core._lifetime.handles cimport Submission
+from cuda.core._lifetime.queueing cimport handle_of
 from cuda.core._memory.blocking cimport finish_copy
 from cuda.core._memory.buffer cimport read_span
 from cuda.core._memory.copies cimport CopyList, add, attributes_of, submit
@@ -51,7 +52,7 @@ def copy_batch(
     for i, chosen in enumerate(hints):
         add(batch, work, &spans[2 * i], &spans[2 * i + 1], chosen, not i or chosen is not hints[i - 1], "copy_batch")
         is_pageable |= spans[2 * i].size and (spans[2 * i].is_pageable or spans[2 * i + 1].is_pageable)
-    cdef bint must_wait = submit(batch, work.handle, work.is_capturing, "copy_batch")
+    cdef bint must_wait = submit(batch, handle_of(work), work.is_capturing, "copy_batch")
     finish_copy(work, None, must_wait or is_pageable, "copy_batch")
 
 

@@ -5,9 +5,10 @@ from libc.string cimport memset
 from cuda_h cimport driver
 
 from cuda.core._driver.runtime cimport check
+from cuda.core._lifetime.queueing cimport handle_of
 from cuda.core._memory.host_span cimport HintedCopier
 from cuda.core._memory.location_struct cimport location_struct
-from cuda.core._memory.pageable cimport least_staged_size, stage
+from cuda.core._memory.pageable cimport explain_refusal, least_staged_size, stage
 
 from cuda.core._driver.runtime import driver_version
 from cuda.core._memory.locations import driver_location
@@ -20,7 +21,7 @@ cdef class Hinted(HintedCopier):
         cdef CopyList copies
         check(work.stop_pending(), "Sending a batch")
         add(copies, work, target, source, options, True, operation)
-        return submit(copies, work.handle, work.is_capturing, operation)
+        return submit(copies, handle_of(work), work.is_capturing, operation)
 
 
 HINTED: object = Hinted()
@@ -74,17 +75,23 @@ cdef bint submit(CopyList& batch, cu.CUstream stream, bint is_capturing, const c
     cdef bint reads_now = False
     # The driver's batch refuses the legacy stream and cannot be captured.
     if count and <size_t>stream != 1 and not is_capturing and driver_version() >= 13000:
-        return check(
-            driver.cuMemcpyBatchAsync(
-                batch.targets.data(), batch.sources.data(), batch.sizes.data(), count,
-                batch.attributes.data(), batch.starts.data(), batch.starts.size(), stream,
-            ),
-            operation,
+        status = driver.cuMemcpyBatchAsync(
+            batch.targets.data(), batch.sources.data(), batch.sizes.data(), count,
+            batch.attributes.data(), batch.starts.data(), batch.starts.size(), stream,
         )
+        return check_copies(status, batch, operation)
     for i in range(batch.attributes.size()):
         reads_now |= batch.attributes[i].srcAccessOrder == cu.CU_MEMCPY_SRC_ACCESS_ORDER_DURING_API_CALL
     if reads_now and is_capturing:
         raise TypeError("A captured copy runs with its graph, so its src_access_order cannot be 'during_api_call'.")
     for i in range(count):
-        check(driver.cuMemcpyAsync(batch.targets[i], batch.sources[i], batch.sizes[i], stream), operation)
+        check_copies(driver.cuMemcpyAsync(batch.targets[i], batch.sources[i], batch.sizes[i], stream), batch, operation)
     return reads_now
+
+
+cdef int check_copies(cu.CUresult status, CopyList& batch, const char* operation) except -1:
+    cdef size_t i
+    for i in range(batch.sizes.size() if status != cu.CUDA_SUCCESS else 0):
+        explain_refusal(status, batch.targets[i], batch.sizes[i], operation)
+        explain_refusal(status, batch.sources[i], batch.sizes[i], operation)
+    return check(status, operation)

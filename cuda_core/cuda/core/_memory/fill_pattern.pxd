@@ -8,6 +8,7 @@ from cuda_h cimport driver
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.batch cimport BatchBox, may_wait_in_batch
 from cuda.core._lifetime.handles cimport Submission
+from cuda.core._lifetime.queueing cimport handle_of
 from cuda.core._memory.host_span cimport host_span
 
 
@@ -36,7 +37,7 @@ cdef inline int queue_fill(
     if work.pending != NULL and may_wait_in_batch(work, start, start, operation):
         return check((<BatchBox*>work.pending).add_fill(work, start, size, bits, width), "Sending a batch")
     if width == 1:
-        return check(driver.cuMemsetD8Async(start, <uint8_t>bits, size, work.handle), operation)
+        return check(driver.cuMemsetD8Async(start, <uint8_t>bits, size, handle_of(work)), operation)
     if width == 2:
-        return check(driver.cuMemsetD16Async(start, <uint16_t>bits, size // 2, work.handle), operation)
-    return check(driver.cuMemsetD32Async(start, bits, size // 4, work.handle), operation)
+        return check(driver.cuMemsetD16Async(start, <uint16_t>bits, size // 2, handle_of(work)), operation)
+    return check(driver.cuMemsetD32Async(start, bits, size // 4, handle_of(work)), operation)

@@ -10,6 +10,7 @@ from cuda.core._driver.runtime cimport check, require_driver
 from cuda.core._execution.context cimport any_context
 from cuda.core._execution.stream cimport begin_outside_capture
 from cuda.core._lifetime.handles cimport MemoryRef, Placement, RelaxedScope, Submission, locate
+from cuda.core._lifetime.queueing cimport handle_of
 from cuda.core._memory.buffer cimport Buffer
 from cuda.core._memory.location_struct cimport location_struct
 from cuda.core._memory.resources.pool cimport PoolResource
@@ -256,16 +257,16 @@ cdef int migrate(object stream, list buffers, list destinations, bint discards, 
     # driver to lose the data, so it is correct to skip it.
     if not count or <size_t>work.handle == 1 or not has_batches or (count == 1 and not discards):
         for i in range(targets.size()):
-            check(driver.cuMemPrefetchAsync(addresses[i], sizes[i], targets[i], 0, work.handle), operation)
+            check(driver.cuMemPrefetchAsync(addresses[i], sizes[i], targets[i], 0, handle_of(work)), operation)
     elif not destinations:
-        status = driver.cuMemDiscardBatchAsync(addresses.data(), sizes.data(), count, 0, work.handle)
+        status = driver.cuMemDiscardBatchAsync(addresses.data(), sizes.data(), count, 0, handle_of(work))
     elif discards:
         status = driver.cuMemDiscardAndPrefetchBatchAsync(
-            addresses.data(), sizes.data(), count, targets.data(), indices.data(), count, 0, work.handle
+            addresses.data(), sizes.data(), count, targets.data(), indices.data(), count, 0, handle_of(work)
         )
     else:
         status = driver.cuMemPrefetchBatchAsync(
-            addresses.data(), sizes.data(), count, targets.data(), indices.data(), count, 0, work.handle
+            addresses.data(), sizes.data(), count, targets.data(), indices.data(), count, 0, handle_of(work)
         )
     check(status, operation)
     return check(work.finish(), operation)

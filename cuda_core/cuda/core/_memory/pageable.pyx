@@ -3,9 +3,10 @@
 from libcpp cimport bool
 
 from cuda.core._driver.runtime cimport skip_driver_log
-from cuda.core._lifetime.handles cimport Placement, locate
+from cuda.core._lifetime.handles cimport ContextScope, Placement, locate
 from cuda.core._lifetime.waiting cimport wait_for_turn
 
+from cuda.core._driver.errors import CUDAError
 from cuda.core._support.lazy import LazyModule
 
 _cpus = LazyModule("cuda.core._support.cpus")
@@ -32,6 +33,19 @@ cdef bint find_ends(StagedCopy& copy, size_t target, size_t source, const char* 
     copy.is_upload = start.is_host
     copy.host, copy.address = <char*>(source if start.is_host else target), target if start.is_host else source
     return to.is_host != start.is_host and not (to.is_known and start.is_known)
+
+
+cdef int explain_refusal(cu.CUresult status, size_t address, size_t size, const char* operation) except -1:
+    """Raise if a copy has failed because these bytes, which are one of its ends, are only partly pinned."""
+    cdef Placement first, last
+    if status != cu.CUDA_ERROR_INVALID_VALUE or locate(address, first) or locate(address + size - 1, last):
+        return 0
+    if first.is_host and last.is_host and first.is_known != last.is_known:
+        skip_driver_log()
+        raise CUDAError(
+            f"{operation.decode()}: only a part of the host array is pinned, which the driver cannot copy "
+            "(CUDA_ERROR_INVALID_VALUE). Pin the whole array, or copy the parts one by one.", <int>status)
+    return 0
 
 
 cdef bint stage(Submission& work, size_t target, size_t source, size_t size, const char* operation) except -1:
@@ -67,12 +81,14 @@ cdef bint stage_array(Submission& work, const cu.CUDA_MEMCPY3D* box, const char*
 
 cdef bint run(Submission& work, StagedCopy& copy, const char* operation) except -1:
     cdef cu.CUresult status = cu.CUDA_ERROR_NOT_READY
+    cdef ContextScope scope
     if work.is_capturing:
         return False
     cdef int cpus = _cpus.usable_cpus() if copy.wants_ring() else 0
     cdef bint has_ring = cpus >= 2 and copy.find_ring(work.context.device)
     if cpus >= 2 and not has_ring:
         skip_driver_log()
+    check(scope.enter(work.stream.get().context), operation)  # Again, as counting the cores ran Python code.
     while status == cu.CUDA_ERROR_NOT_READY:
         # Earlier work may still use the array, and nobody should hold the ring while it runs.
         # Without a ring the driver would wait for that work itself, where Ctrl-C is ignored.

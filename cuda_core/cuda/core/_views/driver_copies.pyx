@@ -12,8 +12,9 @@ from cuda.core._driver.runtime cimport check
 from cuda.core._execution.batch cimport Batch
 from cuda.core._execution.stream cimport begin_on, begin_on_either, bound_stream, sync_stream
 from cuda.core._lifetime.handles cimport Submission
+from cuda.core._lifetime.queueing cimport handle_of
 from cuda.core._memory.fill_pattern cimport queue_fill, read_pattern
-from cuda.core._memory.pageable cimport queue_copy, stage_box
+from cuda.core._memory.pageable cimport explain_refusal, queue_copy, stage_box
 from cuda.core._views.view cimport StridedMemoryView
 
 
@@ -46,7 +47,10 @@ def copy_box(
     if not walk.axes:
         queue_copy(work, target, source, plan.WidthInBytes, True, "Copying an array")
     elif not stage_box(work, target, source, &plan, "Copying an array"):
-        check(driver.cuMemcpy3DAsync(&plan, work.handle), "Copying an array")
+        status = driver.cuMemcpy3DAsync(&plan, handle_of(work))
+        explain_refusal(status, dst.covered().address, dst.covered().size, "Copying an array")
+        explain_refusal(status, src.covered().address, src.covered().size, "Copying an array")
+        check(status, "Copying an array")
     check(work.finish(), "Copying an array")
 
 

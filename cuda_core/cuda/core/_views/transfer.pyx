@@ -12,9 +12,10 @@ from cuda.core._arrays.readers cimport is_array
 from cuda.core._driver.runtime cimport check
 from cuda.core._execution.batch cimport Batch
 from cuda.core._execution.stream cimport (
-    Stream, begin_on, begin_on_either, default_stream_of, default_stream_on, wrap_stream,
+    Stream, begin_on, begin_on_either, default_stream_of, default_stream_on, stream_for_steps, wrap_stream,
 )
 from cuda.core._lifetime.handles cimport RelaxedCapture, Submission
+from cuda.core._lifetime.queueing cimport handle_of
 from cuda.core._lifetime.waiting cimport wait_for_turn
 from cuda.core._memory.blocking cimport check_can_block, check_for_batch, finish_copy
 from cuda.core._memory.exchange cimport array_for
@@ -44,7 +45,7 @@ def copy(
     begin_on_either(work, stream, operation)
     source = array_for(src, StridedMemoryView, &work, False)
     if isinstance(dst, Device):
-        dst = target = new_array(dst, source.layout.shape, source.layout.itemsize, stream)
+        dst = target = new_array(dst, source.layout.shape, source.layout.itemsize, stream_for_steps(work, stream))
         target.element, target.numpy_dtype = source.element, source.numpy_dtype
     target = array_for(dst, StridedMemoryView, &work, True)
     check_can_block(work, blocking, operation)
@@ -62,7 +63,7 @@ def copy(
         if type(stream) is Batch:
             check(work.stop_pending(), "Sending a batch")
             stream = (<Batch>stream).stream
-        steps = _strided.StridedCopy(stream, work.context.device, allocator, work.is_capturing)
+        steps = _strided.StridedCopy(stream_for_steps(work, stream), work.context.device, allocator, work.is_capturing)
         steps.run(unordered(target), unordered(source))
     finish_copy(work, blocking, waits_by_default, operation)
     return target
@@ -81,7 +82,7 @@ def download(result: numpy.ndarray, StridedMemoryView source not None, stream: o
     check_can_block(work, True, operation)
     if stream is None:
         check(source.pin().get().order_before(dereference(work.stream.get())), operation)
-    if is_busy(work.handle):
+    if is_busy(handle_of(work)):
         wait_for_turn(work, operation)  # The driver's own wait inside the copy would ignore Ctrl-C.
     queue_copy(work, <size_t>target.view.buf, source.address, target.view.len, True, operation)
     finish_copy(work, True, True, operation)

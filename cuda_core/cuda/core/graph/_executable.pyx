@@ -18,6 +18,7 @@ from cuda.core._launch.packer cimport Argument, Packer, pack_address
 from cuda.core._lifetime.handles cimport (
     ContextRef, ContextScope, PythonBox, Ref, RelaxedCapture, Slot, Submission, drain, drain_all, join_graph,
 )
+from cuda.core._lifetime.queueing cimport handle_of
 from cuda.core._lifetime.waiting cimport check_for_fault
 from cuda.core.graph._kernels cimport executable_kernel_operation
 from cuda.core.graph._operations cimport (
@@ -104,7 +105,7 @@ cdef class Graph(Handle):
             for array in self.distinct_arrays or self.gather_arrays(box.get()):
                 (<CapturedArray>array).join(&work)
         self.use_in(box.get(), work, "Graph.launch")
-        check(driver.cuGraphLaunch(box.get().handle, work.handle), "Graph.launch")
+        check(driver.cuGraphLaunch(box.get().handle, handle_of(work)), "Graph.launch")
         work.stream.get().note_printing()  # It may hold any kernel.
         check(work.finish(), "Graph.launch")
 
@@ -114,7 +115,7 @@ cdef class Graph(Handle):
         cdef Submission work
         begin_on(work, stream, "Graph.upload")
         self.use_in(box.get(), work, "Graph.upload")
-        check(driver.cuGraphUpload(box.get().handle, work.handle), "Graph.upload")
+        check(driver.cuGraphUpload(box.get().handle, handle_of(work)), "Graph.upload")
         check(work.finish(), "Graph.upload")
 
     @cython.final

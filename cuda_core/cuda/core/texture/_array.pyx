@@ -10,10 +10,11 @@ from cuda.core._execution.stream cimport begin_on
 from cuda.core._lifetime.handles cimport (
     ContextScope, RelaxedCapture, Submission, drain, reclaim, release_before_waiting, release_if_idle,
 )
+from cuda.core._lifetime.queueing cimport handle_of
 from cuda.core._memory.blocking cimport finish_copy
 from cuda.core._memory.buffer cimport read_span
 from cuda.core._memory.host_span cimport Span
-from cuda.core._memory.pageable cimport stage_array
+from cuda.core._memory.pageable cimport explain_refusal, stage_array
 
 from cuda.core._execution.device import Device
 from cuda.core._support.enums import ArrayFormatType
@@ -232,5 +233,7 @@ cdef int copy(OpaqueArray array, object other, object stream, bint is_out, const
         plan.srcMemoryType, plan.srcHost, plan.srcDevice = kind, <void*>span.address, span.address
         plan.srcPitch, plan.srcHeight = plan.WidthInBytes, plan.Height
     if not (span.is_pageable and stage_array(work, &plan, operation)):
-        check(driver.cuMemcpy3DAsync(&plan, work.handle), operation)
+        status = driver.cuMemcpy3DAsync(&plan, handle_of(work))
+        explain_refusal(status, span.address, array.size_bytes, operation)
+        check(status, operation)
     return finish_copy(work, None, span.is_pageable, operation)
