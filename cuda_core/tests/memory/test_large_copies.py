@@ -129,6 +129,12 @@ def test_an_array_that_is_pinned_only_at_its_start_is_refused_by_name(device, st
         ROUTES[route](device, stream, data, np.zeros_like(data))
 
 
+def test_rows_that_are_pinned_only_at_their_start_are_refused_by_name(device, stream):
+    data = np.zeros((2500, 2000), "u4")
+    with device.pin(data[:100]), pytest.raises(CUDAError, match="only a part of the host array is pinned"):
+        device.to_device(data[:, :1000], stream=stream)
+
+
 # The shape that is copied, and that of an array with gaps which holds it.
 BOXES = {
     "narrow rows": ((20_001, 512), (20_003, 531)),
